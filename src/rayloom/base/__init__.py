@@ -1,0 +1,1 @@
+"""Errors, progress, atomic writes, threads and compilation: what every other package stands on."""

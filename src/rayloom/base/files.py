@@ -1,0 +1,55 @@
+"""Writes that either happen whole or not at all, and never on top of somebody's work."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rayloom.base.errors import RayloomError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def _partial_beside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+
+
+def write_atomically(path: Path, content: bytes, *, durable: bool = False) -> None:
+    """Replace `path` with `content` in one step. `durable` waits for the disk, so that it survives a power cut too."""
+    partial = _partial_beside(path)
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise RayloomError(f"Cannot write {path}: {error.strerror}. Make room, or choose another place.") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder to fill. If `path` does not exist yet, it appears only once the block has succeeded."""
+    if path.exists():
+        yield path
+        return
+    partial = _partial_beside(path)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def check_vacant(folder: Path, *, force: bool, remedy: str = "") -> None:
+    """Refuse to use `folder` for output if something is in it, unless forced."""
+    if folder.exists() and not folder.is_dir():
+        raise RayloomError(f"{folder} is a file. Name a folder to write into.")
+    if not force and folder.exists() and any(folder.iterdir()):
+        raise RayloomError(f"{folder} is not empty. Choose another folder, {remedy}or pass --force to overwrite.")

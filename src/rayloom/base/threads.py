@@ -1,0 +1,81 @@
+"""One pool of threads for all CPU work.
+
+Kernels release the interpreter lock and run on this pool, not on Numba's threading layers: those differ between
+platforms, and the only one on macOS aborts when two threads launch at once.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from itertools import pairwise
+from typing import TypeVar
+
+from rayloom.base.errors import RayloomError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_count = ContextVar("threads", default=_CORES)
+
+
+def thread_count() -> int:
+    return _count.get()
+
+
+@contextmanager
+def using_threads(count: int | None) -> Iterator[None]:
+    """Work with `count` threads inside the block. None keeps the present number: at first, one a core."""
+    if count is not None and not 1 <= count <= 1024:
+        raise RayloomError(f"--threads must be between 1 and 1024, not {count}.")
+    token = _count.set(count or thread_count())
+    try:
+        yield
+    finally:
+        _count.reset(token)
+
+
+@cache
+def _pool(helpers: int, process: int) -> ThreadPoolExecutor:
+    """Keyed by process as well, because a forked child inherits a pool but none of its threads."""
+    return ThreadPoolExecutor(helpers, "rayloom", initializer=_count.set, initargs=(1,))
+
+
+def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """`[work(item) for item in items]`, each thread taking the next item as it falls free. Nested calls run in turn."""
+    tasks = list(enumerate(items))
+    pending, results = iter(tasks), {}
+
+    def drain() -> None:
+        try:
+            for index, item in pending:
+                results[index] = work(item)
+        finally:
+            for _ in pending:  # After a failure or Ctrl-C, leave the other threads nothing to start.
+                pass
+
+    threads = thread_count()
+    helpers = [_pool(threads - 1, os.getpid()).submit(drain) for _ in range(min(threads, len(tasks)) - 1)]
+    try:
+        with using_threads(1):
+            drain()
+    finally:
+        wait(helpers)
+    for helper in helpers:
+        helper.result()
+    return [results[index] for index in range(len(tasks))]
+
+
+def spans(count: int, parts: int, multiple: int = 1) -> list[slice]:
+    """Cut `range(count)` into at most `parts` nearly equal slices, each starting at a multiple of `multiple`."""
+    blocks = -(-count // multiple)
+    edges = [min(count, blocks * part // parts * multiple) for part in range(parts + 1)]
+    return [slice(start, stop) for start, stop in pairwise(edges) if start < stop]
+
+
+def over_spans(work: Callable[[slice], Result], count: int, smallest: int = 1024) -> list[Result]:
+    """Share `range(count)` among the threads. Waking one for fewer than `smallest` items would cost more than it saves."""
+    return in_parallel(work, spans(count, thread_count(), smallest))

@@ -1,0 +1,1 @@
+"""Encodings and small networks, as PyTorch modules."""

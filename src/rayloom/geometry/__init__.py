@@ -1,0 +1,1 @@
+"""Cameras, and transforms named `a_from_b`."""

@@ -1,0 +1,108 @@
+"""Pinhole cameras.
+
+Camera axes are OpenCV's: x right, y down, looking along +z. Pixel (i, j) has its centre at (i + 0.5, j + 0.5).
+Poses stay in float64 until they have been moved next to the origin.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rayloom.base.errors import RayloomError
+
+MAX_PIXELS = 250_000_000
+_FLIP_Y_AND_Z = np.diag([1.0, -1.0, -1.0, 1.0])
+
+
+@dataclass(frozen=True, eq=False)
+class Camera:
+    """A pose (4x4 or 3x4, camera to world), an image size, and focal lengths and a principal point in pixels."""
+
+    world_from_camera: np.ndarray
+    width: int
+    height: int
+    fx: float
+    fy: float
+    cx: float
+    cy: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "world_from_camera", _checked_pose(self.world_from_camera))
+        for name in ("width", "height"):
+            size = getattr(self, name)
+            if not (size >= 1 and float(size).is_integer()):
+                raise RayloomError(f"A camera's {name} must be a positive whole number, not {size}.")
+            object.__setattr__(self, name, int(size))
+        if self.width * self.height > MAX_PIXELS:
+            raise RayloomError(f"{self.width}x{self.height} is over the limit of 250 megapixels an image.")
+        if not (np.isfinite([self.fx, self.fy, self.cx, self.cy]).all() and min(self.fx, self.fy) > 0):
+            raise RayloomError("A camera's focal lengths must be positive, and its principal point finite.")
+
+    @classmethod
+    def centred(cls, world_from_camera: np.ndarray, width: int, height: int, fov_x: float) -> Self:
+        """A camera with square pixels and a full horizontal angle of view of `fov_x` radians."""
+        if not 0 < fov_x < math.pi:
+            raise RayloomError(f"An angle of view must lie between 0 and pi radians, not {fov_x}.")
+        focal = width / 2 / math.tan(fov_x / 2)
+        return cls(world_from_camera, width, height, focal, focal, width / 2, height / 2)
+
+    @property
+    def position(self) -> np.ndarray:
+        return self.world_from_camera[:3, 3]
+
+    @property
+    def forward(self) -> np.ndarray:
+        return self.world_from_camera[:3, 2]
+
+    @property
+    def up(self) -> np.ndarray:
+        return -self.world_from_camera[:3, 1]
+
+    def resized(self, width: int, height: int) -> Self:
+        """The same view on another grid of pixels."""
+        x, y = width / self.width, height / self.height
+        return replace(self, width=width, height=height, fx=self.fx * x, fy=self.fy * y, cx=self.cx * x, cy=self.cy * y)
+
+    def downscaled(self, factor: float) -> Self:
+        return self.resized(max(1, round(self.width / factor)), max(1, round(self.height / factor)))
+
+    def moved(self, new_from_world: np.ndarray) -> Self:
+        """The same camera in a frame that differs by a rotation, a shift and a uniform scale."""
+        return replace(self, world_from_camera=new_from_world @ self.world_from_camera)
+
+
+def swap_opengl_axes(world_from_camera: ArrayLike) -> np.ndarray:
+    """Convert a pose between OpenGL's camera axes (y up, looking along -z) and ours. It is its own inverse."""
+    return _checked_pose(world_from_camera) @ _FLIP_Y_AND_Z
+
+
+def look_at(position: ArrayLike, target: ArrayLike, up: ArrayLike = (0, 0, 1)) -> np.ndarray:
+    """`world_from_camera` for a camera at `position` that faces `target`."""
+    position = np.asarray(position, float)
+    forward = unit(np.asarray(target, float) - position)
+    right = np.cross(forward, np.asarray(up, float))
+    if np.linalg.norm(right) < 1e-9:  # Looking straight up or down, any roll will do.
+        right = np.cross(forward, np.eye(3)[np.argmin(abs(forward))])
+    right = unit(right)
+    return _checked_pose(np.column_stack([right, np.cross(forward, right), forward, position]))
+
+
+def unit(vector: np.ndarray) -> np.ndarray:
+    return vector / np.linalg.norm(vector, axis=-1, keepdims=True)
+
+
+def _checked_pose(matrix: ArrayLike) -> np.ndarray:
+    """A rigid 4x4 copy of `matrix`. A uniform scale, as Blender exports for a scaled camera object, is removed."""
+    pose = np.array(matrix, np.float64)
+    if pose.shape not in ((3, 4), (4, 4)) or not np.isfinite(pose).all():
+        raise RayloomError("A camera pose must be a 4x4 or 3x4 matrix of finite numbers.")
+    if len(pose) == 4 and abs(pose[3] - (0, 0, 0, 1)).max() > 1e-4:
+        raise RayloomError("A camera pose must end with the row 0 0 0 1. Is it transposed?")
+    determinant = np.linalg.det(pose[:3, :3])
+    rotation = pose[:3, :3] / np.cbrt(determinant) if determinant > 0 else np.zeros((3, 3))
+    if abs(rotation.T @ rotation - np.eye(3)).max() > 0.02:  # Loose enough for poses written to two or three digits.
+        raise RayloomError("A camera pose must hold a rotation, but this one is mirrored, sheared or flat.")
+    return np.vstack([np.column_stack([rotation, pose[:3, 3]]), (0, 0, 0, 1)])

@@ -1,0 +1,1 @@
+"""Numba code: device functions, and the CPU kernels composed from them."""

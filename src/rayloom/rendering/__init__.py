@@ -1,0 +1,1 @@
+"""From rays to pictures: samplers, compositing, frames and the `Model` protocol."""

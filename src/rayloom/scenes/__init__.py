@@ -1,0 +1,1 @@
+"""The `Scene` value, a reader per layout, and a generated scene."""

@@ -1,0 +1,1 @@
+"""The one training loop, ray picking, the run folder and scoring."""
