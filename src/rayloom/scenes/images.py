@@ -1,0 +1,160 @@
+"""Pictures in and out.
+
+rgba: uint8 (H, W, 4) with straight alpha, possibly read-only. size: (width, height).
+Poses describe the pixels as they are stored, so an EXIF orientation is applied only when `upright` asks for it.
+"""
+
+import io
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from rayloom.base.errors import RayloomError
+from rayloom.base.files import write_atomically
+from rayloom.geometry.cameras import MAX_PIXELS
+
+Size = tuple[int, int]
+
+# Pillow's limit lies below a 108-megapixel phone photo. It is global, and threads could not safely swap it in and out.
+if Image.MAX_IMAGE_PIXELS is not None and Image.MAX_IMAGE_PIXELS < MAX_PIXELS:
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+    warnings.filterwarnings("error", category=Image.DecompressionBombWarning)
+
+_SIDEWAYS = (5, 6, 7, 8)
+_STORED_FROM_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_90,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_270,
+}
+_ROUNDING = 1e-3  # Floats that were blended or filtered stray this little outside 0..1.
+_BAND_ROWS = 32
+
+
+def image_size(path: Path, *, upright: bool = False) -> Size:
+    """The size of `read_rgba(path)`, from the header alone."""
+    with _opened(path) as image:
+        turns = upright != _opens_upright(image) and _orientation(image) in _SIDEWAYS
+        return (image.height, image.width) if turns else image.size
+
+
+def read_rgba(path: Path, *, upright: bool = False) -> np.ndarray:
+    with _opened(path) as image:
+        if upright:
+            ImageOps.exif_transpose(image, in_place=True)
+        elif _opens_upright(image) and (orientation := _orientation(image)) in _STORED_FROM_UPRIGHT:
+            return _decoded(image.transpose(_STORED_FROM_UPRIGHT[orientation]))
+        return _decoded(image)
+
+
+def as_rgba(array: ArrayLike) -> np.ndarray:
+    """Convert a grey, RGB or RGBA picture of uint8, or of floats in 0..1. Contiguous uint8 RGBA is not copied."""
+    pixels = np.asarray(array)
+    if pixels.size == 0 or not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4))):
+        channels_first = pixels.ndim == 3 and len(pixels) in (1, 3, 4)
+        remedy = " Put the channels last, with np.moveaxis(image, 0, -1)." if channels_first else ""
+        raise RayloomError(f"An image must have the shape (H, W), (H, W, 3) or (H, W, 4), not {pixels.shape}.{remedy}")
+    pixels = np.atleast_3d(_as_uint8(pixels))
+    if pixels.shape[2] == 4:
+        return np.ascontiguousarray(pixels)
+    rgba = np.full((*pixels.shape[:2], 4), 255, np.uint8)
+    rgba[..., :3] = pixels
+    return rgba
+
+
+def resized(rgba: np.ndarray, width: int, height: int) -> np.ndarray:
+    """Average over each new pixel's area. Colour is weighted by alpha, so what hides under alpha 0 stays hidden."""
+    old_height, old_width = rgba.shape[:2]
+    if (old_width, old_height) == (width, height):
+        return rgba
+    if old_width % width == 0 and old_height % height == 0:
+        return np.asarray(Image.fromarray(rgba).reduce((old_width // width, old_height // height)))
+    # Pillow's box filter takes each old pixel whole or not at all, which would shift detail by up to half of one.
+    rows, row_shares = _overlaps(old_height, height)
+    columns, column_shares = _overlaps(old_width, width)
+    result = np.empty((height, width, 4), np.uint8)
+    for top in range(0, height, _BAND_ROWS):  # In bands, because a whole photo in floats is large.
+        band = slice(top, top + _BAND_ROWS)
+        pixels = rgba[rows[band]].astype(np.float32)
+        pixels[..., :3] *= pixels[..., 3:]
+        pixels = np.einsum("yk,ykxc->yxc", row_shares[band], pixels)
+        pixels = (column_shares[:, None] @ pixels[:, columns])[:, :, 0]
+        pixels[..., :3] /= np.maximum(pixels[..., 3:], 1e-9)  # A wholly transparent pixel has no colour.
+        result[band] = np.rint(pixels)
+    return result
+
+
+def write_png(path: Path, pixels: np.ndarray) -> None:
+    """Write uint8 grey, RGB or RGBA, with the lightest compression: it is several times faster, and little larger."""
+    content = io.BytesIO()
+    Image.fromarray(pixels).save(content, "PNG", compress_level=1)
+    write_atomically(path, content.getvalue())
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    """Pillow decodes lazily, so faults are explained for the whole block."""
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise RayloomError(f"{path} is over the limit of 250 megapixels an image. Shrink it first.") from None
+    except UnidentifiedImageError:
+        raise RayloomError(f"{path} is not an image that can be read. Save it again as PNG or JPEG.") from None
+    except (OSError, SyntaxError, ValueError, RayloomError) as error:  # A broken PNG chunk is a SyntaxError.
+        cause = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise RayloomError(f"Cannot read {path}: {cause}. Restore the file, or leave it out of the scene.") from error
+
+
+def _orientation(image: Image.Image) -> int:
+    return image.getexif().get(ExifTags.Base.Orientation, 1)
+
+
+def _opens_upright(image: Image.Image) -> bool:
+    """Pillow applies the orientation of a TIFF unasked."""
+    return image.format == "TIFF"
+
+
+def _decoded(image: Image.Image) -> np.ndarray:
+    if image.mode == "F":
+        return as_rgba(np.asarray(image))
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip at 255.
+        grey = np.asarray(image)
+        rgba = as_rgba(grey / np.float32(65535))
+        rgba[grey == image.info.get("transparency", -1), 3] = 0
+        return rgba
+    return np.asarray(image if image.mode == "RGBA" else image.convert("RGBA"))
+
+
+def _as_uint8(pixels: np.ndarray) -> np.ndarray:
+    if pixels.dtype == np.uint8:
+        return pixels
+    if pixels.dtype.kind != "f":
+        raise RayloomError(f"An image must hold uint8, or floats in 0..1, not {pixels.dtype}. Convert it first.")
+    low, high = pixels.min(), pixels.max()
+    if not np.isfinite([low, high]).all():
+        raise RayloomError("An image must not hold NaN or infinity. Replace them, for example with np.nan_to_num.")
+    if low < -_ROUNDING or high > 1 + _ROUNDING:
+        remedy = "Divide it by 255" if low >= 0 and 2 < high <= 255 else "Scale or clip it"
+        raise RayloomError(f"An image of floats must lie in 0..1, not {low:g}..{high:g}. {remedy}.")
+    return np.rint(pixels * np.float32(255)).astype(np.uint8)
+
+
+def _overlaps(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
+    """Along one axis, the old pixels under each new one and their shares of it, both (new, k)."""
+    edges = np.linspace(0, old, new + 1)[:, None]
+    start, stop = edges[:-1], edges[1:]
+    pixels = start.astype(int) + np.arange(math.ceil(old / new) + 1)
+    lengths = (np.minimum(stop, pixels + 1) - np.maximum(start, pixels)).clip(0)
+    return pixels.clip(max=old - 1), (lengths / (stop - start)).astype(np.float32)
