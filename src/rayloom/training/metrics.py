@@ -1,0 +1,59 @@
+"""Scores of one picture against another, by NerfBaselines' protocol, so that they compare with published tables.
+
+Pictures are (height, width, 3) uint8 sRGB. A scene's score is the mean of its pictures' scores.
+"""
+
+import math
+
+import numpy as np
+
+from rayloom.base.errors import RayloomError
+
+PROTOCOL = "nerfbaselines"
+MAX_PSNR = 100.0  # Identical pictures would score infinity, which JSON cannot hold.
+SSIM_WINDOW = 11
+
+
+def ground_truth(rgba: np.ndarray, background: tuple[float, float, float] = (1, 1, 1)) -> np.ndarray:
+    """Composite straight-alpha uint8 RGBA over `background` (0 to 1), then truncate to 8 bits as the protocol does."""
+    alpha = rgba[..., 3:].astype(np.float32)
+    # Whole numbers up to 255 * 255 are exact in float32, so no rounding error can truncate to the level below.
+    blended = rgba[..., :3] * alpha + 255 * np.array(background, np.float32) * (255 - alpha)
+    return (blended / 255).astype(np.uint8)
+
+
+def psnr(a: np.ndarray, b: np.ndarray) -> float:
+    """Decibels, from the mean squared error over all pixels and channels, and at most `MAX_PSNR`."""
+    check_pair(a, b, "PSNR")
+    error = np.square(a.astype(np.int32) - b).mean()
+    return min(10 * math.log10(255**2 / error), MAX_PSNR) if error else MAX_PSNR
+
+
+def ssim(a: np.ndarray, b: np.ndarray) -> float:
+    """dm_pix's form: an 11-tap Gaussian of sigma 1.5 on each channel, wherever it fits without padding.
+
+    It fits nowhere in a picture under 11 pixels a side. That is an error, since a smaller window is another metric.
+    """
+    from skimage.metrics import structural_similarity  # Slow to import, and only scoring needs it.
+
+    check_pair(a, b, "SSIM", smallest=SSIM_WINDOW)
+    # Variances are differences of squares, and scikit-image does not clip them at 0: they err by about 1e-7 in float32.
+    x, y = (picture / np.float32(255) for picture in (a, b))
+    return float(
+        structural_similarity(
+            x, y, data_range=1, channel_axis=-1, gaussian_weights=True, sigma=1.5, use_sample_covariance=False
+        )
+    )
+
+
+def check_pair(a: np.ndarray, b: np.ndarray, metric: str, smallest: int = 1) -> None:
+    """Refuse what `metric` would score wrongly: floats, alpha, unequal sizes, or a side under `smallest` pixels."""
+    if a.shape != b.shape or a.shape[2:] != (3,) or not a.dtype == b.dtype == np.uint8:
+        raise RayloomError(
+            f"{metric} compares two uint8 RGB pictures of one size, not {a.dtype} {a.shape} and {b.dtype} {b.shape}."
+        )
+    height, width = a.shape[:2]
+    if min(height, width) < smallest:
+        raise RayloomError(
+            f"{metric} needs at least {smallest} pixels a side, not {width}x{height}. Use larger pictures."
+        )
