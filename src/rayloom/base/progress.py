@@ -1,0 +1,70 @@
+"""Telling the user how far the work has come, on stderr.
+
+Messages go through the logger `rayloom`. A terminal gets a live bar; anything else gets a log line now and then.
+"""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+log = logging.getLogger("rayloom")
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_REDRAW_SECONDS, _LOG_SECONDS = 0.2, 10.0
+
+
+class Report(Protocol):
+    def __call__(self, fraction: float, note: str = "") -> None: ...
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Report]:
+    """Yield `report(fraction, note)`, which is cheap enough to call at every step."""
+    live = (console.is_terminal or console.is_jupyter) and log.level <= logging.INFO
+    columns = TextColumn(title, markup=False), BarColumn(), TaskProgressColumn()
+    status = TextColumn("{task.description}", markup=False)
+    with Progress(*columns, status, console=console, auto_refresh=False, transient=True, disable=not live) as bar:
+        task = bar.add_task("", total=1)
+        shown, first = time.monotonic(), None
+
+        def report(fraction: float, note: str = "") -> None:
+            nonlocal shown, first
+            now = time.monotonic()
+            first = first or (now, fraction)  # Resumed work starts part of the way along.
+            if now - shown < (_REDRAW_SECONDS if live else _LOG_SECONDS):
+                return
+            shown = now
+            if fraction > first[1]:
+                left = (now - first[0]) * max(0, 1 - fraction) / (fraction - first[1])
+                note = ", ".join(filter(None, [note, f"{duration(left)} left"]))
+            if live:
+                bar.update(task, completed=fraction, description=note, refresh=True)
+            else:
+                log.info("%s %d%%  %s", title, 100 * fraction, note)
+
+        yield report
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        console.print("Warning: " * warning + record.getMessage(), style="yellow" if warning else None)
+
+
+_HANDLER = _ConsoleHandler()
+
+
+def show_messages() -> None:
+    """Print notices and warnings above any live bar, as the command line does."""
+    log.addHandler(_HANDLER)
+    log.setLevel(logging.INFO)
