@@ -6,7 +6,7 @@ Poses describe the pixels as they are stored, so an EXIF orientation is applied 
 
 import io
 import math
-import warnings
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,11 +21,6 @@ from rayloom.geometry.cameras import MAX_PIXELS
 
 Size = tuple[int, int]
 
-# Pillow's limit lies below a 108-megapixel phone photo. It is global, and threads could not safely swap it in and out.
-if Image.MAX_IMAGE_PIXELS is not None and Image.MAX_IMAGE_PIXELS < MAX_PIXELS:
-    Image.MAX_IMAGE_PIXELS = MAX_PIXELS
-    warnings.filterwarnings("error", category=Image.DecompressionBombWarning)
-
 _SIDEWAYS = (5, 6, 7, 8)
 _STORED_FROM_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -38,6 +33,28 @@ _STORED_FROM_UPRIGHT = {
 }
 _ROUNDING = 1e-3  # Floats that were blended or filtered stray this little outside 0..1.
 _BAND_ROWS = 32
+
+
+class _LiftedPixelLimit:
+    """Pillow's global limit lies below a 108-megapixel phone photo. It is lifted only while we have an image open."""
+
+    def __init__(self) -> None:
+        self._lock, self._open_images, self._limit = threading.Lock(), 0, Image.MAX_IMAGE_PIXELS
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._open_images == 0:
+                self._limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+            self._open_images += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._open_images -= 1
+            if self._open_images == 0:
+                Image.MAX_IMAGE_PIXELS = self._limit
+
+
+_lifted_pixel_limit = _LiftedPixelLimit()
 
 
 def image_size(path: Path, *, upright: bool = False) -> Size:
@@ -93,6 +110,12 @@ def resized(rgba: np.ndarray, width: int, height: int) -> np.ndarray:
     return result
 
 
+def same_shape(a: Size, b: Size) -> bool:
+    """Whether one scale takes the larger to the smaller, to within the pixel that tools round either way."""
+    (width, height), (large_width, large_height) = sorted([a, b], key=math.prod)
+    return abs(width * large_height - height * large_width) < large_width + large_height
+
+
 def write_png(path: Path, pixels: np.ndarray) -> None:
     """Write uint8 grey, RGB or RGBA, with the lightest compression: it is several times faster, and little larger."""
     content = io.BytesIO()
@@ -104,11 +127,11 @@ def write_png(path: Path, pixels: np.ndarray) -> None:
 def _opened(path: Path) -> Iterator[Image.Image]:
     """Pillow decodes lazily, so faults are explained for the whole block."""
     try:
-        with Image.open(path) as image:
+        with _lifted_pixel_limit, Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+    except Image.DecompressionBombError:
         raise RayloomError(f"{path} is over the limit of 250 megapixels an image. Shrink it first.") from None
     except UnidentifiedImageError:
         raise RayloomError(f"{path} is not an image that can be read. Save it again as PNG or JPEG.") from None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rayloom.base.errors import RayloomError
 from rayloom.scenes.blender import TRAIN_FILE, read_blender
+from rayloom.scenes.llff import POSES_FILE, read_llff
 from rayloom.scenes.scene import Scene
 
 
@@ -15,7 +16,10 @@ class _Layout(NamedTuple):
     read: Callable[[Path], Scene]
 
 
-_LAYOUTS = (_Layout("Blender", TRAIN_FILE, read_blender),)  # The first that matches is used.
+_LAYOUTS = (
+    _Layout("Blender", TRAIN_FILE, read_blender),
+    _Layout("LLFF", POSES_FILE, lambda folder: read_llff(folder / POSES_FILE)),
+)
 
 
 def load_scene(path: str | Path, *, downscale: float = 1, hold_out: int | None = None) -> Scene:

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from rayloom.base.errors import RayloomError
 from rayloom.geometry.cameras import Camera
 from rayloom.scenes.images import Size, as_rgba, read_rgba, resized
+from rayloom.scenes.masks import Mask
 
 MAX_IMAGES = 20_000
 _MAX_NAME_BYTES = 200  # File systems allow 255, and suffixes need room.
@@ -32,11 +33,19 @@ class View:
     _: KW_ONLY
     full_size: Size | None = None  # The image's (width, height), once the camera has been downscaled from it.
     upright: bool = False  # Whether the camera describes the file after its EXIF rotation.
+    masks: Sequence[Mask] = ()  # A pixel is used only if all of them allow it.
+    time: float | None = None
+    depth_range: tuple[float, float] | None = None  # Near and far as the layout stores them, placeholders included.
 
     def __post_init__(self) -> None:
         check_view_name(self.name)
         if not isinstance(self.camera, Camera):
             raise RayloomError(f"View {self.name} needs a Camera, not {type(self.camera).__name__}.")
+        object.__setattr__(self, "masks", tuple(self.masks))
+        if not all(isinstance(mask, Mask) for mask in self.masks):
+            raise RayloomError(f"View {self.name} needs each of its masks as a MaskImage or an ImageCircle.")
+        if self.time is not None and not math.isfinite(self.time):
+            raise RayloomError(f"The time of view {self.name} must be finite, not {self.time}.")
         if isinstance(self.image, str | PurePath):
             object.__setattr__(self, "image", Path(self.image).absolute())
             return
@@ -54,6 +63,16 @@ class View:
         else:
             rgba = self.image
         return resized(rgba, self.camera.width, self.camera.height)
+
+    @property
+    def has_mask(self) -> bool:
+        return bool(self.masks)
+
+    def mask(self) -> np.ndarray | None:
+        """bool (H, W) at the camera's size, True where a pixel is used. Unlike alpha 0, False says nothing is known."""
+        if not self.masks:
+            return None
+        return np.logical_and.reduce([mask.usable(self.camera, upright=self.upright) for mask in self.masks])
 
     def downscaled(self, factor: float) -> Self:
         return replace(self, camera=self.camera.downscaled(factor), full_size=self._expected_size)
@@ -76,10 +95,16 @@ class Scene:
     train: Sequence[View]
     test: Sequence[View] = ()
     source: Path | None = None
+    _: KW_ONLY
+    points: np.ndarray | None = None  # (n, 3) float64 points on surfaces, from structure from motion.
+    layout: str | None = None
+    notes: Sequence[str] = ()  # Sentences about what the reader found and chose.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "train", tuple(self.train))
         object.__setattr__(self, "test", tuple(self.test))
+        object.__setattr__(self, "notes", tuple(self.notes))
+        object.__setattr__(self, "points", _checked_points(self.points))
         if not self.train:
             raise RayloomError("A scene needs at least one training view.")
         check_image_count(len(self.train) + len(self.test))
@@ -107,6 +132,8 @@ class Scene:
         """The same scene with every image `factor` times smaller each way."""
         if not 1 <= factor < math.inf:
             raise RayloomError(f"--downscale must be 1 or more, not {factor}. To halve each side, pass 2.")
+        if factor == 1:
+            return self
         train, test = ([view.downscaled(factor) for view in views] for views in (self.train, self.test))
         return replace(self, train=train, test=test)
 
@@ -142,25 +169,25 @@ def view_names(paths: Sequence[PurePath]) -> list[str]:
     parts = [(*path.parent.parts, path.stem) for path in paths]
     names = [_safe(path.stem) for path in paths]
     for depth in range(2, max(map(len, parts), default=0) + 1):
-        claims = Counter(folded for folded, _ in {(_folded(n), p[:-1]) for n, p in zip(names, parts, strict=True)})
+        claims = Counter(folded for folded, _ in {(folded_name(n), p[:-1]) for n, p in zip(names, parts, strict=True)})
         names = [
-            _safe("_".join(p[-depth:])) if claims[_folded(n)] > 1 else n for n, p in zip(names, parts, strict=True)
+            _safe("_".join(p[-depth:])) if claims[folded_name(n)] > 1 else n for n, p in zip(names, parts, strict=True)
         ]
     return _numbered(names)
 
 
 def _numbered(names: Sequence[str]) -> list[str]:
     """Tell apart what folders cannot, such as a.png and a.jpg, by numbering the repeats."""
-    taken, result = set(map(_folded, names)), []
+    taken, result = set(map(folded_name, names)), []
     counts: Counter[str] = Counter()
     for name in names:
-        folded = _folded(name)
+        folded = folded_name(name)
         counts[folded] += 1
         if counts[folded] > 1:
-            while _folded(numbered := _safe(f"{name}_{counts[folded]}")) in taken:
+            while folded_name(numbered := _safe(f"{name}_{counts[folded]}")) in taken:
                 counts[folded] += 1
             name = numbered
-            taken.add(_folded(name))
+            taken.add(folded_name(name))
         result.append(name)
     return result
 
@@ -171,13 +198,21 @@ def _safe(name: str) -> str:
     return f"_{name[1:] if len(name.encode()) == _MAX_NAME_BYTES else name}" if _RESERVED_NAME.match(name) else name
 
 
-def _folded(name: str) -> str:
+def folded_name(name: str) -> str:
     """What the file systems of macOS and Windows compare: neither case nor the encoding of accents counts."""
     return unicodedata.normalize("NFD", name).casefold()
 
 
+def _checked_points(points: ArrayLike | None) -> np.ndarray | None:
+    if points is None or (array := np.asarray(points, np.float64)).size == 0:
+        return None
+    if array.shape[1:] != (3,) or not np.isfinite(array).all():
+        raise RayloomError("A scene's points must be finite numbers in an array of shape (n, 3).")
+    return array
+
+
 def _check_distinct(views: Sequence[View]) -> None:
-    counts = Counter(_folded(view.name) for view in views)
+    counts = Counter(folded_name(view.name) for view in views)
     for view in views:
-        if counts[_folded(view.name)] > 1:
+        if counts[folded_name(view.name)] > 1:
             raise RayloomError(f"Two views are named {view.name}, ignoring case, and would share one file. Rename one.")

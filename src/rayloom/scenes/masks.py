@@ -1,0 +1,52 @@
+"""Which pixels of a view to use. Each kind of mask gives bool (H, W) at a camera's size, True for those."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rayloom.base.errors import RayloomError
+from rayloom.geometry.cameras import Camera
+from rayloom.scenes.images import as_rgba, read_rgba, resized, same_shape
+
+
+@dataclass(frozen=True, eq=False)
+class MaskImage:
+    """A file or an array that is bright, or True, where pixels are used. If `inverted`, it marks those to ignore."""
+
+    image: np.ndarray | Path
+    inverted: bool = False
+
+    def usable(self, camera: Camera, *, upright: bool = False) -> np.ndarray:
+        levels, size = self._levels(upright), (camera.width, camera.height)
+        if not same_shape((levels.shape[1], levels.shape[0]), size):
+            subject = self.image if isinstance(self.image, Path) else "A mask"
+            raise RayloomError(
+                f"{subject} is {levels.shape[1]}x{levels.shape[0]}, but its view is {size[0]}x{size[1]}. "
+                "Make the mask the shape of its image."
+            )
+        marked = levels > levels.max() / 2  # Half way suits masks of 0 and 1, and the ringing of JPEG.
+        shares = resized(as_rgba((marked != self.inverted) * np.uint8(255)), *size)
+        return shares[..., 0] == 255  # A smaller pixel that is partly masked has taken on some of the masked colour.
+
+    def _levels(self, upright: bool) -> np.ndarray:
+        if isinstance(self.image, np.ndarray):
+            rgba = as_rgba(self.image * np.uint8(255) if self.image.dtype == bool else self.image)
+        else:
+            rgba = read_rgba(self.image, upright=upright)
+        red, green, blue, alpha = np.moveaxis(rgba, -1, 0)
+        return np.minimum(np.maximum(np.maximum(red, green), blue), alpha)
+
+
+@dataclass(frozen=True)
+class ImageCircle:
+    """The disc about the principal point that a fisheye lights. Its radius is a share of the image's width."""
+
+    radius: float
+
+    def usable(self, camera: Camera, *, upright: bool = False) -> np.ndarray:
+        rows, columns = np.ogrid[: camera.height, : camera.width]
+        return np.hypot(columns + 0.5 - camera.cx, rows + 0.5 - camera.cy) <= self.radius * camera.width
+
+
+Mask = MaskImage | ImageCircle

@@ -1,0 +1,56 @@
+"""What every reader does: explain a fault in a file, and pair a camera with its image."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rayloom.base.errors import RayloomError
+from rayloom.base.progress import log
+from rayloom.geometry.cameras import Camera
+from rayloom.scenes.images import image_size, same_shape
+from rayloom.scenes.scene import View
+
+_MISSING_NAMED = 20
+
+
+class NoImagesError(RayloomError):
+    """The poses were read, but none of their images was found. Another layout in the folder may do better."""
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Say in which file, or where in it, a fault inside the block lies."""
+    try:
+        yield
+    except RayloomError as error:
+        raise type(error)(f"{subject}: {error}") from None
+    except OSError as error:
+        raise RayloomError(f"Cannot read {subject}: {error.strerror}. Check the path and its permissions.") from error
+    except UnicodeDecodeError:
+        raise RayloomError(f"{subject} is not UTF-8 text. Save it again as UTF-8.") from None
+
+
+def posed_view(name: str, camera: Camera, file: Path, **details: Any) -> View:
+    """A view at the file's real size. The file is turned by its EXIF tag only if nothing else fits the camera."""
+    declared, stored = (camera.width, camera.height), image_size(file)
+    upright = not same_shape(declared, stored)
+    size = image_size(file, upright=True) if upright else stored
+    if not same_shape(declared, size):
+        raise RayloomError(
+            f"{file.name} is {stored[0]}x{stored[1]}, but its camera is for {declared[0]}x{declared[1]}. "
+            "Use the images that the poses were made for, neither turned nor cropped."
+        )
+    return View(name, camera if size == declared else camera.resized(*size), file, upright=upright, **details)
+
+
+def report_missing(folder: Path, missing: Sequence[str], found: int) -> list[str]:
+    """Warn once of all the listed images that do not exist, and return a note for the scene."""
+    if not missing:
+        return []
+    names = ", ".join(missing[:_MISSING_NAMED])
+    if len(missing) > _MISSING_NAMED:
+        names += f" and {len(missing) - _MISSING_NAMED} more"
+    share = f"{len(missing)} of {len(missing) + found}"
+    log.warning("%s: skipping %s frames, whose images are missing: %s.", folder, share, names)
+    return [f"{share} frames are left out, because their images are missing."]
