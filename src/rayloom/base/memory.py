@@ -1,0 +1,28 @@
+"""Memory for kernels, and how much of it there is."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def aligned_zeros(*shape: int) -> np.ndarray:
+    """A float32 array that begins on a cache line. NumPy also gives it huge pages, which PyTorch would not."""
+    count = math.prod(shape)
+    spare = np.zeros(count + 16, np.float32)
+    return spare[-spare.ctypes.data % 64 // 4 :][:count].reshape(shape)
+
+
+def available_bytes() -> int:
+    """What this process can still take: free memory, or less if a container or `ulimit -v` says so."""
+    process = psutil.Process()
+    used, room = process.memory_info(), [psutil.virtual_memory().available]
+    for limit in (_CGROUP / "memory.max", _CGROUP / "memory" / "memory.limit_in_bytes"):
+        if limit.exists() and (text := limit.read_text().strip()).isdigit():
+            room.append(int(text) - used.rss)
+    if hasattr(process, "rlimit") and (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        room.append(address_space - used.vms)
+    return max(0, min(room))

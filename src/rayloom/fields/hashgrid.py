@@ -1,0 +1,95 @@
+"""The multiresolution hash grid as a PyTorch module."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from rayloom.base.memory import aligned_zeros
+from rayloom.base.threads import in_parallel, over_spans, spans, thread_count
+from rayloom.geometry.space import Triple
+from rayloom.kernels import hashgrid
+from rayloom.kernels.hashgrid import FEATURES, LEVEL
+
+_PADDING = 4  # The last entry of a level needs a neighbour, and the next level should begin on a cache line.
+# Multiples of these two fractions of the table spread over it evenly (the R2 sequence), so near cells never collide.
+_HASH_Y, _HASH_Z = 0.7548776662466927, 0.5698402909980532
+
+Pull = tuple[np.ndarray, np.ndarray]  # Points (n, 3), and the gradient of their features (levels, n or more, 4).
+
+
+class HashGrid(nn.Module):
+    """Points in the box `extent` -> 4 features for each of `resolutions`, which count cells in one unit."""
+
+    def __init__(self, extent: Triple, resolutions: Sequence[float], table_size: int) -> None:
+        super().__init__()
+        self.levels, entries = _lay_out(extent, resolutions, table_size)
+        self.table = nn.Parameter(torch.from_numpy(aligned_zeros(entries, FEATURES)))
+        nn.init.uniform_(self.table, -1e-4, 1e-4)
+        self.width = len(resolutions) * FEATURES
+        self._spares: list[np.ndarray] = []
+
+    def forward(self, points: Tensor) -> Tensor:
+        return _Encode.apply(self.table, points.contiguous(), self)
+
+    def scatter(self, d_table: np.ndarray, pulls: Sequence[Pull]) -> None:
+        """Add to the table's gradient. A task owns one level of one copy of it, so nothing needs atomics."""
+        groups = spans(len(pulls), max(1, thread_count() // len(self.levels)))
+        self._spares += [aligned_zeros(*d_table.shape) for _ in range(len(groups) - 1 - len(self._spares))]
+        copies = [d_table, *self._spares][: len(groups)]
+
+        def scatter_level(task: tuple[int, np.ndarray, slice]) -> None:
+            level, copy, group = task
+            for points, d_features in pulls[group]:
+                hashgrid.scatter(copy, self.levels, level, points, d_features[level])
+
+        def gather(span: slice) -> None:
+            for spare in copies[1:]:
+                d_table[span] += spare[span]
+                spare[span] = 0
+
+        finest_first = reversed(range(len(self.levels)))  # The slowest tasks go first, so that threads end together.
+        in_parallel(scatter_level, [(level, *pair) for level in finest_first for pair in zip(copies, groups, strict=True)])
+        if len(copies) > 1:
+            over_spans(gather, len(d_table))
+
+
+def _lay_out(extent: Triple, resolutions: Sequence[float], table_size: int) -> tuple[np.ndarray, int]:
+    """A level whose corners all fit the table is indexed directly, and takes only the room that it needs."""
+    levels, start = [], 0
+    for resolution in resolutions:
+        x, y, z = (int(side * resolution) + 2 for side in extent)
+        size = min(table_size, 1 << (x * y * z - 1).bit_length())
+        steps = (x, x * y) if x * y * z <= size else (int(size * _HASH_Y) | 1, int(size * _HASH_Z) | 1)
+        levels.append((resolution, *steps, size - 1, start))
+        start += size + _PADDING
+    return np.array(levels, LEVEL), start
+
+
+class _Encode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, points: Tensor, grid: HashGrid) -> Tensor:
+        ctx.save_for_backward(table, points)
+        ctx.grid = grid
+        values, places = table.detach().numpy(), points.detach().numpy()
+        features = np.empty((len(places), grid.width), np.float32)
+        over_spans(lambda at: hashgrid.encode(values, grid.levels, places[at], features[at]), len(places))
+        return torch.from_numpy(features)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_features: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        table, points = (tensor.detach().numpy() for tensor in ctx.saved_tensors)
+        levels, d_table, d_points = ctx.grid.levels, None, None
+        if ctx.needs_input_grad[0]:
+            by_level = d_features.contiguous().view(len(points), len(levels), FEATURES).numpy().transpose(1, 0, 2)
+            d_table = torch.from_numpy(aligned_zeros(*table.shape))
+            ctx.grid.scatter(d_table.numpy(), [(points[at], by_level[:, at]) for at in spans(len(points), thread_count())])
+        if ctx.needs_input_grad[1]:
+            pull, d_points = d_features.contiguous().numpy(), torch.zeros(len(points), 3)
+            result = d_points.numpy()
+            over_spans(lambda at: hashgrid.position_gradient(table, levels, points[at], pull[at], result[at]), len(pull))
+        return d_table, d_points, None

@@ -1,0 +1,105 @@
+"""Volume rendering: from the samples along a ray to the share that each has in its pixel.
+
+thickness: a sample's density times the length of its step. light: the transmittance in front of a sample.
+weight: the light that the sample absorbs. A ray ends once its light is `cutoff` or less.
+Samples are packed ray by ray, front to back: those of ray r are `starts[r]` to `starts[r + 1]`.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rayloom.base.jit import device, kernel
+
+f32 = np.float32
+
+
+@device
+def absorb(light: Any, thickness: Any) -> tuple[Any, Any]:
+    """A sample's weight, and the light that passes it."""
+    passed = light * math.exp(-thickness)
+    return light - passed, passed
+
+
+@device
+def absorb_backward(passed: Any, weight: Any, d_weight: Any, behind: Any) -> tuple[Any, Any]:
+    """The gradient of a sample's thickness, taken back to front, and `behind` for the next sample.
+
+    Thickening a sample raises its own weight and dims all those behind it. `behind` sums their weight * d_weight.
+    """
+    return passed * d_weight - behind, behind + weight * d_weight
+
+
+@device
+def separation(path: Any, alpha: Any, moment: Any, weight_behind: Any, moment_behind: Any) -> Any:
+    """The sum of weight * |path - its path| over a ray's samples: half the gradient of mip-NeRF 360's distortion.
+
+    `alpha` and `moment` sum weight and weight * path over the whole ray; the last two sum them behind this sample.
+    """
+    return path * (alpha - f32(2) * weight_behind) - (moment - f32(2) * moment_behind)
+
+
+@kernel
+def separations(starts: np.ndarray, weights: np.ndarray, paths: np.ndarray, result: np.ndarray) -> None:
+    for ray in range(len(starts) - 1):
+        alpha = moment = weight_behind = moment_behind = f32(0)
+        for sample in range(starts[ray], starts[ray + 1]):
+            alpha += weights[sample]
+            moment += weights[sample] * paths[sample]
+        for sample in range(starts[ray + 1] - 1, starts[ray] - 1, -1):
+            result[sample] = separation(paths[sample], alpha, moment, weight_behind, moment_behind)
+            weight_behind += weights[sample]
+            moment_behind += weights[sample] * paths[sample]
+
+
+@kernel
+def composite(
+    starts: np.ndarray,
+    thickness: np.ndarray,
+    values: np.ndarray,
+    cutoff: float,
+    weights: np.ndarray,
+    passed: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    """Fill in `weights` and `passed`, and add each ray's weighted `values` to `sums`. All three begin as zeros."""
+    for ray in range(len(sums)):
+        light = f32(1)
+        for sample in range(starts[ray], starts[ray + 1]):
+            if light <= cutoff:
+                break
+            weight, light = absorb(light, thickness[sample])
+            weights[sample], passed[sample] = weight, light
+            for channel in range(values.shape[1]):
+                sums[ray, channel] += weight * values[sample, channel]
+
+
+@kernel
+def composite_backward(
+    starts: np.ndarray,
+    values: np.ndarray,
+    weights: np.ndarray,
+    passed: np.ndarray,
+    d_weights: np.ndarray,
+    d_sums: np.ndarray,
+    d_thickness: np.ndarray,
+    d_values: np.ndarray,
+) -> None:
+    for ray in range(len(d_sums)):
+        behind = f32(0)
+        for sample in range(starts[ray + 1] - 1, starts[ray] - 1, -1):
+            d_weight = d_weights[sample]
+            for channel in range(values.shape[1]):
+                d_weight += d_sums[ray, channel] * values[sample, channel]
+                d_values[sample, channel] = d_sums[ray, channel] * weights[sample]
+            d_thickness[sample], behind = absorb_backward(passed[sample], weights[sample], d_weight, behind)
+
+
+@kernel
+def dim(owners: np.ndarray, thickness: np.ndarray, cutoff: float, light: np.ndarray, reached: np.ndarray) -> None:
+    """Carry each ray's `light` through further samples, and mark those that it reaches."""
+    for sample in range(len(owners)):
+        ray = owners[sample]
+        reached[sample] = light[ray] > cutoff
+        light[ray] = absorb(light[ray], thickness[sample])[1]

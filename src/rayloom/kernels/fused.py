@@ -1,0 +1,313 @@
+"""The fused CPU path of the `hash` method: march, look up, composite, shade and back-propagate in one kernel.
+
+Rays go through in packets, small enough for all their samples to stay in the cache. A packet is traced in rounds:
+every ray that is still lit finds its next sample, and those samples go through the field together. So no sample is
+evaluated behind an opaque surface, and the memory always has many independent reads to work on.
+A *row* is a sample's place in the workspace. Rows are in the order of rounds, so each ray's run front to back.
+
+The field gives 8 channels. The first is the logarithm of density; the others are squashed to 0..1, and are diffuse
+colour and four features. Once density has been read, a 1 takes its lane, so that compositing sums alpha there.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rayloom.base.jit import device, kernel, stage
+from rayloom.base.memory import aligned_zeros
+from rayloom.geometry.harmonics import HARMONICS, harmonics
+from rayloom.kernels import network
+from rayloom.kernels.compositing import absorb, absorb_backward, separation
+from rayloom.kernels.hashgrid import FEATURES, look_up
+from rayloom.kernels.marching import MARCHER, Lattice, advance, coordinate, distance, go_on, launch
+from rayloom.kernels.network import Matrices
+from rayloom.kernels.simd import Vector, exp, first, load, splat, store, total, with_first
+
+f32 = np.float32
+
+PACKET = 64
+CHANNELS = 8
+LOGIT_LIMIT = 14.0  # Keeps `exp` finite. A density of e^14 is opaque within a millionth of the scene.
+THICKEST = 4.0  # Behind a thicker sample nothing shows, and its gradient is not allowed to grow further.
+_BACKWARD_ROWS = 64  # So many rows of every layer fit the first-level cache together.
+
+MOST_SAMPLES = 1024  # On one training ray. The workspace has room for a packet of those.
+
+# `moment` sums weight / distance in rendering, and weight * index in training. The rest serve the backward pass.
+RAY = np.dtype([(name, "f4") for name in ("light", "moment", "behind", "weight_behind", "moment_behind")])
+SAMPLE = np.dtype([("ray", "u4"), ("index", "f4"), ("thickness", "f4"), ("weight", "f4"), ("passed", "f4")])
+
+
+class Parameters(NamedTuple):
+    table: np.ndarray
+    levels: np.ndarray
+    decoder: Matrices  # Per sample: grid features -> channels.
+    shader: Matrices  # Per ray: composited channels and direction -> what to add to the diffuse colour.
+
+
+class Workspace(NamedTuple):
+    """One thread's scratch memory."""
+
+    marchers: np.ndarray
+    rays: np.ndarray
+    lit: np.ndarray  # The packet's rays that still want samples.
+    sums: np.ndarray  # Per ray: the composited channels, later their gradient.
+    shader: Matrices
+    samples: np.ndarray
+    decoder: Matrices
+
+
+class Gradients(NamedTuple):
+    """What one thread learns from its rays. The table's gradient is scattered later, from points and `d_features`."""
+
+    decoder_transposed: Matrices
+    shader_transposed: Matrices
+    d_decoder: Matrices
+    d_shader: Matrices
+    points: np.ndarray
+    d_features: np.ndarray  # (levels, samples, 4)
+
+
+def new_workspace(parameters: Parameters, rows: int) -> Workspace:
+    def layers(weights: Matrices, rows: int) -> Matrices:
+        widths = [len(weights[0]), *(matrix.shape[1] for matrix in weights)]
+        return tuple(aligned_zeros(rows + network.ROWS, width) for width in widths)
+
+    return Workspace(
+        marchers=np.zeros(PACKET, MARCHER),
+        rays=np.zeros(PACKET, RAY),
+        lit=np.zeros(PACKET, np.uint32),
+        sums=aligned_zeros(PACKET, CHANNELS),
+        shader=layers(parameters.shader, PACKET),
+        samples=np.zeros(rows + 1, SAMPLE),
+        decoder=layers(parameters.decoder, rows),
+    )
+
+
+@device
+def _launch_packet(work: Workspace, lattice: Lattice, origins: Any, directions: Any, offsets: Any) -> int:
+    lit = 0
+    for ray in range(len(origins)):
+        state = work.rays[ray]
+        state.light, state.moment, state.behind, state.weight_behind, state.moment_behind = 1, 0, 0, 0, 0
+        store(work.sums, (ray, 0), splat(0, CHANNELS))
+        work.lit[lit] = ray
+        lit += launch(work.marchers[ray], lattice, origins[ray], directions[ray], offsets[ray])
+    return lit
+
+
+@device
+def _find_samples(marchers: Any, lattice: Lattice, seeking: np.ndarray, samples: Any, points: np.ndarray) -> int:
+    """Take each ray to its next sample, if it has one. The rays take turns and nothing branches, to hide latency."""
+    count, found = len(seeking), np.uint64(0)
+    while count:
+        kept = np.uint64(0)
+        for i in range(count):
+            ray = seeking[i]
+            marcher = marchers[ray]
+            if not go_on(marcher, lattice):
+                continue
+            samples[found].ray, samples[found].index = ray, marcher.index
+            hit = advance(marcher, lattice.gaps)
+            seeking[kept] = ray
+            found += np.uint64(hit)
+            kept += np.uint64(not hit)
+        count = np.int64(kept)
+    for row in range(np.int64(found)):
+        for axis in range(3):
+            points[row, axis] = coordinate(marchers[samples[row].ray], samples[row].index, axis) / lattice.resolution
+    return np.int64(found)
+
+
+@device
+def activate(logits: Vector) -> tuple[Any, Vector]:
+    """Density, and the channels with a 1 in its place. One `exp` serves both."""
+    grown = exp(min(max(logits, -LOGIT_LIMIT), LOGIT_LIMIT))
+    return first(grown), with_first(grown / (grown + 1), 1)
+
+
+@device
+def _absorb_samples(work: Workspace, lattice: Lattice, cutoff: Any, training: bool, samples: Any, outputs: Any) -> int:
+    """Composite a round's samples. Returns how many of their rays go on."""
+    for row in range(len(samples)):
+        density, channels = activate(load(outputs, (row, 0), CHANNELS))
+        samples[row].thickness = density * lattice.step
+        store(outputs, (row, 0), channels)
+    lit = np.uint64(0)
+    for row in range(len(samples)):
+        sample = samples[row]
+        ray, marcher = work.rays[sample.ray], work.marchers[sample.ray]
+        weight, light = absorb(ray.light, sample.thickness)
+        sample.weight, sample.passed, ray.light = weight, light, light
+        ray.moment += weight * sample.index if training else weight / distance(marcher, sample.index)
+        share = weight * load(outputs, (row, 0), CHANNELS)
+        store(work.sums, (sample.ray, 0), load(work.sums, (sample.ray, 0), CHANNELS) + share)
+        work.lit[lit] = sample.ray
+        lit += np.uint64(light > cutoff)
+    return np.int64(lit)
+
+
+@device
+def _shade(work: Workspace, shader: Matrices, directions: np.ndarray, rgb: np.ndarray) -> None:
+    inputs, residual = work.shader[0], work.shader[-1]
+    for ray in range(len(rgb)):
+        sums = load(work.sums, (ray, 0), CHANNELS)
+        store(inputs, (ray, 0), 4 * sums - 2 * first(sums))  # Centred on zero, where a network learns best.
+        basis = harmonics(directions[ray, 0], directions[ray, 1], directions[ray, 2])
+        for term in range(HARMONICS):
+            inputs[ray, CHANNELS + term] = basis[term]
+    network.forward(shader, work.shader, np.int64(0), len(rgb))
+    for ray in range(len(rgb)):
+        for colour in range(3):
+            rgb[ray, colour] = work.sums[ray, 1 + colour] + work.sums[ray, 0] * residual[ray, colour]
+
+
+@stage
+def _trace_packet(
+    parameters: Parameters,
+    work: Workspace,
+    lattice: Lattice,
+    cutoff: Any,
+    origins: np.ndarray,
+    directions: np.ndarray,
+    offsets: np.ndarray,
+    points: np.ndarray,
+    training: bool,
+    rgb: np.ndarray,
+) -> int:
+    """Render up to `PACKET` rays into `rgb`, premultiplied. Returns the number of samples.
+
+    Training keeps every round's rows for the backward pass; rendering uses the same few again and again.
+    """
+    lit, taken = _launch_packet(work, lattice, origins, directions, offsets), 0
+    while lit and (taken + lit < len(work.samples) or not training):
+        start = taken if training else 0
+        stop = start + _find_samples(work.marchers, lattice, work.lit[:lit], work.samples[start:], points[start:])
+        look_up(parameters.table, parameters.levels, points[start:stop], work.decoder[0][start:stop])
+        network.forward(parameters.decoder, work.decoder, start, stop)
+        lit = _absorb_samples(work, lattice, cutoff, training, work.samples[start:stop], work.decoder[-1][start:stop])
+        taken += stop - start
+    if taken or training:
+        _shade(work, parameters.shader, directions, rgb)
+    else:
+        rgb[:] = 0
+    return taken
+
+
+@kernel
+def render_rays(
+    parameters: Parameters,
+    work: Workspace,
+    lattice: Lattice,
+    cutoff: Any,
+    origins: np.ndarray,
+    directions: np.ndarray,
+    offsets: np.ndarray,
+    points: np.ndarray,
+    rgb: np.ndarray,
+    alpha: np.ndarray,
+    nearness: np.ndarray,
+) -> int:
+    taken = 0
+    for start in range(0, len(origins), PACKET):
+        at = slice(start, start + PACKET)
+        taken += _trace_packet(
+            parameters, work, lattice, cutoff, origins[at], directions[at], offsets[at], points, start < 0, rgb[at]
+        )
+        for ray in range(len(rgb[at])):
+            alpha[start + ray], nearness[start + ray] = work.sums[ray, 0], work.rays[ray].moment
+    return taken
+
+
+@device
+def _shade_backward(work: Workspace, into: Gradients, huber: Any, rgb: Any, targets: Any, backgrounds: Any) -> None:
+    """Lay `rgb` over the backgrounds, and take the Huber loss's gradient back to the composited channels."""
+    residual = work.shader[-1]
+    for ray in range(len(rgb)):
+        alpha, d_alpha = work.sums[ray, 0], f32(0)
+        store(work.sums, (ray, 0), splat(0, CHANNELS))
+        for colour in range(3):
+            rgb[ray, colour] += (f32(1) - alpha) * backgrounds[ray, colour]
+            d_colour = min(max(rgb[ray, colour] - targets[ray, colour], -huber), huber)
+            d_alpha += d_colour * (residual[ray, colour] - backgrounds[ray, colour])
+            work.sums[ray, 1 + colour], residual[ray, colour] = d_colour, d_colour * alpha
+        work.sums[ray, 0] = d_alpha
+        for unused in range(3, residual.shape[1]):
+            residual[ray, unused] = 0
+    network.backward(into.shader_transposed, work.shader, into.d_shader, np.int64(0), len(rgb))
+    for ray in range(len(rgb)):
+        d_inputs = load(work.shader[0], (ray, 0), CHANNELS)
+        d_sums = 4 * d_inputs - with_first(splat(0, CHANNELS), 2 * total(d_inputs))
+        store(work.sums, (ray, 0), load(work.sums, (ray, 0), CHANNELS) + d_sums)
+
+
+@device
+def _composite_backward(work: Workspace, lattice: Lattice, distortion: Any, rows: int) -> None:
+    """Replace the decoder's outputs by the gradient of its logits."""
+    outputs = work.decoder[-1]
+    for row in range(rows - 1, -1, -1):
+        sample = work.samples[np.uint64(row)]
+        ray = work.rays[sample.ray]
+        channels, d_sums = load(outputs, (row, 0), CHANNELS), load(work.sums, (sample.ray, 0), CHANNELS)
+        apart = separation(sample.index, f32(1) - ray.light, ray.moment, ray.weight_behind, ray.moment_behind)
+        ray.weight_behind += sample.weight
+        ray.moment_behind += sample.weight * sample.index
+        d_weight = total(d_sums * channels) + f32(2) * distortion * lattice.step * apart
+        d_thickness, ray.behind = absorb_backward(sample.passed, sample.weight, d_weight, ray.behind)
+        d_logits = sample.weight * d_sums * channels * (1 - channels)
+        store(outputs, (row, 0), with_first(d_logits, d_thickness * min(sample.thickness, f32(THICKEST))))
+
+
+@device
+def _decode_backward(work: Workspace, into: Gradients, rows: int, taken: int) -> None:
+    for start in range(0, rows, _BACKWARD_ROWS):
+        stop = min(start + _BACKWARD_ROWS, rows)
+        network.backward(into.decoder_transposed, work.decoder, into.d_decoder, start, stop)
+        for level in range(len(into.d_features)):
+            for row in range(start, stop):
+                store(into.d_features, (level, taken + row, 0), load(work.decoder[0], (row, level * FEATURES), FEATURES))
+
+
+@kernel
+def learn_rays(
+    parameters: Parameters,
+    work: Workspace,
+    lattice: Lattice,
+    cutoff: Any,
+    huber: Any,
+    distortion: Any,
+    origins: np.ndarray,
+    directions: np.ndarray,
+    offsets: np.ndarray,
+    targets: np.ndarray,
+    backgrounds: np.ndarray,
+    rgb: np.ndarray,
+    into: Gradients,
+) -> tuple[int, int]:
+    """Render rays over their backgrounds and back-propagate the loss, until they end or `into` might overflow.
+
+    Returns how many rays and samples that was.
+    """
+    taken = 0
+    for start in range(0, len(origins), PACKET):
+        if taken + len(work.samples) > len(into.points):
+            return start, taken
+        at, points = slice(start, start + PACKET), into.points[taken:]
+        rows = _trace_packet(
+            parameters, work, lattice, cutoff, origins[at], directions[at], offsets[at], points, start >= 0, rgb[at]
+        )
+        _shade_backward(work, into, huber, rgb[at], targets[at], backgrounds[at])
+        _composite_backward(work, lattice, distortion, rows)
+        _decode_backward(work, into, rows, taken)
+        taken += rows
+    return len(origins), taken
+
+
+@kernel
+def query_density(parameters: Parameters, work: Workspace, points: np.ndarray, density: np.ndarray) -> None:
+    for start in range(0, len(points), PACKET):
+        block = points[start : start + PACKET]
+        look_up(parameters.table, parameters.levels, block, work.decoder[0])
+        network.forward(parameters.decoder, work.decoder, np.int64(0), len(block))
+        for row in range(len(block)):
+            density[start + row] = activate(load(work.decoder[-1], (row, 0), CHANNELS))[0]

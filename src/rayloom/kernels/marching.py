@@ -1,0 +1,234 @@
+"""Stepping along rays through the regions of a space and its occupancy grid.
+
+In the grid a ray is a few straight *legs*, one for each region that it crosses. Its samples lie a `step` apart along
+them, and are numbered by `index`. Leaps over empty space land on a whole index again, so skipping changes which
+samples are taken, but never where they are.
+
+gaps: (x, y, z) uint8, the chessboard distance from each cell to the nearest occupied one; 0 is occupied.
+The grid's corner is the origin, and `resolution` cells make one unit.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rayloom.base.jit import device, kernel, stage
+from rayloom.geometry.space import NOWHERE
+
+f32 = np.float32
+
+MARCHER = np.dtype(
+    [
+        ("start", "f4", 3),  # Where index 0 would lie on the present leg, in cells.
+        ("stride", "f4", 3),  # One step, in cells.
+        ("pace", "f4", 3),  # Steps for a cell: 1 / stride.
+        ("index", "f4"),  # The next sample to look at.
+        ("begin", "f4"),  # The leg's first index and its last, both fractional.
+        ("end", "f4"),
+        ("near", "f4"),  # k steps into the leg, the ray has gone near + k * rate / (1 - k * bend) in the field.
+        ("rate", "f4"),
+        ("bend", "f4"),
+        ("origin", "f4", 3),
+        ("direction", "f4", 3),
+        ("next", "i4"),  # The region after this leg.
+        ("legs", "i4"),
+    ]
+)
+_MARGIN = f32(5e-3)  # Cells kept clear of a region's faces, so that rounding never carries a point outside.
+_LEAST_SLOPE = f32(1e-9)  # Stands in for a direction's zero component.
+_MOST_LEGS = 8  # Rounding could pass a ray to and fro along a border for ever.
+
+
+class Lattice(NamedTuple):
+    regions: np.ndarray
+    gaps: np.ndarray
+    resolution: np.float32
+    step: np.float32
+    near: np.float32
+
+
+@device
+def _mapped(region: Any, row: int, marcher: Any) -> tuple[Any, Any]:
+    """One homogeneous grid coordinate of a ray, as a + b * distance."""
+    m, o, d = region.grid_from_field[row], marcher.origin, marcher.direction
+    return m[0] * o[0] + m[1] * o[1] + m[2] * o[2] + m[3], m[0] * d[0] + m[1] * d[1] + m[2] * d[2]
+
+
+@device
+def _narrowed(near: Any, far: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """The part of near..far where a + b * distance is positive."""
+    crossing = -a / (b if abs(b) > _LEAST_SLOPE else _LEAST_SLOPE)
+    return (near, min(far, crossing)) if b < -_LEAST_SLOPE else (max(near, crossing), far)
+
+
+@device
+def _crossing(region: Any, marcher: Any, near: Any) -> tuple[Any, Any]:
+    """The distances at which a ray enters and leaves a region."""
+    far = f32(np.inf)
+    w, dw = _mapped(region, 3, marcher)
+    for axis in range(3):
+        a, b = _mapped(region, axis, marcher)
+        near, far = _narrowed(near, far, a - region.low[axis] * w, b - region.low[axis] * dw)
+        near, far = _narrowed(near, far, region.high[axis] * w - a, region.high[axis] * dw - b)
+    return near, far
+
+
+@stage
+def _begin_leg(marcher: Any, region: Any, resolution: Any, step: Any, near: Any, begin: Any) -> None:
+    w, dw = _mapped(region, 3, marcher)
+    w += near * dw
+    squares = f32(0)
+    for axis in range(3):
+        a, b = _mapped(region, axis, marcher)
+        marcher.start[axis] = (a + near * b) / w
+        marcher.stride[axis] = b - marcher.start[axis] * dw
+        squares += marcher.stride[axis] * marcher.stride[axis]
+    marcher.legs += 1
+    marcher.index, marcher.begin, marcher.end, marcher.next = max(f32(0), np.ceil(begin)), begin, begin, NOWHERE
+    if not (0 < squares < np.inf and marcher.legs <= _MOST_LEGS):  # A NaN anywhere ends up here.
+        return
+    scale, steps = step / math.sqrt(squares), f32(np.inf)
+    marcher.near, marcher.rate, marcher.bend = near, w * scale, dw * scale
+    for axis in range(3):
+        low, high = region.low[axis] * resolution + _MARGIN, region.high[axis] * resolution - _MARGIN
+        start, stride = min(max(low, marcher.start[axis] * resolution), high), marcher.stride[axis] * scale * resolution
+        stride = stride if abs(stride) > _LEAST_SLOPE else _LEAST_SLOPE
+        pace = f32(1) / stride
+        marcher.start[axis], marcher.stride[axis], marcher.pace[axis] = start - begin * stride, stride, pace
+        to_face = ((high if stride > 0 else low) - start) * pace
+        if to_face < steps:
+            steps, marcher.next = to_face, region.beyond[2 * axis + (stride > 0)]
+    marcher.end = begin + steps
+
+
+@device
+def launch(marcher: Any, lattice: Lattice, origin: np.ndarray, direction: np.ndarray, offset: Any) -> bool:
+    """Start a ray, with its first sample `offset` (0 to 1) of a step inside the grid. False if it misses the grid."""
+    for axis in range(3):
+        marcher.origin[axis], marcher.direction[axis] = origin[axis], direction[axis]
+    marcher.index, marcher.end, marcher.next, marcher.legs = 0, 0, NOWHERE, 0
+    first, nearest = NOWHERE, f32(np.inf)
+    for region in range(len(lattice.regions)):
+        near, far = _crossing(lattice.regions[region], marcher, lattice.near)
+        if near < min(far, nearest):
+            first, nearest = region, near
+        if nearest == lattice.near:
+            break
+    if first != NOWHERE:
+        _begin_leg(marcher, lattice.regions[first], lattice.resolution, lattice.step, nearest, -offset)
+    return first != NOWHERE
+
+
+@device
+def distance(marcher: Any, index: Any) -> Any:
+    """How far a point of the present leg is from the ray's origin, in the field."""
+    steps = index - marcher.begin
+    return marcher.near + steps * marcher.rate / max(f32(1) - steps * marcher.bend, f32(1e-6))  # 0 is infinity.
+
+
+@device
+def _turn(marcher: Any, lattice: Lattice) -> bool:
+    if marcher.next == NOWHERE:
+        return False
+    near = distance(marcher, marcher.end)
+    _begin_leg(marcher, lattice.regions[marcher.next], lattice.resolution, lattice.step, near, marcher.end)
+    return True
+
+
+@device
+def go_on(marcher: Any, lattice: Lattice) -> bool:
+    """Turn into the next leg if this one is over. False once the ray has left the grid."""
+    while not marcher.index < marcher.end:
+        if not _turn(marcher, lattice):
+            return False
+    return True
+
+
+@device
+def coordinate(marcher: Any, index: Any, axis: int) -> Any:
+    """Where a point of the present leg lies along one axis, in cells."""
+    return marcher.start[axis] + index * marcher.stride[axis]
+
+
+@device
+def _steps_to_face(place: Any, pace: Any, reach: Any) -> Any:
+    return (np.floor(place) + f32(0.5) - place) * pace + reach * abs(pace)
+
+
+@device
+def advance(marcher: Any, gaps: np.ndarray) -> bool:
+    """Is the present sample occupied? If so move on by one step, else leap out of the empty cube around it."""
+    index = marcher.index
+    x, y, z = coordinate(marcher, index, 0), coordinate(marcher, index, 1), coordinate(marcher, index, 2)
+    gap = gaps[np.uint32(x), np.uint32(y), np.uint32(z)]
+    reach = f32(gap) - f32(0.5)  # Negative in an occupied cell, which makes the leap zero without a branch.
+    leap = min(
+        _steps_to_face(x, marcher.pace[0], reach),
+        _steps_to_face(y, marcher.pace[1], reach),
+        _steps_to_face(z, marcher.pace[2], reach),
+    )
+    marcher.index = index + max(f32(1), np.ceil(leap))
+    return gap == 0
+
+
+@device
+def _record(marcher: Any, lattice: Lattice, index: Any, row: int, points: np.ndarray, distances: np.ndarray) -> None:
+    distances[row] = distance(marcher, index)
+    for axis in range(3):
+        points[row, axis] = coordinate(marcher, index, axis) / lattice.resolution
+
+
+@kernel
+def launch_rays(
+    marchers: np.ndarray, lattice: Lattice, origins: np.ndarray, directions: np.ndarray, offsets: np.ndarray
+) -> None:
+    for ray in range(len(marchers)):
+        launch(marchers[ray], lattice, origins[ray], directions[ray], offsets[ray])
+
+
+@kernel
+def march_rays(
+    marchers: np.ndarray,
+    lattice: Lattice,
+    rays: np.ndarray,
+    most: int,
+    owners: np.ndarray,
+    points: np.ndarray,
+    distances: np.ndarray,
+    paths: np.ndarray,
+) -> int:
+    """Pack the next `most` samples of each of `rays`, or as many as it has. Returns their number."""
+    row = 0
+    for ray in rays:
+        marcher, full = marchers[ray], row + most
+        while row < full and go_on(marcher, lattice):
+            index = marcher.index
+            if advance(marcher, lattice.gaps):
+                _record(marcher, lattice, index, row, points, distances)
+                owners[row], paths[row] = ray, index * lattice.step
+                row += 1
+    return row
+
+
+@kernel
+def measure_rays(marchers: np.ndarray, lattice: Lattice, lengths: np.ndarray) -> None:
+    """The length in the grid of each freshly launched ray, which is used up."""
+    for ray in range(len(marchers)):
+        while _turn(marchers[ray], lattice):
+            pass
+        lengths[ray] = marchers[ray].end * lattice.step
+
+
+@kernel
+def place_samples(
+    marchers: np.ndarray, lattice: Lattice, paths: np.ndarray, points: np.ndarray, distances: np.ndarray
+) -> None:
+    """Find the points that lie at the sorted `paths` (rays, n) along freshly launched rays, which are used up."""
+    for ray in range(len(marchers)):
+        marcher = marchers[ray]
+        for i in range(paths.shape[1]):
+            index = paths[ray, i] / lattice.step
+            while index > marcher.end and _turn(marcher, lattice):
+                pass
+            _record(marcher, lattice, index, ray * paths.shape[1] + i, points, distances)

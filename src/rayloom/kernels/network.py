@@ -1,0 +1,85 @@
+"""Tiny ReLU networks without biases, run on rows that are still in the cache.
+
+weights: a tuple of (inputs, outputs) matrices, every width a multiple of 8.
+values: a tuple of (rows, width) matrices, one more than `weights`: the input, each hidden layer and the output.
+Products are taken four rows at a time, so `values` needs three spare rows after the last, and spoils them.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from rayloom.base.jit import device, stage
+from rayloom.kernels.simd import HAS_AVX512, Vector, load, splat, store, where_positive
+
+Matrices = tuple[np.ndarray, ...]
+
+ROWS = 4
+NARROW = 8
+WIDE = 32 if HAS_AVX512 else 16  # Two registers a row: eight running sums hide the latency of a multiply-add.
+
+# What becomes of a product on its way into the output.
+REPLACE, RELU, ADD, WHERE_ACTIVE = range(4)
+
+
+def _strip(lanes: int) -> Callable[..., None]:
+    """Build the function that computes `lanes` columns of a matrix product."""
+
+    @device
+    def put(out: np.ndarray, row: int, column: int, product: Vector, mode: int) -> None:
+        if mode == RELU:
+            product = max(product, 0)
+        elif mode == ADD:
+            product += load(out, (row, column), lanes)
+        elif mode == WHERE_ACTIVE:  # The derivative of a ReLU whose result is about to be overwritten.
+            product = where_positive(load(out, (row, column), lanes), product)
+        store(out, (row, column), product)
+
+    @device
+    def strip(left: np.ndarray, right: np.ndarray, out: np.ndarray, column: int, mode: int) -> None:
+        for block in range((len(left) + ROWS - 1) // ROWS):
+            row = block * ROWS
+            a = b = c = d = splat(0, lanes)
+            for k in range(len(right)):
+                across = load(right, (k, column), lanes)
+                a += left[row, k] * across
+                b += left[row + 1, k] * across
+                c += left[row + 2, k] * across
+                d += left[row + 3, k] * across
+            put(out, row, column, a, mode)
+            put(out, row + 1, column, b, mode)
+            put(out, row + 2, column, c, mode)
+            put(out, row + 3, column, d, mode)
+
+    return strip
+
+
+_wide_strip, _narrow_strip = _strip(WIDE), _strip(NARROW)
+
+
+@stage
+def multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray, mode: int) -> None:
+    """Put `left @ right` into `out`."""
+    column, width = 0, out.shape[1]
+    while column + WIDE <= width:
+        _wide_strip(left, right, out, column, mode)
+        column += WIDE
+    while column < width:
+        _narrow_strip(left, right, out, column, mode)
+        column += NARROW
+
+
+@device
+def forward(weights: Matrices, values: Matrices, start: int, stop: int) -> None:
+    for layer in range(len(weights)):
+        mode = RELU if layer + 1 < len(weights) else REPLACE
+        multiply(values[layer][start:stop], weights[layer], values[layer + 1][start:stop], mode)
+
+
+@device
+def backward(transposed: Matrices, values: Matrices, gradients: Matrices, start: int, stop: int) -> None:
+    """With the output replaced by its gradient, add to `gradients` and replace the other `values` by theirs."""
+    for layer in range(len(transposed) - 1, -1, -1):
+        inputs, d_outputs = values[layer][start:stop], values[layer + 1][start:stop]
+        multiply(inputs.T, d_outputs, gradients[layer], np.int64(ADD))
+        multiply(d_outputs, transposed[layer], inputs, WHERE_ACTIVE if layer > 0 else REPLACE)

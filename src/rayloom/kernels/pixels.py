@@ -1,0 +1,159 @@
+"""Kernels over photographs: rays through their pixels, summaries of their tiles, and carving space with them.
+
+pixels: (n, 4) uint8 RGBA, all photos end to end, row by row. A *tile* is a square of 8x8 pixels, cut short at a
+photo's right and lower edges; tiles are numbered through all photos in the same way.
+`first_pixel` and `first_tile` say where each photo begins.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rayloom.base.jit import device, kernel
+from rayloom.geometry.lenses import direction_through, project
+
+f32 = np.float32
+
+TILE = 8
+MASKED = (1, 0, 0, 0)  # A pixel that says nothing. Transparent pixels are all zeros, so none of them looks like this.
+
+
+class Album(NamedTuple):
+    pixels: np.ndarray
+    first_pixel: np.ndarray
+    first_tile: np.ndarray
+
+
+@device
+def tiles_along(pixels: Any) -> Any:
+    return (pixels + TILE - 1) // TILE
+
+
+@device
+def _aim(lens: Any, column: int, row: int, ray: int, origins: np.ndarray, directions: np.ndarray) -> None:
+    direction = direction_through(lens, f32(column) + f32(0.5), f32(row) + f32(0.5))
+    for axis in range(3):
+        origins[ray, axis], directions[ray, axis] = lens.position[axis], direction[axis]
+
+
+@kernel
+def frame_rays(lenses: np.ndarray, first: int, origins: np.ndarray, directions: np.ndarray) -> None:
+    """The rays of the first lens's pixels, from number `first` on."""
+    lens = lenses[0]
+    row, column = divmod(first, lens.width)
+    for ray in range(len(origins)):
+        _aim(lens, column, row, ray, origins, directions)
+        row, column = (row, column + 1) if column + 1 < lens.width else (row + 1, 0)
+
+
+@kernel
+def develop(
+    lenses: np.ndarray,
+    scale: float,
+    background: np.ndarray,
+    directions: np.ndarray,
+    colours: np.ndarray,
+    alpha: np.ndarray,
+    rgb: np.ndarray,
+    nearness: np.ndarray,
+) -> None:
+    """Round premultiplied `colours` over a background to 8 bits, and turn `nearness` along rays into that in world z."""
+    forward = lenses[0].forward
+    for ray in range(len(rgb)):
+        cosine = f32(0)
+        for i in range(3):
+            colour = colours[ray, i] + (f32(1) - alpha[ray]) * background[i]
+            rgb[ray, i] = np.int32(min(max(colour, f32(0)), f32(1)) * f32(255) + f32(0.5))
+            cosine += directions[ray, i] * forward[i]
+        nearness[ray] *= f32(scale) / cosine
+
+
+@kernel
+def draw_rays(
+    album: Album,
+    lenses: np.ndarray,
+    photos: np.ndarray,
+    tiles: np.ndarray,
+    spots: np.ndarray,
+    backgrounds: np.ndarray,
+    origins: np.ndarray,
+    directions: np.ndarray,
+    targets: np.ndarray,
+    usable: np.ndarray,
+) -> None:
+    """A ray through each of `tiles`, at `spots` (0 to 1, twice) within it, and its pixel laid over its background."""
+    for ray in range(len(tiles)):
+        photo = photos[ray]
+        lens = lenses[photo]
+        top, left = divmod(tiles[ray] - album.first_tile[photo], tiles_along(lens.width))
+        column = left * TILE + int(np.float64(spots[ray, 0]) * min(TILE, lens.width - left * TILE))
+        row = top * TILE + int(np.float64(spots[ray, 1]) * min(TILE, lens.height - top * TILE))
+        _aim(lens, column, row, ray, origins, directions)
+        pixel = album.pixels[album.first_pixel[photo] + row * lens.width + column]
+        alpha, usable[ray] = f32(pixel[3]) / f32(255), (pixel[3] > 0) | (pixel[0] == 0)
+        for colour in range(3):
+            behind = backgrounds[ray, colour]
+            targets[ray, colour] = behind + (f32(pixel[colour]) / f32(255) - behind) * alpha
+
+
+@kernel
+def pick_tiles(errors: np.ndarray, floor: float, stride: float, offset: float, tiles: np.ndarray) -> int:
+    """Systematic sampling: take a tile each time that the running sum of `errors + floor` gains another `stride`."""
+    picked, owed = 0, offset * stride
+    for tile in range(len(errors)):
+        owed -= errors[tile] + floor
+        while owed < 0 and picked < len(tiles):
+            tiles[picked] = tile
+            picked += 1
+            owed += stride
+    return picked
+
+
+@kernel
+def tidy_photo(image: np.ndarray, lowest: np.ndarray, highest: np.ndarray) -> None:
+    """Clear the colour of transparent pixels, and widen (tiles down, tiles across, 4) arrays to each tile's range."""
+    for row in range(len(image)):
+        for column in range(image.shape[1]):
+            visible = image[row, column, 3] > 0
+            for channel in range(4):
+                value = image[row, column, channel] = image[row, column, channel] * np.uint8(visible)
+                at = row // TILE, column // TILE, channel
+                lowest[at], highest[at] = min(lowest[at], value), max(highest[at], value)
+
+
+@kernel
+def carve(
+    lenses: np.ndarray,
+    first_tile: np.ndarray,
+    clearance: np.ndarray,
+    points: np.ndarray,
+    radius: float,
+    veto: int,
+    enough: int,
+    seen: np.ndarray,
+) -> None:
+    """Count the photos that see each ball, up to `enough`, or give 0 once `veto` of them see nothing there.
+
+    `clearance` is each tile's distance, in tiles, from the nearest that shows something.
+    """
+    for i in range(len(points)):
+        sightings, against = 0, 0
+        for photo in range(len(lenses)):
+            lens = lenses[photo]
+            u, v, depth = project(lens, points[i, 0], points[i, 1], points[i, 2])
+            if depth > 0 and 0 <= u < lens.width and 0 <= v < lens.height:
+                tile = first_tile[photo] + int(v) // TILE * tiles_along(lens.width) + int(u) // TILE
+                sightings += 1
+                against += (f32(clearance[tile]) - f32(1)) * f32(TILE) * depth > radius * max(lens.fx, lens.fy)
+                if against == veto or sightings == enough:
+                    break
+        seen[i] = 0 if against == veto else sightings
+
+
+@kernel
+def rays_through(lenses: np.ndarray, photos: np.ndarray, spots: np.ndarray, directions: np.ndarray) -> None:
+    """The directions through image positions (n, 2), each in its own photo."""
+    for ray in range(len(photos)):
+        direction = direction_through(lenses[photos[ray]], spots[ray, 0], spots[ray, 1])
+        for axis in range(3):
+            directions[ray, axis] = direction[axis]

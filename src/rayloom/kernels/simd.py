@@ -1,0 +1,254 @@
+"""Explicit vectors of float32 or int32 for CPU kernels.
+
+LLVM lowers a vector of any length to what the processor has (AVX-512, AVX2, NEON), so each kernel is written once.
+Arithmetic works lane by lane, and a scalar operand takes the vector's own type: a literal never widens anything.
+`load(array, (row, column), lanes)` reads `lanes` neighbours in memory, starting at that element, unchecked.
+"""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils, codegen, config
+from numba.extending import intrinsic, models, overload, register_model
+from numba.np.arrayobj import populate_array
+
+from rayloom.base.jit import device
+
+Vector = Any  # In annotations: a value of `VectorType`, which exists only inside compiled code.
+Typed = tuple[Any, Callable[..., Any]]  # What an intrinsic returns: its signature, and the function that emits it.
+
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+HAS_AVX512 = "+avx512f" in _FEATURES
+_INT = ir.IntType(32)
+_FAST = ("nsz", "arcp", "contract")
+
+
+class VectorType(types.Type):
+    def __init__(self, element: Any, lanes: int) -> None:
+        self.element, self.lanes = element, lanes
+        super().__init__(f"{element}x{lanes}")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: VectorType) -> None:
+        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.element).get_value_type(), vector.lanes))
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any, pointee: Any) -> Any:
+    """A pointer to `array[index]`, where those two are the intrinsic's first arguments."""
+    array_type, index_type = signature.args[:2]
+    if isinstance(index_type, types.BaseTuple):
+        index = list(zip(cgutils.unpack_tuple(builder, args[1]), index_type, strict=True))
+    else:
+        index = [(args[1], index_type)]
+    array = context.make_array(array_type)(context, builder, args[0])
+    place = [context.cast(builder, value, kind, types.intp) for value, kind in index]
+    return builder.bitcast(cgutils.get_item_pointer(context, builder, array_type, array, place), pointee.as_pointer())
+
+
+def _shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
+    picks = list(lanes)
+    return builder.shuffle_vector(first, second, ir.VectorType(_INT, len(picks))(picks))
+
+
+def _spread(context: Any, builder: Any, value: Any, kind: Any, vector: VectorType) -> Any:
+    """`value` as a `vector`: itself if it is one, else in every lane."""
+    if isinstance(kind, VectorType):
+        return value
+    scalar = context.cast(builder, value, kind, vector.element)
+    single = builder.insert_element(ir.VectorType(scalar.type, 1)(ir.Undefined), scalar, _INT(0))
+    return _shuffle(builder, single, single, [0] * vector.lanes)
+
+
+def _call(builder: Any, name: str, result: Any, args: list[Any], flags: tuple[str, ...] = ()) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, fastmath=flags)
+
+
+@intrinsic(prefer_literal=True)
+def load(_: Any, array: Any, index: Any, lanes: Any) -> Typed:
+    vector = VectorType(array.dtype, lanes.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, signature, args, context.get_value_type(vector)), align=4)
+
+    return vector(array, index, lanes), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, vector: Any) -> Typed:
+    assert array.dtype == vector.element
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _address(context, builder, signature, args, args[2].type), align=4)
+
+    return types.none(array, index, vector), emit
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Typed:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        read, all_levels, data = _INT(0), _INT(3), _INT(1)
+        address = _address(context, builder, signature, args, ir.IntType(8))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, read, all_levels, data])
+
+    return types.none(array, index), emit
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(_: Any, rows: Any, columns: Any, element: Any) -> Typed:
+    """An uninitialised matrix of constant size that lives until the calling function returns."""
+    array_type = types.Array(element.instance_type, 2, "C")
+    height, width = rows.literal_value, columns.literal_value
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        item = context.get_data_type(array_type.dtype)
+        size, index = context.get_abi_sizeof(item), cgutils.intp_t
+        data = cgutils.alloca_once(builder, item, size=height * width)
+        data.align = 64
+        array = context.make_array(array_type)(context, builder)
+        populate_array(array, data, [index(height), index(width)], [index(width * size), index(size)], size, None)
+        return array._getvalue()
+
+    return array_type(rows, columns, element), emit
+
+
+@intrinsic(prefer_literal=True)
+def splat(_: Any, value: Any, lanes: Any) -> Typed:
+    """A float32 vector with `value` in every lane."""
+    vector = VectorType(types.float32, lanes.literal_value)
+    return vector(value, lanes), lambda context, builder, _, args: _spread(context, builder, args[0], value, vector)
+
+
+@intrinsic
+def first(_: Any, vector: Any) -> Typed:
+    return vector.element(vector), lambda _, builder, __, args: builder.extract_element(args[0], _INT(0))
+
+
+@intrinsic
+def with_first(_: Any, vector: Any, value: Any) -> Typed:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.insert_element(args[0], context.cast(builder, args[1], value, vector.element), _INT(0))
+
+    return vector(vector, value), emit
+
+
+@intrinsic
+def halves(_: Any, vector: Any) -> Typed:
+    half = vector.lanes // 2
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        parts = [_shuffle(builder, args[0], args[0], range(start, start + half)) for start in (0, half)]
+        return context.make_tuple(builder, signature.return_type, parts)
+
+    return types.UniTuple(VectorType(vector.element, half), 2)(vector), emit
+
+
+@intrinsic
+def join(_: Any, low: Any, high: Any) -> Typed:
+    whole = VectorType(low.element, 2 * low.lanes)
+    return whole(low, high), lambda _, builder, __, args: _shuffle(builder, args[0], args[1], range(whole.lanes))
+
+
+@intrinsic
+def where_positive(_: Any, gate: Any, value: Any) -> Typed:
+    """`value` in the lanes where `gate` > 0, and zero elsewhere."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        zero = args[0].type(None)
+        return builder.select(builder.fcmp_ordered(">", args[0], zero), args[1], zero)
+
+    return value(gate, value), emit
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Typed:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        name, scalar = f"llvm.vector.reduce.fadd.v{vector.lanes}f32", ir.FloatType()
+        return _call(builder, name, scalar, [scalar(0), args[0]], (*_FAST, "reassoc"))
+
+    return types.float32(vector), emit
+
+
+@intrinsic
+def _to_int32(_: Any, vector: Any) -> Typed:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fptosi(args[0], ir.VectorType(_INT, vector.lanes))
+
+    return VectorType(types.int32, vector.lanes)(vector), emit
+
+
+@intrinsic
+def _bits_as_float32(_: Any, vector: Any) -> Typed:
+    floats = VectorType(types.float32, vector.lanes)
+    return floats(vector), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(floats))
+
+
+def to_int32(value: Any) -> Any:
+    """Round a scalar or a vector towards zero."""
+    return np.int32(value)
+
+
+@overload(to_int32, inline="always")
+def _overload_to_int32(value):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202  Numba compares signatures.
+    return (lambda value: _to_int32(value)) if isinstance(value, VectorType) else to_int32
+
+
+def _extend(function: Any, emit: Callable[..., Any], arity: int = 2) -> None:
+    """Teach a Python or NumPy function to take vectors. `emit(builder, is_float, *operands)` builds the instruction."""
+    from numba.core.imputils import lower_builtin
+    from numba.core.typing.templates import AbstractTemplate, infer_global
+
+    @infer_global(function)
+    class _Typing(AbstractTemplate):
+        def generic(self, operands: Any, _: Any) -> Any:
+            vectors = {kind for kind in operands if isinstance(kind, VectorType)}
+            return vectors.pop()(*operands) if len(vectors) == 1 else None
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = signature.return_type
+        operands = [_spread(context, builder, *pair, vector) for pair in zip(args, signature.args, strict=True)]
+        return emit(builder, vector.element == types.float32, *operands)
+
+    mixes = [(VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)]
+    for operands in mixes if arity == 2 else [(VectorType,)]:
+        lower_builtin(function, *operands)(lower)
+
+
+def _arithmetic(name: str) -> Callable[..., Any]:
+    def emit(builder: Any, is_float: bool, a: Any, b: Any) -> Any:
+        return getattr(builder, "f" + name)(a, b, flags=_FAST) if is_float else getattr(builder, name)(a, b)
+
+    return emit
+
+
+def _choice(comparison: str) -> Callable[..., Any]:
+    return lambda builder, _, a, b: builder.select(builder.fcmp_ordered(comparison, a, b), a, b)
+
+
+def _llvm_function(name: str) -> Callable[..., Any]:
+    return lambda builder, _, a: _call(builder, f"llvm.{name}.v{a.type.count}f32", a.type, [a])
+
+
+for _operator, _name in {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div"}.items():
+    _extend(getattr(operator, _operator), _arithmetic(_name))
+    _extend(getattr(operator, "i" + _operator), _arithmetic(_name))
+_extend(operator.and_, _arithmetic("and_"))
+_extend(min, _choice("<"))
+_extend(max, _choice(">"))
+_extend(np.floor, _llvm_function("floor"), arity=1)
+_extend(np.sqrt, _llvm_function("sqrt"), arity=1)
+
+
+@device
+def exp(x: Vector) -> Vector:
+    """Good to a few parts in a million for |x| < 80. It is 2^n, put straight into the exponent bits, times a series."""
+    n = np.floor(x * 1.44269504 + 0.5)
+    rest = x - n * 0.69314718
+    series = 1 + rest * (1 + rest * (1 / 2 + rest * (1 / 6 + rest * (1 / 24 + rest * (1 / 120)))))
+    return series * _bits_as_float32((_to_int32(n) + 127) * (1 << 23))

@@ -1,0 +1,1 @@
+"""A file for each method: its field, sampler, losses and schedule."""

@@ -1,0 +1,144 @@
+"""What a method is. With only `field` filled in, it is marched, composited and trained like the default one."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rayloom.geometry.space import Space
+from rayloom.kernels.marching import Lattice
+from rayloom.rendering.compositing import composite, distortion, per_ray
+from rayloom.rendering.occupancy import Occupancy
+from rayloom.rendering.rays import Rays, Rendered
+from rayloom.rendering.samplers import Samples, march
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+_WARM_UP_STEPS = 20
+_FIRST_REFRESH = 64  # Before this step the field has not yet told matter from air.
+
+
+class Batch(NamedTuple):
+    rays: Rays
+    targets: Tensor  # (n, 3): the photos' pixels, laid over...
+    backgrounds: Tensor  # (n, 3): ...these colours, over which the rendered rays must be laid too.
+
+
+class Outcome(NamedTuple):
+    colours: Tensor  # (n, 3): what was rendered for a batch, over its backgrounds. n may fall short of its rays.
+    samples: int
+
+
+class Moment(NamedTuple):
+    step: int  # From 0.
+    progress: float  # From 0 to 1 over the budget.
+    rng: np.random.Generator  # Depends only on the run's seed and the step, and so does PyTorch's generator.
+
+
+class Trace(NamedTuple):
+    rendered: Rendered
+    samples: Samples
+    weights: Tensor
+
+
+class Method(nn.Module):
+    @dataclass(frozen=True)
+    class Settings:
+        """Each of these is stored with a run, and is a flag of `rayloom train`."""
+
+        learning_rate: Positive = 0.01
+        batch: Annotated[int, Field(ge=64, le=2**24)] = 2**16  # Samples in a step. The number of rays adapts.
+        samples: Annotated[int, Field(ge=4, le=8192)] = 256  # Steps along the grid's longest side.
+        cells: Annotated[int, Field(ge=64, le=2**27)] = 64**3  # In the occupancy grid.
+        skip: bool = True  # Leap over empty cells.
+        faintest: Positive = 0.015  # A cell is empty unless one step through it absorbs this share of the light.
+        cutoff: Share = 0.005  # End a ray when so little of its light is left. 0 never does.
+        huber: Positive = 0.1  # A colour error beyond this counts linearly.
+        distortion: Weight = 0.0
+        focus: Share = 0.75  # The share of rays that are drawn in proportion to their last error.
+
+    rays_at_once = 4096
+    stride = 6  # Samples a ray in the first round of marching.
+
+    def __init__(self, space: Space, settings: Any) -> None:
+        super().__init__()
+        self.space, self.settings = space, settings
+        self.occupancy = Occupancy(space, settings.cells)
+        self.coarseness = 1.0  # Young fields are blurry, so early training takes steps that are so many times as long.
+
+    @classmethod
+    def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
+        """The settings that should differ for this scene and for so many seconds of training on two cores."""
+        return {}
+
+    # The field.
+
+    def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        """Density (n,) and colour (n, 3) at `points` in the box from the origin to `space.extent`."""
+        raise NotImplementedError(f"{type(self).__name__} must define field(points, directions).")
+
+    def density(self, points: Tensor) -> Tensor:
+        return self.field(points, torch.tensor([0.0, 0.0, -1.0]).expand_as(points))[0]
+
+    def shade(self, sums: Tensor, alpha: Tensor, directions: Tensor) -> Tensor:
+        """Each ray's premultiplied colour, given the weighted sums of what `field` returned."""
+        return sums
+
+    # Rendering.
+
+    def lattice(self) -> Lattice:
+        lattice = self.occupancy.lattice((self.coarseness if self.training else 1) / self.settings.samples)
+        return lattice if self.settings.skip else lattice._replace(gaps=np.zeros(lattice.gaps.shape, np.uint8))
+
+    def trace(self, rays: Rays) -> Trace:
+        """The general path: sampler -> field -> composite -> shade."""
+        samples, density, values = march(rays, self.lattice(), self.field, self.settings.cutoff, self.stride)
+        if torch.is_grad_enabled():
+            density, values = self.field(samples.points, rays.directions.index_select(0, samples.owners))
+        return self.composite(rays, samples, density, values)
+
+    def composite(self, rays: Rays, samples: Samples, density: Tensor, values: Tensor) -> Trace:
+        weights, sums = composite(samples, density, values)
+        alpha, nearness = per_ray(samples, weights), per_ray(samples, weights / samples.distances)
+        return Trace(Rendered(self.shade(sums, alpha, rays.directions), alpha, nearness), samples, weights)
+
+    def render_rays(self, rays: Rays) -> Rendered:
+        return self.trace(rays).rendered
+
+    # Training.
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Outcome]:
+        """Summed, not averaged, over the rays."""
+        rendered, samples, weights = self.trace(batch.rays)
+        colours = rendered.over(batch.backgrounds)
+        loss = functional.huber_loss(colours, batch.targets, reduction="sum", delta=self.settings.huber)
+        if self.settings.distortion:
+            loss = loss + self.settings.distortion * distortion(samples, weights)
+        return loss, Outcome(colours.detach(), len(weights))
+
+    def backward(self, batch: Batch) -> Outcome:
+        """Add the gradient of the loss to every parameter's `grad`."""
+        loss, outcome = self.loss(batch)
+        loss.backward()
+        return outcome
+
+    def prepare(self, moment: Moment) -> None:
+        """Called before every step."""
+        step, settings = moment.step, self.settings
+        self.coarseness = max(1, 8 * 0.5 ** (step / 48), 2 ** (1 - moment.progress / 0.7))
+        if settings.skip and step >= _FIRST_REFRESH and step % (16 if step < 512 else 64) == 0:
+            self.occupancy.refresh(self.density, settings.faintest * settings.samples, 0.8, moment.rng)
+
+    def batch_samples(self, moment: Moment) -> float:
+        return self.settings.batch * min(1, 0.25 + 2 * moment.progress)
+
+    def learning_rate(self, parameter: str, moment: Moment) -> float:
+        """A short warm-up, a plateau, and a straight descent over the last 70%."""
+        warm, cool = min(1, (moment.step + 1) / _WARM_UP_STEPS), min(1, (1 - moment.progress) / 0.7)
+        return self.settings.learning_rate * warm * (0.01 + 0.99 * cool)

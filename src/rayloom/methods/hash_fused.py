@@ -1,0 +1,110 @@
+"""Running the fused kernels on the `hash` method's own tensors: scratch memory, threads and gradients."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayloom.base.memory import aligned_zeros
+from rayloom.base.threads import in_parallel, over_spans, spans, thread_count
+from rayloom.fields.hashgrid import HashGrid, Pull
+from rayloom.fields.networks import TinyNetwork, gradient_array
+from rayloom.kernels import fused
+from rayloom.kernels.fused import MOST_SAMPLES, PACKET, Gradients, Parameters, Workspace
+from rayloom.kernels.hashgrid import FEATURES
+from rayloom.kernels.marching import Lattice
+from rayloom.methods.base import Batch, Method, Outcome
+from rayloom.rendering.rays import Rays, Rendered
+
+f32 = np.float32
+
+_TRAINING_ROWS = PACKET * MOST_SAMPLES
+
+
+class _Desk(NamedTuple):
+    """All that one thread writes while it trains."""
+
+    work: Workspace
+    into: Gradients
+
+
+class FusedPath:
+    def __init__(self, grid: HashGrid, decoder: TinyNetwork, shader: TinyNetwork) -> None:
+        self._grid, self._matrices = grid, [*decoder.parameters(), *shader.parameters()]
+        self._parameters = Parameters(grid.table.detach().numpy(), grid.levels, decoder.arrays(), shader.arrays())
+        self._transposed = tuple(aligned_zeros(*matrix.T.shape) for matrix in self._matrices)
+        self._idle: list[Workspace] = []
+        self._desks: list[_Desk] = []
+
+    def density(self, points: Tensor) -> Tensor:
+        places, density = points.detach().float().contiguous().numpy(), np.empty(len(points), f32)
+
+        def query(at: slice) -> None:
+            with self._workspace() as work:
+                fused.query_density(self._parameters, work, places[at], density[at])
+
+        over_spans(query, len(places))
+        return torch.from_numpy(density)
+
+    def render(self, rays: Rays, lattice: Lattice, cutoff: float) -> Rendered:
+        inputs, count = rays.arrays(), len(rays.origins)
+        outputs = np.empty((count, 3), f32), np.empty(count, f32), np.empty(count, f32)
+
+        def render(at: slice) -> None:
+            points, (*sources, rgb, alpha, nearness) = np.empty((PACKET, 3), f32), (a[at] for a in inputs + outputs)
+            with self._workspace() as work:
+                fused.render_rays(self._parameters, work, lattice, f32(cutoff), *sources, points, rgb, alpha, nearness)
+
+        over_spans(render, count, PACKET)
+        return Rendered(*map(torch.from_numpy, outputs))
+
+    def backward(self, batch: Batch, lattice: Lattice, settings: Method.Settings) -> Outcome:
+        colours = np.empty((len(batch.targets), 3), f32)
+        arrays = (*batch.rays.arrays(), batch.targets.numpy(), batch.backgrounds.numpy(), colours)
+        numbers = f32(settings.cutoff), f32(settings.huber), f32(settings.distortion)
+        shares = spans(len(colours), thread_count(), PACKET)
+        self._desks += [self._new_desk(settings.batch // len(shares)) for _ in shares[len(self._desks) :]]
+        for transposed, matrix in zip(self._transposed, self._parameters.decoder + self._parameters.shader, strict=True):
+            transposed[:] = matrix.T
+
+        def learn(index: int) -> list[Pull]:
+            (work, into), pulls, rest = self._desks[index], [], [array[shares[index]] for array in arrays]
+            while True:
+                rays, samples = fused.learn_rays(self._parameters, work, lattice, *numbers, *rest, into)
+                if rays == len(rest[0]):
+                    return [*pulls, (into.points[:samples], into.d_features)]
+                pulls.append((into.points[:samples].copy(), into.d_features[:, :samples].copy()))  # The desk is full.
+                rest = [array[rays:] for array in rest]
+
+        pulls = [pull for part in in_parallel(learn, range(len(shares))) for pull in part]
+        self._grid.scatter(gradient_array(self._grid.table), pulls)
+        for _, into in self._desks[: len(shares)]:
+            for matrix, share in zip(self._matrices, into.d_decoder + into.d_shader, strict=True):
+                gradient_array(matrix)[:] += share
+                share[:] = 0
+        return Outcome(torch.from_numpy(colours), sum(len(points) for points, _ in pulls))
+
+    @contextmanager
+    def _workspace(self) -> Iterator[Workspace]:
+        try:
+            work = self._idle.pop()
+        except IndexError:
+            work = fused.new_workspace(self._parameters, PACKET)
+        yield work
+        self._idle.append(work)
+
+    def _new_desk(self, samples: int) -> _Desk:
+        room, split = 2 * samples + _TRAINING_ROWS + PACKET, len(self._parameters.decoder)
+        gradients = tuple(aligned_zeros(*matrix.shape) for matrix in self._matrices)
+        into = Gradients(
+            decoder_transposed=self._transposed[:split],
+            shader_transposed=self._transposed[split:],
+            d_decoder=gradients[:split],
+            d_shader=gradients[split:],
+            points=aligned_zeros(room, 3),
+            d_features=aligned_zeros(len(self._grid.levels), room, FEATURES),
+        )
+        return _Desk(fused.new_workspace(self._parameters, _TRAINING_ROWS), into)

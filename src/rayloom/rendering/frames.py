@@ -1,0 +1,56 @@
+"""Whole pictures from any renderer."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from rayloom.base.threads import in_parallel, spans, thread_count
+from rayloom.geometry.cameras import Camera
+from rayloom.geometry.lenses import pack_lenses
+from rayloom.kernels import pixels
+from rayloom.rendering.rays import Rays, Renderer
+
+_LEAST_ALPHA = 1 / 510  # Below it the 8-bit alpha is 0, and a pixel has no depth.
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    rgb: np.ndarray  # (height, width, 3) uint8, over the scene's background, rounded to the nearest level.
+    alpha: np.ndarray  # (height, width) float32.
+    nearness: np.ndarray  # (height, width) float32: alpha / depth.
+
+    @cached_property
+    def depth(self) -> np.ndarray:
+        """float32 z along the camera's axis, in the input's units, or 0 where nothing is seen."""
+        seen = (self.alpha > _LEAST_ALPHA) & (self.nearness != 0)
+        return np.divide(self.alpha, self.nearness, out=np.zeros_like(self.alpha), where=seen)
+
+
+def camera_rays(camera: Camera, field_from_world: np.ndarray, span: slice = slice(None)) -> Rays:
+    """The rays through the centres of a run of pixels, which are numbered row by row."""
+    return _rays(pack_lenses([camera.moved(field_from_world)]), range(camera.width * camera.height)[span])
+
+
+def render_frame(renderer: Renderer, camera: Camera) -> Frame:
+    space, count = renderer.space, camera.width * camera.height
+    lenses = pack_lenses([camera.moved(space.field_from_world)])
+    rgb, alpha, nearness = np.empty((count, 3), np.uint8), np.empty(count, np.float32), np.empty(count, np.float32)
+    background, scale = np.array(space.background, np.float32), space.scale
+
+    @torch.no_grad()
+    def render_span(span: slice) -> None:
+        rays = _rays(lenses, range(count)[span])
+        colours, alpha[span], nearness[span] = (part.contiguous().numpy() for part in renderer.render_rays(rays))
+        pixels.develop(lenses, scale, background, rays.directions.numpy(), colours, alpha[span], rgb[span], nearness[span])
+
+    in_parallel(render_span, spans(count, max(-(-count // renderer.rays_at_once), thread_count())))
+    shape = camera.height, camera.width
+    return Frame(rgb.reshape(*shape, 3), alpha.reshape(shape), nearness.reshape(shape))
+
+
+def _rays(lenses: np.ndarray, numbers: range) -> Rays:
+    origins, directions = np.empty((2, len(numbers), 3), np.float32)
+    pixels.frame_rays(lenses, numbers.start, origins, directions)
+    return Rays(*map(torch.from_numpy, (origins, directions, np.full(len(numbers), 0.5, np.float32))))

@@ -1,0 +1,43 @@
+"""What goes into a renderer, and what comes out. All of it is float32, in the field's frame."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from rayloom.geometry.space import Space
+
+
+class Rays(NamedTuple):
+    origins: Tensor  # (n, 3)
+    directions: Tensor  # (n, 3), of unit length
+    offsets: Tensor  # (n,) in 0..1: where in its first step a ray takes its first sample
+
+    def pick(self, which: slice | Tensor) -> "Rays":
+        return Rays(*(part[which] for part in self))
+
+    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        origins, directions, offsets = (part.detach().float().contiguous().numpy() for part in self)
+        return origins, directions, offsets
+
+
+class Rendered(NamedTuple):
+    rgb: Tensor  # (n, 3), premultiplied by alpha
+    alpha: Tensor  # (n,)
+    nearness: Tensor  # (n,): the sum of weight / distance. Unlike a mean distance, a faint sky cannot swamp it.
+
+    def over(self, backgrounds: Tensor) -> Tensor:
+        return self.rgb + (1 - self.alpha[:, None]) * backgrounds
+
+
+class Renderer(Protocol):
+    """Anything that frames can be made of. Several threads call `render_rays` at once, with gradients off."""
+
+    @property
+    def space(self) -> Space: ...
+
+    @property
+    def rays_at_once(self) -> int:
+        """How many rays to give `render_rays` in one call."""
+
+    def render_rays(self, rays: Rays) -> Rendered: ...

@@ -1,0 +1,173 @@
+"""Finding a scene's type, centre, up, scale and bounds from its cameras, outlines and points. All in float64."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rayloom.base.errors import RayloomError
+from rayloom.geometry.cameras import Camera, unit
+from rayloom.geometry.rigs import Rig, frame_along
+from rayloom.geometry.space import THINNEST, Kind, Space, similarity, transformed, triple
+from rayloom.kernels.pixels import rays_through
+from rayloom.scenes.photos import Photos
+from rayloom.scenes.scene import Scene
+from rayloom.scenes.silhouettes import Silhouettes
+from rayloom.scenes.stereo import find_points
+
+_ENOUGH_POINTS = 40
+_WIDEST_TURN = np.cos(np.radians(30))  # Of a forward-facing scene's cameras, from their mean.
+_ADVICE = "Walk round the subject, or sideways past it, and take 20 photos or more that overlap."
+TUNE = dict(core=0.25, shell=0.25, near=0.2, depth=2.0, front=0.8)
+
+
+@dataclass(frozen=True, eq=False)
+class Framing:
+    space: Space
+    reason: str  # Why the scene has this type.
+    outlines: Silhouettes | None = None
+    points: np.ndarray | None = None  # In the world.
+
+
+def frame_scene(scene: Scene, photos: Photos, kind: Kind | None = None) -> Framing:
+    """`kind` overrules the choice of type."""
+    rig = Rig.of(photos.cameras)
+    _check_parallax(rig)
+    outlines, focus = Silhouettes.find(photos) if kind in (None, "object") else None, rig.focus()
+    if outlines and focus is not None:
+        return _object(rig, outlines, focus)
+    points, source = _surface_points(scene, photos, rig)
+    if outlines:
+        return _object(rig, outlines, np.median(points, 0))
+    if kind == "object":
+        return Framing(_box_round(points, rig, photos), f"it was asked for; bounds from {source}", None, points)
+    if kind != "unbounded" and (space := _forward(rig, photos, points, insist=kind == "forward")):
+        return Framing(space, f"all cameras face one way from close together; depths from {source}", None, points)
+    reason = f"the photos are opaque, and the cameras turn or travel far; bounds from {source}"
+    return Framing(_unbounded(rig, photos, points), reason, None, points)
+
+
+def _check_parallax(rig: Rig) -> None:
+    if len(rig.positions) < 2:
+        raise RayloomError(f"One training image shows no depth. {_ADVICE}")
+    if rig.radius <= 1e-12 * abs(rig.centre).max():
+        raise RayloomError(f"All {len(rig.positions)} cameras stand at one point, which shows no depth. {_ADVICE}")
+
+
+def _object(rig: Rig, outlines: Silhouettes, centre: np.ndarray) -> Framing:
+    reach = np.linalg.norm(rig.positions - centre, axis=1).max()
+    local_from_world = similarity(1 / reach, centre, frame_along(rig.up()))
+    low, high = outlines.bounds(local_from_world)
+    middle = transformed(np.linalg.inv(local_from_world), (low + high) / 2)
+    pixel = _pixel_size(outlines.photos.cameras, middle[None])[1] / reach
+    space = Space.around(low, high, pixel, outlines.backdrop or (1, 1, 1))
+    reason = "the photos have a plain backdrop" if outlines.backdrop else "the photos are transparent round it"
+    space = replace(space, field_from_world=space.field_from_world @ local_from_world)
+    return Framing(space, f"{reason}; bounds from its outlines", outlines)
+
+
+def _box_round(points: np.ndarray, rig: Rig, photos: Photos) -> Space:
+    local_from_world = similarity(1, rig.centre, frame_along(rig.up()))
+    low, high = np.quantile(transformed(local_from_world, points), [0.02, 0.98], axis=0)
+    margin = 0.15 * max((high - low).max(), rig.radius)
+    space = Space.around(low - margin, high + margin, _pixel_size(photos.cameras, points)[1], _mean_colour(photos))
+    return replace(space, field_from_world=space.field_from_world @ local_from_world)
+
+
+def _surface_points(scene: Scene, photos: Photos, rig: Rig) -> tuple[np.ndarray, str]:
+    """The best evidence at hand of where the surfaces are, and its name."""
+    if scene.points is not None and len(scene.points) >= _ENOUGH_POINTS:
+        return scene.points[:: len(scene.points) // 50_000 + 1], f"{len(scene.points):,} sparse points"
+    if len(points := find_points(photos)) >= _ENOUGH_POINTS:
+        return points, f"{len(points):,} patches matched between photos"
+    ranges = np.array([view.depth_range or (0, 0) for view in scene.train])
+    if ranges.min() > 0 and np.ptp(ranges[:, 0]) > 0:  # Placeholders are the same for every view.
+        depths, source = np.geomspace(*ranges.T, 5), "the layout's near and far"
+    elif (focus := rig.focus()) is not None:
+        distances = np.linalg.norm(rig.positions - focus, axis=1)
+        depths, source = np.outer(np.linspace(0.4, 1.6, 5), distances), "where the cameras' axes meet"
+    else:
+        depths, source = np.geomspace(2, 20, 5)[:, None] * rig.radius, "the cameras' spacing alone"
+    return (rig.positions + depths[..., None] * rig.forward).reshape(-1, 3), source
+
+
+def _forward(rig: Rig, photos: Photos, points: np.ndarray, insist: bool) -> Space | None:
+    """The frustum that holds all that the cameras see beyond the nearest surface, if they keep well behind that."""
+    axis = rig.forward.mean(0)
+    if np.linalg.norm(axis) > 0.5 and (insist or (rig.forward @ unit(axis)).min() > _WIDEST_TURN):
+        rotation = frame_along(axis, rig.right.mean(0))
+        near = TUNE["front"] * np.quantile((points - rig.centre) @ rotation[2], 0.01)
+        local_from_world = similarity(1 / max(near, 1e-9), rig.centre, rotation)  # The near plane is z = 1.
+        positions, rays = transformed(local_from_world, rig.positions), _rim_rays(photos, local_from_world)
+        if abs(positions[:, 2]).max() < 0.6 and rays[..., 2].min() > 0.25 and (insist or rig.radius < near):
+            return _frustum_round(positions, rays, local_from_world, photos)
+    if insist:
+        raise RayloomError("These cameras do not all face one way from in front of the scene. Leave out --space.")
+    return None
+
+
+def _frustum_round(positions: np.ndarray, rays: np.ndarray, local_from_world: np.ndarray, photos: Photos) -> Space:
+    at_infinity = rays[..., :2] / rays[..., 2:]
+    at_near = positions[:, None, :2] + at_infinity * (1 - positions[:, None, 2:])
+    corners = np.concatenate([at_near, at_infinity]).reshape(-1, 2)
+    low, high = corners.min(0), corners.max(0)
+    # A ray drifts sideways by its camera's offset. So much depth makes that drift no faster than it goes forward.
+    sides = np.append(high - low, TUNE["depth"] * abs(at_near - at_infinity).max())
+    scale = 1 / sides.max()
+    return Space(
+        "forward",
+        similarity(scale, (*low, 1)) @ local_from_world,
+        triple(np.maximum(sides * scale, 2 * THINNEST)),
+        pixel_size=scale / float(np.median([camera.fx for camera in photos.cameras])),
+        background=_mean_colour(photos),
+        apex=triple(-np.append(low, 1) * scale),
+    )
+
+
+def _unbounded(rig: Rig, photos: Photos, points: np.ndarray) -> Space:
+    """The core holds the middle of the points, and the shell the rest of the world."""
+    distance, pixel = _pixel_size(photos.cameras, points)
+    rotation = frame_along(rig.up())
+    low, high = np.quantile((points - rig.centre) @ rotation.T, [TUNE["core"], 1 - TUNE["core"]], axis=0)
+    sides = np.maximum(high - low, max(0.6 * (high - low).max(), 0.5 * distance))
+    shell = TUNE["shell"]
+    scale = (1 - 2 * shell) / sides.max()
+    corner = (low + high - sides) / 2 - shell / scale
+    return Space(
+        "unbounded",
+        similarity(scale, rig.centre + corner @ rotation, rotation),
+        triple(sides * scale + 2 * shell),
+        pixel_size=pixel * scale,
+        near=TUNE["near"] * distance * scale,
+        background=_mean_colour(photos),
+        shell=shell,
+    )
+
+
+def _pixel_size(cameras: Sequence[Camera], points: np.ndarray) -> tuple[float, float]:
+    """The typical distance from a camera to the points that it faces, and the width of a pixel there."""
+    pairs = []
+    for camera in cameras[:: len(cameras) // 64 + 1]:
+        offsets = points - camera.position
+        distances = np.linalg.norm(offsets, axis=1)
+        cosine = np.cos(np.arctan(np.hypot(camera.width / camera.fx, camera.height / camera.fy) / 2))
+        faced = distances[offsets @ camera.forward > cosine * distances]
+        distance = np.median(faced if len(faced) else distances)
+        pairs.append((distance, distance / camera.fx))
+    distance, pixel = np.median(pairs, 0).tolist()
+    return distance, pixel
+
+
+def _rim_rays(photos: Photos, local_from_world: np.ndarray) -> np.ndarray:
+    """(photos, 9, 3) directions through the corners and the middles of the edges."""
+    lenses = photos.lenses(local_from_world)
+    sizes = np.column_stack([lenses["width"], lenses["height"]])
+    spots = (np.indices((3, 3)).reshape(2, -1).T / 2 * sizes[:, None]).reshape(-1, 2).astype(np.float32)
+    directions = np.empty((len(spots), 3), np.float32)
+    rays_through(lenses, np.arange(len(lenses)).repeat(9), spots, directions)
+    return directions.reshape(-1, 9, 3).astype(float)
+
+
+def _mean_colour(photos: Photos) -> tuple[float, float, float]:
+    pixels = photos.album.pixels[:: len(photos.album.pixels) // 10_000 + 1]
+    return triple(np.average(pixels[:, :3], axis=0, weights=pixels[:, 3] + 1e-9).round() / 255)

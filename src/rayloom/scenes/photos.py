@@ -1,0 +1,68 @@
+"""The training photos in memory: 8 bits a channel, end to end, with a summary of each 8x8 tile."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rayloom.base.progress import progress_bar
+from rayloom.base.threads import in_parallel
+from rayloom.geometry.cameras import Camera
+from rayloom.geometry.lenses import pack_lenses
+from rayloom.kernels.pixels import MASKED, TILE, Album, tidy_photo
+from rayloom.scenes.scene import View
+
+
+@dataclass(frozen=True, eq=False)
+class Photos:
+    cameras: Sequence[Camera]
+    album: Album
+    lowest: np.ndarray  # (tiles, 4) uint8: the least of each channel within a tile.
+    highest: np.ndarray  # The greatest. A masked pixel may hide anything, so it counts as opaque here.
+
+    @classmethod
+    def load(cls, views: Sequence[View]) -> "Photos":
+        cameras = [view.camera for view in views]
+        first_pixel = np.cumsum([0, *(camera.width * camera.height for camera in cameras)])
+        first_tile = np.cumsum([0, *(np.prod(tile_shape(camera)) for camera in cameras)])
+        album = Album(np.empty((first_pixel[-1], 4), np.uint8), first_pixel, first_tile)
+        photos = cls(cameras, album, np.full((first_tile[-1], 4), 255, np.uint8), np.zeros((first_tile[-1], 4), np.uint8))
+        with progress_bar("Loading") as report:
+
+            def load_one(index: int) -> None:
+                photos._fill(index, views[index])
+                report(index / len(views))
+
+            in_parallel(load_one, range(len(views)))
+        return photos
+
+    def __len__(self) -> int:
+        return len(self.cameras)
+
+    def image(self, index: int) -> np.ndarray:
+        start, stop = self.album.first_pixel[index : index + 2]
+        return self.album.pixels[start:stop].reshape(self.cameras[index].height, -1, 4)
+
+    def tiles_of(self, index: int, values: np.ndarray) -> np.ndarray:
+        """One photo's part of an array over all tiles, in rows and columns."""
+        start, stop = self.album.first_tile[index : index + 2]
+        return values[start:stop].reshape(*tile_shape(self.cameras[index]), *values.shape[1:])
+
+    def lenses(self, frame_from_world: np.ndarray) -> np.ndarray:
+        return pack_lenses([camera.moved(frame_from_world) for camera in self.cameras])
+
+    def contrast(self) -> np.ndarray:
+        """For each tile, from 0 to 1."""
+        return (self.highest - self.lowest) @ np.full(4, 1 / 1020, np.float32)
+
+    def _fill(self, index: int, view: View) -> None:
+        image, highest = self.image(index), self.tiles_of(index, self.highest)
+        image[:] = view.pixels()
+        tidy_photo(image, self.tiles_of(index, self.lowest), highest)
+        if (mask := view.mask()) is not None:
+            rows, columns = np.nonzero(~mask)
+            image[rows, columns], highest[rows // TILE, columns // TILE, 3] = MASKED, 255
+
+
+def tile_shape(camera: Camera) -> tuple[int, int]:
+    return -(-camera.height // TILE), -(-camera.width // TILE)

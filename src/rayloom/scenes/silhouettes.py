@@ -1,0 +1,131 @@
+"""What the photos' outlines say about where a scene can be."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from rayloom.base.errors import RayloomError
+from rayloom.base.threads import in_parallel, spans, thread_count
+from rayloom.geometry.space import Space, Triple, triple
+from rayloom.kernels.occupancy import chessboard_distance
+from rayloom.kernels.pixels import MASKED, TILE, carve, rays_through
+from rayloom.scenes.photos import Photos
+
+Box = tuple[np.ndarray, np.ndarray]  # Its lowest corner and its highest.
+
+_MOST_VIEWS = 128  # Further outlines cut off almost nothing more.
+_FAINT = 2  # Alpha up to this is the rounding error of nothing.
+_BACKDROP_TOLERANCE = 6
+_SEARCH_CELLS = 48
+
+
+@dataclass(frozen=True, eq=False)
+class Silhouettes:
+    photos: Photos
+    shown: np.ndarray  # For each tile, whether any of the scene is in it.
+    backdrop: Triple | None = None  # The plain colour that outlines the scene, if alpha does not.
+
+    @classmethod
+    def find(cls, photos: Photos) -> "Silhouettes | None":
+        """The outlines of an object that is cut out, or stands before one plain colour. None for other photos."""
+        rims = np.concatenate([_rim(photos.image(view)) for view in _some(len(photos), 32)]).astype(int)
+        rims = rims[(rims != MASKED).any(1)]
+        if not len(rims):
+            return None
+        if np.mean(rims[:, 3] <= _FAINT) > 0.2:
+            return cls(photos, photos.highest[:, 3] > _FAINT)
+        colour = np.median(rims[:, :3], 0)
+        if np.mean(abs(rims[:, :3] - colour).max(1) <= _BACKDROP_TOLERANCE / 2) < 0.75:
+            return None
+        differs = np.maximum(photos.highest[:, :3] - colour, colour - photos.lowest[:, :3]).max(1) > _BACKDROP_TOLERANCE
+        return cls(photos, differs, triple(colour / 255))
+
+    def bounds(self, local_from_world: np.ndarray) -> Box:
+        """The box round the object, in a frame where it lies within 1 of the origin."""
+        lenses, box = self.photos.lenses(local_from_world), (np.full(3, -1.0), np.full(3, 1.0))
+        rays = self._shown_rays(lenses)
+        for _ in range(3):  # Each pass has finer cells than the last.
+            box = self._tightened(box, lenses, rays)
+        margin = (0.1 if self.backdrop else 0.01) * (box[1] - box[0]).max()  # Parts may have the backdrop's colour.
+        return box[0] - margin, box[1] + margin
+
+    def sightings(self, lenses: np.ndarray, points: np.ndarray, radius: float) -> np.ndarray:
+        """How many of a choice of photos see each ball, or 0 if a few see that nothing is there."""
+        views = _some(len(lenses), _MOST_VIEWS)
+        veto = max(1, round(len(views) * (0.1 if self.backdrop else 0.03)))  # One bad outline must not cut a hole.
+        return _carved(lenses[views], self.photos.album.first_tile[views], self._clearance, points, radius, veto, -1)
+
+    @cached_property
+    def _clearance(self) -> np.ndarray:
+        clearance = np.zeros(len(self.shown), np.uint8)
+        for view in _some(len(self.photos), _MOST_VIEWS):
+            self.photos.tiles_of(view, clearance)[:] = chessboard_distance(self.photos.tiles_of(view, self.shown))
+        return clearance
+
+    def _tightened(self, box: Box, lenses: np.ndarray, rays: tuple[np.ndarray, np.ndarray]) -> Box:
+        """What few photos see is hardly carved. So ask for as many sightings as still leave a box that fills the outlines."""
+        cell = (box[1] - box[0]) / _SEARCH_CELLS
+        points = box[0] + (np.indices((_SEARCH_CELLS,) * 3).reshape(3, -1).T + 0.5) * cell
+        seen = self.sightings(lenses, points, float(np.linalg.norm(cell)) / 2)
+        if not seen.any():
+            raise RayloomError("The photos' outlines share no point in space. Check that the poses belong to them.")
+        kept = (points[seen >= max(1, share * seen.max())] for share in (0.9, 0.7, 0.5, 0.3, 0.15, 0))
+        boxes = [(inside.min(0) - cell / 2, inside.max(0) + cell / 2) for inside in kept]
+        hits = [_hit_share(candidate, *rays) for candidate in boxes]
+        first = next(index for index, share in enumerate(hits) if share >= hits[-1] - 1e-3)
+        return boxes[min(first + 1, len(boxes) - 1)]
+
+    def _shown_rays(self, lenses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Origins and directions through a choice of the tiles that show something."""
+        tiles, first_tile = np.flatnonzero(self.shown), self.photos.album.first_tile
+        if not len(tiles):
+            raise RayloomError("Every training image is blank. Check that the right files were exported.")
+        tiles = tiles[_some(len(tiles), 20_000)]
+        views = np.searchsorted(first_tile, tiles, "right") - 1
+        rows, columns = np.divmod(tiles - first_tile[views], -(-lenses["width"][views] // TILE))
+        directions = np.empty((len(tiles), 3), np.float32)
+        rays_through(lenses, views, ((np.column_stack([columns, rows]) + 0.5) * TILE).astype(np.float32), directions)
+        return lenses["position"][views], directions
+
+
+def possible_cells(photos: Photos, outlines: Silhouettes | None, space: Space, cells: int) -> np.ndarray:
+    """Which cells of `space.grid(cells)` could hold something: those that two photos see, and no outline rules out."""
+    shape, resolution = space.grid(cells)
+    lenses, half = photos.lenses(space.field_from_world), [-(-side // 2) for side in shape]
+    corner = np.array(space.extent) * 0.9999
+    points = space.from_grid(np.minimum((np.indices(half).reshape(3, -1).T + 0.5) * 2 / resolution, corner))
+    if outlines and not outlines.backdrop and space.kind == "object":
+        possible = outlines.sightings(lenses, points, 3**0.5 / resolution).reshape(half) > 0
+    else:
+        anything = np.zeros(len(photos.lowest), np.uint8)
+        seen = _carved(lenses, photos.album.first_tile, anything, points, 0, -1, 2).reshape(half)
+        possible = chessboard_distance(seen >= min(2, max(1, seen.max()))) <= 1  # A cell is wider than its centre.
+    return possible.repeat(2, 0).repeat(2, 1).repeat(2, 2)[: shape[0], : shape[1], : shape[2]]
+
+
+def _carved(
+    lenses: np.ndarray, first_tile: np.ndarray, clearance: np.ndarray, points: np.ndarray, radius: float, *limits: int
+) -> np.ndarray:
+    seen, real = np.zeros(len(points), np.int32), np.isfinite(points[:, 0])
+    places, counts = points[real].astype(np.float32), seen[real]
+    in_parallel(
+        lambda at: carve(lenses, first_tile, clearance, places[at], np.float32(radius), *limits, counts[at]),
+        spans(len(places), 8 * thread_count()),
+    )
+    seen[real] = counts
+    return seen
+
+
+def _hit_share(box: Box, origins: np.ndarray, directions: np.ndarray) -> float:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        low, high = (box[0] - origins) / directions, (box[1] - origins) / directions
+    return float(np.mean(np.minimum(low, high).max(1) < np.maximum(low, high).min(1)))
+
+
+def _rim(image: np.ndarray) -> np.ndarray:
+    return np.concatenate([image[0], image[-1], image[:, 0], image[:, -1]])
+
+
+def _some(count: int, most: int) -> np.ndarray:
+    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)

@@ -1,0 +1,86 @@
+"""The one training loop."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import BaseModel, Field
+
+from rayloom.base.errors import RayloomError
+from rayloom.base.jit import working_seconds
+from rayloom.methods.base import Method, Moment
+from rayloom.training.optimiser import Adam
+from rayloom.training.picker import Picker
+
+_FEWEST_RAYS, _MOST_RAYS = 64, 2**17
+
+
+class Tally(BaseModel):
+    """How much training has been done."""
+
+    steps: Annotated[int, Field(ge=0)] = 0
+    seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0
+    rays: int = 0
+    samples: int = 0
+    next_rays: Annotated[int, Field(ge=1, le=_MOST_RAYS)] = _FEWEST_RAYS
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A total of seconds or of steps."""
+
+    seconds: float | None = None
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        if (self.seconds is None) == (self.steps is None):
+            raise RayloomError("Give --seconds or --steps, not both.")
+        if not 0 < (self.steps or self.seconds or 0) < math.inf:
+            raise RayloomError("--seconds and --steps must be more than 0, and finite.")
+
+    def progress(self, tally: Tally) -> float:
+        return min(1, tally.steps / self.steps if self.steps else tally.seconds / (self.seconds or 1))
+
+
+class Step(NamedTuple):
+    progress: float
+    error: float  # The mean squared error of the training pixels, estimated from this step's.
+
+
+class Trainer:
+    def __init__(self, method: Method, picker: Picker, seed: int, tally: Tally) -> None:
+        self.method, self.picker, self.seed, self.tally = method, picker, seed, tally
+        self.optimiser = Adam(method)
+
+    def run(self, budget: Budget) -> Iterator[Step]:
+        """Train until the budget is spent. The caller may save or stop between any two steps, on the same clock."""
+        origin = working_seconds() - self.tally.seconds
+        while (progress := budget.progress(self.tally)) < 1:
+            error = self._step(progress)
+            self.tally.seconds = working_seconds() - origin
+            yield Step(budget.progress(self.tally), error)
+
+    def _step(self, progress: float) -> float:
+        method, tally = self.method, self.tally
+        moment = Moment(tally.steps, progress, np.random.default_rng([self.seed, tally.steps]))
+        torch.default_generator.manual_seed(int(moment.rng.integers(2**63)))
+        if not method.training:
+            method.train()
+        method.prepare(moment)
+        draw = self.picker.draw(tally.next_rays, moment.rng)
+        colours, samples = method.backward(draw.batch)
+        error = self.picker.learn(draw, colours.numpy())
+        if not math.isfinite(error):
+            raise RayloomError(f"Training diverged at step {tally.steps}. Try a lower --learning-rate.")
+        self.optimiser.step(tally.steps + 1, lambda name: method.learning_rate(name, moment))
+        tally.steps, tally.rays, tally.samples = tally.steps + 1, tally.rays + len(colours), tally.samples + samples
+        growth = min(2, method.batch_samples(moment) / max(1, samples))
+        tally.next_rays = min(max(_FEWEST_RAYS, round(tally.next_rays * growth)), _MOST_RAYS)
+        return error
+
+    def state(self) -> dict[str, np.ndarray]:
+        """What resuming needs besides the method's own tensors and the tally."""
+        return self.optimiser.state | {f"picker.{name}": value for name, value in self.picker.state().items()}

@@ -1,0 +1,65 @@
+"""Choosing the rays of each step. Tiles of the photos are drawn in proportion to their last error, plus a floor."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rayloom.geometry.space import Space, Triple
+from rayloom.kernels.pixels import draw_rays, pick_tiles
+from rayloom.methods.base import Batch
+from rayloom.rendering.rays import Rays
+from rayloom.scenes.photos import Photos
+
+_BATCHES_QUEUED = 32
+
+
+class Draw(NamedTuple):
+    batch: Batch
+    photos: np.ndarray
+    tiles: np.ndarray
+
+
+class Picker:
+    def __init__(self, photos: Photos, space: Space, focus: float, backdrop: Triple | None) -> None:
+        self._album, self._lenses = photos.album, photos.lenses(space.field_from_world)
+        self._focus, self._backdrop = focus, backdrop
+        self.errors = photos.contrast() + np.float32(1e-6)  # A guess, until a tile has been tried.
+        self.queue = np.zeros(0, np.int32)
+        self.floor = 1.0
+
+    def draw(self, count: int, rng: np.random.Generator) -> Draw:
+        """Up to `count` rays: those that fall on masked pixels are left out."""
+        if len(self.queue) < count:
+            self._refill(count, rng)
+        tiles, self.queue = self.queue[:count], self.queue[count:]
+        photos = np.searchsorted(self._album.first_tile, tiles, "right") - 1
+        spots, offsets = rng.random((len(tiles), 2), np.float32), rng.random(len(tiles), np.float32)
+        # Behind a random colour, only the true alpha gives the right pixel. A studio's backdrop has to be used as is.
+        backgrounds = rng.random((len(tiles), 3), np.float32)
+        if self._backdrop:
+            backgrounds[:] = self._backdrop
+        (origins, directions, targets), usable = np.empty((3, len(tiles), 3), np.float32), np.empty(len(tiles), bool)
+        draw_rays(self._album, self._lenses, photos, tiles, spots, backgrounds, origins, directions, targets, usable)
+        columns = [origins, directions, offsets, targets, backgrounds, photos, tiles]
+        if not usable.all():
+            self.errors[tiles[~usable]] *= 0.5
+            columns = [column[usable] for column in columns]
+        tensors = list(map(torch.from_numpy, columns[:5]))
+        return Draw(Batch(Rays(*tensors[:3]), *tensors[3:]), *columns[5:])
+
+    def learn(self, draw: Draw, colours: np.ndarray) -> float:
+        """Note the errors. Returns the mean squared error of all pixels, estimated by undoing the bias of the draw."""
+        misses, before = colours - draw.batch.targets.numpy(), self.errors[draw.tiles]
+        ones = np.ones(3, np.float32)
+        self.errors[draw.tiles] = 0.5 * (before + abs(misses) @ ones)
+        weights = 1 / (before + np.float32(self.floor))
+        return float(np.sum(misses**2 @ ones * weights) / (3 * weights.sum() + 1e-30))
+
+    def _refill(self, count: int, rng: np.random.Generator) -> None:
+        """A pass over all tiles queues rays in proportion to their number, so its cost for each ray is constant."""
+        queue = np.empty(max(_BATCHES_QUEUED * count, len(self.errors) // 8), np.int32)
+        mean = float(self.errors.mean(dtype=float)) + 1e-9
+        self.floor = mean * (1 - self._focus) / max(self._focus, 1e-3)
+        picked = pick_tiles(self.errors, self.floor, (mean + self.floor) * len(self.errors) / len(queue), rng.random(), queue)
+        self.queue = rng.permutation(queue[:picked])
