@@ -1,3 +1,5 @@
+import dataclasses
+import json
 import math
 
 import numpy as np
@@ -76,7 +78,17 @@ def test_scaled_and_three_row_poses_become_rigid_4x4():
 
 
 @pytest.mark.parametrize(
-    "pose", [np.eye(3), POSE * np.nan, POSE.T, np.diag([1, 1, -1, 1]), np.diag([1, 2, 1, 1]), np.diag([1, 1, 0, 1])]
+    "pose",
+    [
+        [[1, 0, 0, 0], [1]],
+        "pose",
+        np.eye(3),
+        POSE * np.nan,
+        POSE.T,
+        np.diag([1, 1, -1, 1]),
+        np.diag([1, 2, 1, 1]),
+        np.diag([1, 1, 0, 1]),
+    ],
 )
 def test_bad_poses_are_refused(pose):
     with pytest.raises(RayloomError, match="pose"):
@@ -85,11 +97,46 @@ def test_bad_poses_are_refused(pose):
 
 @pytest.mark.parametrize(
     "change",
-    [{"width": 0}, {"width": 1.5}, {"height": math.nan}, {"width": 10**8}, {"fx": 0}, {"fy": -1}, {"cx": math.inf}],
+    [
+        {"width": 0},
+        {"width": 1.5},
+        {"height": math.nan},
+        {"width": 10**8},
+        {"fx": 0},
+        {"fy": -1},
+        {"cx": math.inf},
+        {"fx": None},
+        {"width": "wide"},
+        {"cy": [1, 2]},
+        {"projection": "flat"},
+        {"distortion": 0.1},
+        {"distortion": [math.nan]},
+        {"distortion": [1] * 12},
+    ],
 )
 def test_bad_intrinsics_are_refused(change):
     with pytest.raises(RayloomError):
         Camera(**vars(CAMERA) | change)
+
+
+def test_a_camera_survives_json():
+    camera = Camera(POSE, np.int64(64), 48.0, np.float32(70), 75, 30, 25, "fisheye", np.array([0, 0.1, 0]))
+    fields = {field.name: getattr(camera, field.name) for field in dataclasses.fields(camera)}
+    again = Camera(**json.loads(json.dumps(fields | {"world_from_camera": POSE.tolist()})))
+    assert (again.fx, again.projection, again.distortion) == (70, "fisheye", (0, 0.1))
+    assert type(again.fy) is float and not again.is_pinhole
+    assert dataclasses.replace(CAMERA, distortion=[0, 0]).is_pinhole
+
+
+@pytest.mark.parametrize("factor", [0, -1, math.nan, math.inf])
+def test_an_impossible_downscale_is_refused(factor):
+    with pytest.raises(RayloomError, match="factor"):
+        CAMERA.downscaled(factor)
+
+
+def test_a_camera_cannot_look_at_itself():
+    with pytest.raises(RayloomError, match="own position"):
+        look_at((1, 2, 3), (1, 2, 3))
 
 
 def test_an_angle_in_degrees_is_refused():

@@ -13,11 +13,12 @@ from PIL import ExifTags, Image
 
 from rayloom.base.errors import RayloomError
 from rayloom.geometry.cameras import Camera, look_at
-from rayloom.scenes import blender
-from rayloom.scenes.blender import write_blender
+from rayloom.scenes import transforms
 from rayloom.scenes.images import as_rgba, image_size, read_rgba, resized, write_png
+from rayloom.scenes.masks import MaskImage
 from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene, View, check_view_name, view_names
+from rayloom.scenes.writers import write_blender, write_nerfstudio
 
 quick = settings(derandomize=True, deadline=None, max_examples=40)
 sides = st.integers(1, 40)
@@ -89,11 +90,13 @@ def png_claiming(path, width, height):
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_pixel_limit(tmp_path):
+def test_the_pixel_limit_is_ours_and_pillows_is_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
     assert image_size(png_claiming(tmp_path / "a.png", 25_000, 10_000)) == (25_000, 10_000)
     for width in (25_001, 100_000):
         with pytest.raises(RayloomError, match="250 megapixels"):
             read_rgba(png_claiming(tmp_path / "a.png", width, 10_000))
+    assert Image.MAX_IMAGE_PIXELS == 1000
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
@@ -176,19 +179,37 @@ def test_downscaling_resizes_once_and_a_changed_file_is_noticed(tmp_path):
         view.pixels()
 
 
+@pytest.mark.parametrize("write", [write_blender, write_nerfstudio])
 @pytest.mark.parametrize("tests", [0, 1])
-def test_a_written_scene_reads_back(tmp_path, tests):
+def test_a_written_scene_reads_back(tmp_path, write, tests):
+    lenses = {
+        "a": ("fisheye", (0.1, 0, 0, 0.01, 0.02, 0, 0.03)),
+        "a.png": ("perspective", (0.1, 0, 0, 0, 0, 0.01, 0, 0, 0.2)),
+        "b": ("perspective", (0, 0, 0, 0.1)),
+        "사진 é": (),
+    }
     views = [
-        View(name, Camera(look_at((i, 5e6, 1), (0, 0, 0)), 8 + i, 6, 9, 10 + i, 4.5, 2), noise(8 + i, seed=i))
-        for i, name in enumerate(["a", "a.png", "사진 é"])
+        View(
+            name,
+            Camera(look_at((i, 5e6, 1), (0, 0, 0)), 8 + i, 6, 9, 10 + i, 4.5, 2, *lens),
+            noise(8 + i, seed=i),
+            masks=[MaskImage(noise(8 + i)[..., 0] > 99)] * (i % 2),
+            time=i / 3,
+        )
+        for i, (name, lens) in enumerate(lenses.items())
     ]
-    write_blender(Scene(views, views[:tests]), tmp_path / "scene")
+    write(Scene(views, views[:tests], points=[(5e6 + 0.001, 2, 3)]), tmp_path / "scene")
     scene = load_scene(str(tmp_path / "scene"))
+    assert scene.points.tolist() == [[5e6 + 0.001, 2, 3]]
     assert scene.source == (tmp_path / "scene").resolve()
     for read, written in zip(scene.train + scene.test, views + views[:tests], strict=True):
         assert (read.name, lens_of(read.camera)) == (written.name, lens_of(written.camera))
         assert_allclose(read.camera.world_from_camera, written.camera.world_from_camera, atol=1e-12)
         assert_array_equal(read.pixels(), written.pixels())
+        assert_array_equal(read.mask(), written.mask())
+        assert read.time == written.time
+        assert read.camera.projection == written.camera.projection
+        assert read.camera.distortion == written.camera.distortion
 
 
 @pytest.mark.parametrize("listed", ["./in/s.v2.001", "in/s.v2.001.png", ".\\in\\s.v2.001", "data/scene/in/s.v2.001"])
@@ -224,6 +245,7 @@ def test_missing_images_give_one_warning_and_the_rest_stay_paired(tmp_path, capl
         ({}, {}, (4, 4, 4, 3)),
         ({"camera_angle_y": math.pi / 2}, {}, (4, 3, 4, 3)),
         ({"fl_x": 9, "fl_y": 7, "cx": 1, "cy": 2}, {"fl_x": 5, "cx": 0}, (5, 7, 0, 2)),
+        ({"fl_x": 9}, {"x_fov": 90}, (4, 4, 4, 3)),
         ({"fl_x": 9}, {"camera_angle_x": math.pi / 2}, (4, 4, 4, 3)),
         ({"fl_x": 20, "cx": 6, "w": 16.0, "h": 12, "camera_model": "OPENCV", "k1": 0}, {}, (10, 10, 3, 3)),
         ({"fl_x": 33, "fl_y": 27, "w": 33, "h": 27}, {}, (8, 6, 4, 3)),
@@ -246,8 +268,10 @@ def test_a_tagged_image_is_turned_to_match_its_declared_size(tmp_path):
         ({"camera_angle_x": math.nan}, "finite"),
         ({"camera_angle_x": 40}, "radians"),
         ({"camera_angle_x": None}, "focal length"),
-        ({"k1": -0.1}, "not supported yet"),
-        ({"frame": {"camera_model": "OPENCV_FISHEYE"}}, "frame 0.*not supported yet"),
+        ({"latlong": True}, "latlong is not supported"),
+        ({"frame": {"camera_model": "FISHEYE624"}}, "frame 0.*FISHEYE624 is not supported"),
+        ({"distortion_params": [0.1, 0, 0, 0]}, "4 numbers"),
+        ({"frame": {"mask_path": "lost.png"}}, "frame 0.*lost.png"),
         ({"frame": {"transform_matrix": [[math.inf] * 4] * 4}}, r"frames\.0.*finite"),
         ({"frame": {"transform_matrix": [[1, 0, 0, 0], [1]]}}, r"frames\.0.*four"),
         ({"frame": {"transform_matrix": np.diag([1, 1, -1, 1]).tolist()}}, "frame 0.*mirrored"),
@@ -274,7 +298,7 @@ def test_cut_and_oversized_json_are_refused(tmp_path, monkeypatch):
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(RayloomError, match="not valid JSON"):
         load_scene(tmp_path)
-    monkeypatch.setattr(blender, "MAX_JSON_BYTES", 99)
+    monkeypatch.setattr(transforms, "MAX_JSON_BYTES", 99)
     with pytest.raises(RayloomError, match="256 MB"):
         load_scene(tmp_path)
 

@@ -157,8 +157,10 @@ def _checked_pose(matrix: ArrayLike) -> np.ndarray:
         raise RayloomError("A camera pose must be a 4x4 or 3x4 matrix of finite numbers.")
     if len(pose) == 4 and abs(pose[3] - (0, 0, 0, 1)).max() > 1e-4:
         raise RayloomError("A camera pose must end with the row 0 0 0 1. Is it transposed?")
-    determinant = np.linalg.det(pose[:3, :3])
-    rotation = pose[:3, :3] / np.cbrt(determinant) if determinant > 0 else np.zeros((3, 3))
-    if abs(rotation.T @ rotation - np.eye(3)).max() > 0.02:  # Loose enough for poses written to two or three digits.
+    with np.errstate(all="ignore"):  # Absurd numbers overflow, and are refused all the same.
+        determinant = np.linalg.det(pose[:3, :3])
+        rotation = pose[:3, :3] / np.cbrt(determinant)
+        skew = abs(rotation.T @ rotation - np.eye(3)).max()
+    if not (determinant > 0 and skew <= 0.02):  # Loose enough for poses written to two or three digits.
         raise RayloomError("A camera pose must hold a rotation, but this one is mirrored, sheared or flat.")
     return np.vstack([np.column_stack([rotation, pose[:3, 3]]), (0, 0, 0, 1)])

@@ -56,7 +56,8 @@ def _reach(lens: Any) -> float:
         radial = _radial(lens, radii**2)
         stretch = np.minimum(np.diff(radii * radial) / np.diff(radii), radial[1:])
     squeeze = (6 * math.hypot(lens.p1, lens.p2) + 2 * math.hypot(lens.s1, lens.s2)) * radii[1:]
-    return radii[max(0, np.argmin(np.append(stretch > squeeze, False)) - 1)]
+    fold = int(np.argmin(np.append(stretch > squeeze, False)))
+    return radii[max(0, fold - 1)]
 
 
 @device

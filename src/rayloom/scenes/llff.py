@@ -8,6 +8,7 @@ import numpy as np
 from rayloom.base.errors import RayloomError
 from rayloom.geometry.cameras import Camera
 from rayloom.scenes.folders import files_in, smaller_copies
+from rayloom.scenes.images import image_size
 from rayloom.scenes.reading import NoImagesError, about, posed_view
 from rayloom.scenes.scene import Scene, View, check_image_count, view_names
 
@@ -27,7 +28,7 @@ def read_llff(path: Path) -> Scene:
     for index, (name, file, row) in enumerate(zip(view_names(files), files, rows, strict=True)):
         with about(f"{path}, row {index}"):
             views.append(_view(name, file, row))
-    notes = [f"The rows of {path.name} are paired with the images in {files[0].parent.name}/ in name order."]
+    notes = [f"The rows of {path.name} are paired with the images in the order of their names."]
     return Scene(views, source=path.parent, layout="LLFF", notes=notes)
 
 
@@ -55,6 +56,7 @@ def _view(name: str, file: Path, row: np.ndarray) -> View:
     down, right, back, position, (height, width, focal) = row[:15].reshape(3, 5).T.tolist()
     pose = np.column_stack([right, down, np.negative(back), position])
     near, far = row[15:].tolist()
+    depth_range = (near, far) if np.isfinite([near, far]).all() else None
     # Tools that rescale the file leave sizes such as 1039.5.
     camera = Camera(pose, np.rint(width), np.rint(height), focal, focal, np.rint(width) / 2, np.rint(height) / 2)
-    return posed_view(name, camera, file, depth_range=(near, far) if np.isfinite([near, far]).all() else None)
+    return posed_view(name, camera, file, image_size(file), depth_range=depth_range)

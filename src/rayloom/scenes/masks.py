@@ -1,4 +1,7 @@
-"""Which pixels of a view to use. Each kind of mask gives bool (H, W) at a camera's size, True for those."""
+"""Which pixels of a view to use. Each kind of mask gives bool (H, W) at a camera's size, True for those.
+
+`size` is that of the view's image, and `upright` whether that is turned by its EXIF tag.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +10,7 @@ import numpy as np
 
 from rayloom.base.errors import RayloomError
 from rayloom.geometry.cameras import Camera
-from rayloom.scenes.images import as_rgba, read_rgba, resized, same_shape
+from rayloom.scenes.images import Size, as_rgba, read_rgba, resized, same_shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,16 +20,16 @@ class MaskImage:
     image: np.ndarray | Path
     inverted: bool = False
 
-    def usable(self, camera: Camera, *, upright: bool = False) -> np.ndarray:
-        levels, size = self._levels(upright), (camera.width, camera.height)
+    def usable(self, camera: Camera, size: Size, upright: bool) -> np.ndarray:
+        levels = self._levels(upright)
         if not same_shape((levels.shape[1], levels.shape[0]), size):
             subject = self.image if isinstance(self.image, Path) else "A mask"
             raise RayloomError(
-                f"{subject} is {levels.shape[1]}x{levels.shape[0]}, but its view is {size[0]}x{size[1]}. "
+                f"{subject} is {levels.shape[1]}x{levels.shape[0]}, but its image is {size[0]}x{size[1]}. "
                 "Make the mask the shape of its image."
             )
         marked = levels > levels.max() / 2  # Half way suits masks of 0 and 1, and the ringing of JPEG.
-        shares = resized(as_rgba((marked != self.inverted) * np.uint8(255)), *size)
+        shares = resized(as_rgba((marked != self.inverted) * np.uint8(255)), camera.width, camera.height)
         return shares[..., 0] == 255  # A smaller pixel that is partly masked has taken on some of the masked colour.
 
     def _levels(self, upright: bool) -> np.ndarray:
@@ -44,7 +47,7 @@ class ImageCircle:
 
     radius: float
 
-    def usable(self, camera: Camera, *, upright: bool = False) -> np.ndarray:
+    def usable(self, camera: Camera, size: Size, upright: bool) -> np.ndarray:
         rows, columns = np.ogrid[: camera.height, : camera.width]
         return np.hypot(columns + 0.5 - camera.cx, rows + 0.5 - camera.cy) <= self.radius * camera.width
 

@@ -8,7 +8,7 @@ from typing import Any
 from rayloom.base.errors import RayloomError
 from rayloom.base.progress import log
 from rayloom.geometry.cameras import Camera
-from rayloom.scenes.images import image_size, same_shape
+from rayloom.scenes.images import Size, image_size, same_shape
 from rayloom.scenes.scene import View
 
 _MISSING_NAMED = 20
@@ -31,9 +31,9 @@ def about(subject: object) -> Iterator[None]:
         raise RayloomError(f"{subject} is not UTF-8 text. Save it again as UTF-8.") from None
 
 
-def posed_view(name: str, camera: Camera, file: Path, **details: Any) -> View:
-    """A view at the file's real size. The file is turned by its EXIF tag only if nothing else fits the camera."""
-    declared, stored = (camera.width, camera.height), image_size(file)
+def posed_view(name: str, camera: Camera, file: Path, stored: Size, **details: Any) -> View:
+    """A view at the file's `stored` size. The file is turned by its EXIF tag only if nothing else fits the camera."""
+    declared = camera.width, camera.height
     upright = not same_shape(declared, stored)
     size = image_size(file, upright=True) if upright else stored
     if not same_shape(declared, size):
@@ -44,13 +44,14 @@ def posed_view(name: str, camera: Camera, file: Path, **details: Any) -> View:
     return View(name, camera if size == declared else camera.resized(*size), file, upright=upright, **details)
 
 
-def report_missing(folder: Path, missing: Sequence[str], found: int) -> list[str]:
+def report_missing(folder: Path, listed: Sequence[str], files: Sequence[Path | None]) -> list[str]:
     """Warn once of all the listed images that do not exist, and return a note for the scene."""
+    missing = [path for path, file in zip(listed, files, strict=True) if not file]
     if not missing:
         return []
     names = ", ".join(missing[:_MISSING_NAMED])
     if len(missing) > _MISSING_NAMED:
         names += f" and {len(missing) - _MISSING_NAMED} more"
-    share = f"{len(missing)} of {len(missing) + found}"
+    share = f"{len(missing)} of {len(listed)}"
     log.warning("%s: skipping %s frames, whose images are missing: %s.", folder, share, names)
     return [f"{share} frames are left out, because their images are missing."]

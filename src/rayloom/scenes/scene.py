@@ -72,7 +72,9 @@ class View:
         """bool (H, W) at the camera's size, True where a pixel is used. Unlike alpha 0, False says nothing is known."""
         if not self.masks:
             return None
-        return np.logical_and.reduce([mask.usable(self.camera, upright=self.upright) for mask in self.masks])
+        return np.logical_and.reduce(
+            [mask.usable(self.camera, self._expected_size, self.upright) for mask in self.masks]
+        )
 
     def downscaled(self, factor: float) -> Self:
         return replace(self, camera=self.camera.downscaled(factor), full_size=self._expected_size)

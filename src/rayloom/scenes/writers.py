@@ -1,0 +1,82 @@
+"""Write a scene so that `load_scene`, and other NeRF tools, read it back."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rayloom.base.files import new_folder, write_atomically
+from rayloom.base.threads import in_parallel
+from rayloom.geometry.cameras import swap_opengl_axes
+from rayloom.scenes.images import write_png
+from rayloom.scenes.nerf_json import SINGLE_FILE
+from rayloom.scenes.ply import write_points
+from rayloom.scenes.scene import Scene, View
+from rayloom.scenes.transforms import intrinsics_entry
+
+_POINTS_FILE = "sparse_pc.ply"
+
+_Json = dict[str, Any]
+
+
+def write_blender(scene: Scene, folder: Path) -> None:
+    """transforms_train.json and transforms_test.json, with images in train/ and test/."""
+    with new_folder(folder) as target:
+        # An empty test split is written too, so that an older one cannot outlive its scene.
+        for split, views in (("train", scene.train), ("test", scene.test)):
+            frames = _write_views(views, target, split)
+            for view, frame in zip(views, frames, strict=True):
+                if "." not in view.name:  # The suffix is left off by custom, unless part of the name could pass for it.
+                    frame["file_path"] = frame["file_path"].removesuffix(".png")
+                frame |= intrinsics_entry(view.camera)
+            first = (views or scene.train)[0].camera  # Other Blender loaders know only a shared angle.
+            shared = {"camera_angle_x": 2 * math.atan(first.width / 2 / first.fx)}
+            points = _write_points(scene, target) if split == "train" else {}
+            _write_json(target / f"transforms_{split}.json", shared | points | {"frames": frames})
+
+
+def write_nerfstudio(scene: Scene, folder: Path) -> None:
+    """One transforms.json, with images in images/ and, if the scene has a split, test/."""
+    lenses = [intrinsics_entry(view.camera) for view in (*scene.train, *scene.test)]
+    # nerfstudio lets the top level hide the frames' intrinsics, and looks for camera_model nowhere else.
+    shared = lenses[0] if all(lens == lenses[0] for lens in lenses) else {"camera_model": lenses[0]["camera_model"]}
+    with new_folder(folder) as target:
+        train, test = _write_views(scene.train, target, "images"), _write_views(scene.test, target, "test")
+        frames = [frame if lens == shared else frame | lens for frame, lens in zip(train + test, lenses, strict=True)]
+        splits = {"train": train, "val": test, "test": test} if test else {}
+        lists = {f"{split}_filenames": [frame["file_path"] for frame in listed] for split, listed in splits.items()}
+        _write_json(target / SINGLE_FILE, shared | _write_points(scene, target) | lists | {"frames": frames})
+
+
+def _write_views(views: Sequence[View], folder: Path, images: str) -> list[_Json]:
+    """Write images and masks, and return frames that lack only their intrinsics."""
+
+    def write(relative: str, pixels: np.ndarray) -> str:
+        (folder / relative).parent.mkdir(parents=True, exist_ok=True)
+        write_png(folder / relative, pixels)
+        return relative
+
+    def frame_of(view: View) -> _Json:
+        frame = {
+            "file_path": write(f"{images}/{view.name}.png", view.pixels()),
+            "transform_matrix": swap_opengl_axes(view.camera.world_from_camera).tolist(),
+        }
+        if (mask := view.mask()) is not None:
+            frame["mask_path"] = write(f"masks/{images}/{view.name}.png", mask * np.uint8(255))
+        return frame if view.time is None else frame | {"time": float(view.time)}
+
+    return in_parallel(frame_of, views)
+
+
+def _write_points(scene: Scene, folder: Path) -> _Json:
+    if scene.points is None:
+        return {}
+    write_points(folder / _POINTS_FILE, scene.points)
+    return {"ply_file_path": _POINTS_FILE}
+
+
+def _write_json(path: Path, content: _Json) -> None:
+    write_atomically(path, json.dumps(content, indent=1).encode())
