@@ -1,10 +1,15 @@
 """Memory for kernels, and how much of it there is."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import numpy as np
 import psutil
+
+Scratch = TypeVar("Scratch")
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -14,6 +19,23 @@ def aligned_zeros(*shape: int) -> np.ndarray:
     count = math.prod(shape)
     spare = np.zeros(count + 16, np.float32)
     return spare[-spare.ctypes.data % 64 // 4 :][:count].reshape(shape)
+
+
+class Lender(Generic[Scratch]):
+    """Lends scratch memory to one thread at a time, and makes more when all of it is out."""
+
+    def __init__(self, make: Callable[[], Scratch]) -> None:
+        self._make = make
+        self._idle: list[Scratch] = []
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Scratch]:
+        try:
+            scratch = self._idle.pop()
+        except IndexError:
+            scratch = self._make()
+        yield scratch
+        self._idle.append(scratch)
 
 
 def available_bytes() -> int:

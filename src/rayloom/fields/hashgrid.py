@@ -1,6 +1,7 @@
 """The multiresolution hash grid as a PyTorch module."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ from torch.autograd.function import once_differentiable
 
 from rayloom.base.memory import aligned_zeros
 from rayloom.base.threads import in_parallel, over_spans, spans, thread_count
+from rayloom.fields.networks import gradient_array
 from rayloom.geometry.space import Triple
 from rayloom.kernels import hashgrid
-from rayloom.kernels.hashgrid import FEATURES, LEVEL
+from rayloom.kernels.hashgrid import FEATURES, LANES, Levels
 
-_PADDING = 4  # The last entry of a level needs a neighbour, and the next level should begin on a cache line.
+_PADDING = 16  # The last entry of a level needs a neighbour, and optimisers take 16 entries at a time.
 # Multiples of these two fractions of the table spread over it evenly (the R2 sequence), so near cells never collide.
 _HASH_Y, _HASH_Z = 0.7548776662466927, 0.5698402909980532
 
@@ -26,47 +28,60 @@ class HashGrid(nn.Module):
 
     def __init__(self, extent: Triple, resolutions: Sequence[float], table_size: int) -> None:
         super().__init__()
-        self.levels, entries = _lay_out(extent, resolutions, table_size)
-        self.table = nn.Parameter(torch.from_numpy(aligned_zeros(entries, FEATURES)))
+        self.levels, self.spans = _lay_out(extent, resolutions, table_size)
+        self.table = nn.Parameter(torch.from_numpy(aligned_zeros(self.spans[-1].stop)))
         nn.init.uniform_(self.table, -1e-4, 1e-4)
         self.width = len(resolutions) * FEATURES
+        self.pending: list[Pull] | None = None  # An optimiser may ask for pulls here, instead of `table.grad`.
+        self._alone = [Levels(*(column[level] for column in self.levels[:-1]), np.int32(0)) for level in range(len(self.spans))]
         self._spares: list[np.ndarray] = []
 
     def forward(self, points: Tensor) -> Tensor:
         return _Encode.apply(self.table, points.contiguous(), self)
 
-    def scatter(self, d_table: np.ndarray, pulls: Sequence[Pull]) -> None:
-        """Add to the table's gradient. A task owns one level of one copy of it, so nothing needs atomics."""
-        groups = spans(len(pulls), max(1, thread_count() // len(self.levels)))
-        self._spares += [aligned_zeros(*d_table.shape) for _ in range(len(groups) - 1 - len(self._spares))]
-        copies = [d_table, *self._spares][: len(groups)]
+    def back_propagate(self, pulls: Sequence[Pull]) -> None:
+        if self.pending is None:
+            self.scatter(gradient_array(self.table), pulls)
+        else:
+            self.pending += pulls
 
-        def scatter_level(task: tuple[int, np.ndarray, slice]) -> None:
-            level, copy, group = task
-            for points, d_features in pulls[group]:
-                hashgrid.scatter(copy, self.levels, level, points, d_features[level])
+    def scatter_level(self, level: int, gradient: np.ndarray, pulls: Sequence[Pull]) -> None:
+        """Add to the `gradient` of one level's span of the table."""
+        for points, d_features in pulls:
+            hashgrid.scatter(gradient, self._alone[level], points, d_features[level])
+
+    def scatter(self, d_table: np.ndarray, pulls: Sequence[Pull]) -> None:
+        """Add to the whole table's gradient. A task owns one level of one copy of it, so nothing needs atomics."""
+        groups = spans(len(pulls), -(-thread_count() // len(self.spans)))
+        self._spares += [aligned_zeros(len(d_table)) for _ in range(len(groups) - 1 - len(self._spares))]
+        copies = [d_table, *self._spares][: len(groups)]
 
         def gather(span: slice) -> None:
             for spare in copies[1:]:
                 d_table[span] += spare[span]
                 spare[span] = 0
 
-        finest_first = reversed(range(len(self.levels)))  # The slowest tasks go first, so that threads end together.
-        in_parallel(scatter_level, [(level, *pair) for level in finest_first for pair in zip(copies, groups, strict=True)])
+        tasks = [
+            (level, copy[span], pulls[group])
+            for level, span in enumerate(self.spans)
+            for copy, group in zip(copies, groups, strict=True)
+        ]
+        in_parallel(lambda task: self.scatter_level(*task), reversed(tasks))  # The slowest first, to end together.
         if len(copies) > 1:
             over_spans(gather, len(d_table))
 
 
-def _lay_out(extent: Triple, resolutions: Sequence[float], table_size: int) -> tuple[np.ndarray, int]:
+def _lay_out(extent: Triple, resolutions: Sequence[float], table_size: int) -> tuple[Levels, list[slice]]:
     """A level whose corners all fit the table is indexed directly, and takes only the room that it needs."""
-    levels, start = [], 0
+    levels, edges = [], [0]
     for resolution in resolutions:
         x, y, z = (int(side * resolution) + 2 for side in extent)
-        size = min(table_size, 1 << (x * y * z - 1).bit_length())
+        size = min(table_size, max(_PADDING, 1 << (x * y * z - 1).bit_length()))
         steps = (x, x * y) if x * y * z <= size else (int(size * _HASH_Y) | 1, int(size * _HASH_Z) | 1)
-        levels.append((resolution, *steps, size - 1, start))
-        start += size + _PADDING
-    return np.array(levels, LEVEL), start
+        levels.append((resolution, *steps, size - 1, edges[-1] // FEATURES))
+        edges.append(edges[-1] + (size + _PADDING) * FEATURES)
+    scales, *whole = np.array(levels + [(0,) * 5] * (LANES - len(levels))).T.copy()
+    return Levels(scales.astype(np.float32), *(column.astype(np.int32) for column in whole)), [slice(*pair) for pair in pairwise(edges)]
 
 
 class _Encode(torch.autograd.Function):
@@ -83,11 +98,15 @@ class _Encode(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_features: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         table, points = (tensor.detach().numpy() for tensor in ctx.saved_tensors)
-        levels, d_table, d_points = ctx.grid.levels, None, None
+        grid, levels, d_table, d_points = ctx.grid, ctx.grid.levels, None, None
         if ctx.needs_input_grad[0]:
-            by_level = d_features.contiguous().view(len(points), len(levels), FEATURES).numpy().transpose(1, 0, 2)
-            d_table = torch.from_numpy(aligned_zeros(*table.shape))
-            ctx.grid.scatter(d_table.numpy(), [(points[at], by_level[:, at]) for at in spans(len(points), thread_count())])
+            by_level = d_features.contiguous().view(len(points), len(grid.spans), FEATURES).numpy().transpose(1, 0, 2)
+            pulls = [(points[at], by_level[:, at]) for at in spans(len(points), thread_count())]
+            if grid.pending is None:
+                d_table = torch.from_numpy(aligned_zeros(len(table)))
+                grid.scatter(d_table.numpy(), pulls)
+            else:
+                grid.pending += pulls
         if ctx.needs_input_grad[1]:
             pull, d_points = d_features.contiguous().numpy(), torch.zeros(len(points), 3)
             result = d_points.numpy()

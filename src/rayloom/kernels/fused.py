@@ -18,20 +18,21 @@ from rayloom.base.memory import aligned_zeros
 from rayloom.geometry.harmonics import HARMONICS, harmonics
 from rayloom.kernels import network
 from rayloom.kernels.compositing import absorb, absorb_backward, separation
-from rayloom.kernels.hashgrid import FEATURES, look_up
+from rayloom.kernels.hashgrid import FEATURES, Levels, look_up
 from rayloom.kernels.marching import MARCHER, Lattice, advance, coordinate, distance, go_on, launch
 from rayloom.kernels.network import Matrices
-from rayloom.kernels.simd import Vector, exp, first, load, splat, store, total, with_first
+from rayloom.kernels.simd import Vector, exp, first, load, on_stack, splat, store, total, with_first
 
 f32 = np.float32
 
-PACKET = 64
+PACKET = 128
 CHANNELS = 8
 LOGIT_LIMIT = 14.0  # Keeps `exp` finite. A density of e^14 is opaque within a millionth of the scene.
 THICKEST = 4.0  # Behind a thicker sample nothing shows, and its gradient is not allowed to grow further.
+_LEFT, _MISSED, _HIT = range(3)
 _BACKWARD_ROWS = 64  # So many rows of every layer fit the first-level cache together.
 
-MOST_SAMPLES = 1024  # On one training ray. The workspace has room for a packet of those.
+MOST_SAMPLES = 512  # On one training ray. The workspace has room for a packet of those.
 
 # `moment` sums weight / distance in rendering, and weight * index in training. The rest serve the backward pass.
 RAY = np.dtype([(name, "f4") for name in ("light", "moment", "behind", "weight_behind", "moment_behind")])
@@ -40,7 +41,7 @@ SAMPLE = np.dtype([("ray", "u4"), ("index", "f4"), ("thickness", "f4"), ("weight
 
 class Parameters(NamedTuple):
     table: np.ndarray
-    levels: np.ndarray
+    levels: Levels
     decoder: Matrices  # Per sample: grid features -> channels.
     shader: Matrices  # Per ray: composited channels and direction -> what to add to the diffuse colour.
 
@@ -97,25 +98,28 @@ def _launch_packet(work: Workspace, lattice: Lattice, origins: Any, directions: 
 
 
 @device
-def _find_samples(marchers: Any, lattice: Lattice, seeking: np.ndarray, samples: Any, points: np.ndarray) -> int:
-    """Take each ray to its next sample, if it has one. The rays take turns and nothing branches, to hide latency."""
-    count, found = len(seeking), np.uint64(0)
+def _find_samples(work: Workspace, lattice: Lattice, count: int, samples: Any, points: np.ndarray) -> int:
+    """Take each of the first `count` lit rays to its next sample, if it has one.
+
+    The rays take turns, and are sorted out in a loop of their own, so that no read of the grid waits for another.
+    """
+    marchers, seeking, verdicts, found = work.marchers, work.lit, on_stack(1, PACKET, np.uint8), np.uint64(0)
     while count:
+        for i in range(count):
+            marcher = marchers[seeking[i]]
+            verdicts[0, i] = _MISSED + advance(marcher, lattice.gaps) if go_on(marcher, lattice) else _LEFT
         kept = np.uint64(0)
         for i in range(count):
-            ray = seeking[i]
-            marcher = marchers[ray]
-            if not go_on(marcher, lattice):
-                continue
-            samples[found].ray, samples[found].index = ray, marcher.index
-            hit = advance(marcher, lattice.gaps)
-            seeking[kept] = ray
-            found += np.uint64(hit)
-            kept += np.uint64(not hit)
+            ray, verdict = seeking[i], verdicts[0, i]
+            samples[found].ray = seeking[kept] = ray
+            found += np.uint64(verdict == _HIT)
+            kept += np.uint64(verdict == _MISSED)
         count = np.int64(kept)
     for row in range(np.int64(found)):
+        marcher = marchers[samples[row].ray]
+        samples[row].index = index = marcher.index - f32(1)
         for axis in range(3):
-            points[row, axis] = coordinate(marchers[samples[row].ray], samples[row].index, axis) / lattice.resolution
+            points[row, axis] = coordinate(marcher, index, axis) / lattice.resolution
     return np.int64(found)
 
 
@@ -133,7 +137,6 @@ def _absorb_samples(work: Workspace, lattice: Lattice, cutoff: Any, training: bo
         density, channels = activate(load(outputs, (row, 0), CHANNELS))
         samples[row].thickness = density * lattice.step
         store(outputs, (row, 0), channels)
-    lit = np.uint64(0)
     for row in range(len(samples)):
         sample = samples[row]
         ray, marcher = work.rays[sample.ray], work.marchers[sample.ray]
@@ -142,7 +145,9 @@ def _absorb_samples(work: Workspace, lattice: Lattice, cutoff: Any, training: bo
         ray.moment += weight * sample.index if training else weight / distance(marcher, sample.index)
         share = weight * load(outputs, (row, 0), CHANNELS)
         store(work.sums, (sample.ray, 0), load(work.sums, (sample.ray, 0), CHANNELS) + share)
-        work.lit[lit] = sample.ray
+    lit = np.uint64(0)
+    for row in range(len(samples)):
+        work.lit[lit], light = samples[row].ray, samples[row].passed
         lit += np.uint64(light > cutoff)
     return np.int64(lit)
 
@@ -182,7 +187,7 @@ def _trace_packet(
     lit, taken = _launch_packet(work, lattice, origins, directions, offsets), 0
     while lit and (taken + lit < len(work.samples) or not training):
         start = taken if training else 0
-        stop = start + _find_samples(work.marchers, lattice, work.lit[:lit], work.samples[start:], points[start:])
+        stop = start + _find_samples(work, lattice, lit, work.samples[start:], points[start:])
         look_up(parameters.table, parameters.levels, points[start:stop], work.decoder[0][start:stop])
         network.forward(parameters.decoder, work.decoder, start, stop)
         lit = _absorb_samples(work, lattice, cutoff, training, work.samples[start:stop], work.decoder[-1][start:stop])
@@ -259,6 +264,23 @@ def _composite_backward(work: Workspace, lattice: Lattice, distortion: Any, rows
 
 
 @device
+def _keep_weighty(work: Workspace, negligible: Any, rows: int, points: np.ndarray) -> int:
+    """Close up the rows of the samples whose weight, and so whose gradient, is worth a backward pass."""
+    kept = np.uint64(0)
+    for row in range(rows):
+        work.samples[kept].ray = row
+        kept += np.uint64(work.samples[row].weight > negligible)
+    for values in work.decoder:
+        for row in range(np.int64(kept)):
+            for column in range(0, values.shape[1], CHANNELS):
+                store(values, (row, column), load(values, (work.samples[row].ray, column), CHANNELS))
+    for row in range(np.int64(kept)):
+        for axis in range(3):
+            points[row, axis] = points[work.samples[row].ray, axis]
+    return np.int64(kept)
+
+
+@device
 def _decode_backward(work: Workspace, into: Gradients, rows: int, taken: int) -> None:
     for start in range(0, rows, _BACKWARD_ROWS):
         stop = min(start + _BACKWARD_ROWS, rows)
@@ -276,6 +298,7 @@ def learn_rays(
     cutoff: Any,
     huber: Any,
     distortion: Any,
+    negligible: Any,
     origins: np.ndarray,
     directions: np.ndarray,
     offsets: np.ndarray,
@@ -283,24 +306,25 @@ def learn_rays(
     backgrounds: np.ndarray,
     rgb: np.ndarray,
     into: Gradients,
-) -> tuple[int, int]:
+) -> tuple[int, int, int]:
     """Render rays over their backgrounds and back-propagate the loss, until they end or `into` might overflow.
 
-    Returns how many rays and samples that was.
+    Returns how many rays and samples that was, and how many of the samples are in `into`.
     """
-    taken = 0
+    taken = kept = 0
     for start in range(0, len(origins), PACKET):
-        if taken + len(work.samples) > len(into.points):
-            return start, taken
-        at, points = slice(start, start + PACKET), into.points[taken:]
+        if kept + len(work.samples) > len(into.points):
+            return start, taken, kept
+        at, points = slice(start, start + PACKET), into.points[kept:]
         rows = _trace_packet(
             parameters, work, lattice, cutoff, origins[at], directions[at], offsets[at], points, start >= 0, rgb[at]
         )
         _shade_backward(work, into, huber, rgb[at], targets[at], backgrounds[at])
         _composite_backward(work, lattice, distortion, rows)
-        _decode_backward(work, into, rows, taken)
-        taken += rows
-    return len(origins), taken
+        weighty = _keep_weighty(work, negligible, rows, points)
+        _decode_backward(work, into, weighty, kept)
+        taken, kept = taken + rows, kept + weighty
+    return len(origins), taken, kept
 
 
 @kernel

@@ -1,11 +1,11 @@
 """The multiresolution hash grid (Müller et al. 2022): lookup, and its gradients for the table and the position.
 
-table: (entries, 4), all levels end to end. levels: an array of `LEVEL`. points: (n, 3) in the unit cube.
+table: flat, 4 features an entry, all levels end to end. points: (n, 3) in the unit cube.
 The hash is x + a y + b z, so a corner's neighbour along x is the next entry, and the two are one 8-lane load.
 A cell is then four *edges*, numbered by their (y, z): 00, 10, 01, 11. Every index is masked, so no point is unsafe.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,23 +14,32 @@ from rayloom.kernels.simd import Vector, halves, join, load, on_stack, prefetch,
 
 FEATURES = 4
 EDGE = 2 * FEATURES
-LEVEL = np.dtype([("scale", "f4"), ("step_y", "i4"), ("step_z", "i4"), ("mask", "i4"), ("start", "i4")], align=True)
-BLOCK = 64  # Points whose cells are located, and asked of the memory, before the first of them is used.
-LANES = 8
+LANES = 16  # The cells of so many levels, or of so many points, are located at once. It is also the most levels.
+BLOCK = 32  # Points whose cells are located, and asked of the memory, before the first of them is used.
+
+
+class Levels(NamedTuple):
+    """Arrays of `LANES` values, one for each level. In a kernel also one level's scalars, or vectors."""
+
+    scale: Any  # float32: cells in one unit.
+    step_y: Any  # int32, as are the rest.
+    step_z: Any
+    mask: Any
+    start: Any  # The level's first entry.
 
 
 @device
-def locate(level: Any, x: Any, y: Any, z: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The entries at which the four edges of a point's cell begin, and its place in the cell. Scalars or vectors."""
+def locate(level: Levels, x: Any, y: Any, z: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Where in the table the four edges of a point's cell begin, and its place in the cell. Scalars or vectors."""
     x, y, z = x * level.scale, y * level.scale, z * level.scale
     i, j, k = np.floor(x), np.floor(y), np.floor(z)
     low = to_int32(i) + to_int32(j) * level.step_y + to_int32(k) * level.step_z
     high = low + level.step_z
     edges = (
-        level.start + (low & level.mask),
-        level.start + ((low + level.step_y) & level.mask),
-        level.start + (high & level.mask),
-        level.start + ((high + level.step_y) & level.mask),
+        (level.start + (low & level.mask)) * FEATURES,
+        (level.start + ((low + level.step_y) & level.mask)) * FEATURES,
+        (level.start + (high & level.mask)) * FEATURES,
+        (level.start + ((high + level.step_y) & level.mask)) * FEATURES,
     )
     return edges, (x - i, y - j, z - k)
 
@@ -41,78 +50,77 @@ def lerp(low: Any, high: Any, share: Any) -> Any:
 
 
 @device
-def _transpose_block(points: np.ndarray, start: int, axes: np.ndarray) -> int:
-    """Copy the next block of points into a row per axis. Returns how many there are."""
-    count = min(BLOCK, len(points) - start)
-    for i in range(count):
-        for axis in range(3):
-            axes[axis, i] = points[np.uint64(start + i), axis]
-    return count
+def _note_cells(level: Levels, x: Any, y: Any, z: Any, edges: np.ndarray, shares: np.ndarray, column: int) -> None:
+    at, share = locate(level, x, y, z)
+    for edge in range(4):
+        store(edges, (edge, column), at[edge])
+    for axis in range(3):
+        store(shares, (axis, column), share[axis])
 
 
 @device
-def _locate_block(level: Any, axes: np.ndarray, count: int, edges: np.ndarray, shares: np.ndarray) -> None:
-    for i in range(0, count, LANES):
-        at, share = locate(level, load(axes, (0, i), LANES), load(axes, (1, i), LANES), load(axes, (2, i), LANES))
-        for edge in range(4):
-            store(edges, (edge, i), at[edge])
-        for axis in range(3):
-            store(shares, (axis, i), share[axis])
+def _note_all_levels(levels: Levels, count: int, points: np.ndarray, edges: np.ndarray, shares: np.ndarray) -> None:
+    """Column point * count + level. The spare lanes of one point are overwritten by the next."""
+    scale, step_y, step_z = load(levels.scale, 0, LANES), load(levels.step_y, 0, LANES), load(levels.step_z, 0, LANES)
+    lanes = Levels(scale, step_y, step_z, load(levels.mask, 0, LANES), load(levels.start, 0, LANES))
+    for i in range(len(points)):
+        _note_cells(lanes, points[i, 0], points[i, 1], points[i, 2], edges, shares, i * count)
 
 
 @device
 def _load_edges(table: np.ndarray, edges: np.ndarray, i: int) -> tuple[Vector, Vector, Vector, Vector]:
     return (
-        load(table, _offset(edges[0, i]), EDGE),
-        load(table, _offset(edges[1, i]), EDGE),
-        load(table, _offset(edges[2, i]), EDGE),
-        load(table, _offset(edges[3, i]), EDGE),
+        load(table, edges[0, i], EDGE),
+        load(table, edges[1, i], EDGE),
+        load(table, edges[2, i], EDGE),
+        load(table, edges[3, i], EDGE),
     )
 
 
-@device
-def _offset(entry: int) -> tuple[int, int]:
-    """`(entry, 0)`, spelled so that the row length is a constant."""
-    return 0, entry * FEATURES
+_COLUMNS = BLOCK * LANES + LANES  # One more than fits a power of two, so that the rows fall in different cache sets.
+_AHEAD = 24
 
 
 @stage
-def look_up(table: np.ndarray, levels: np.ndarray, points: np.ndarray, features: np.ndarray) -> None:
+def look_up(table: np.ndarray, levels: Levels, points: np.ndarray, features: np.ndarray) -> None:
     """Interpolate every level at every point, into `features` (n, 4 levels)."""
-    axes, shares = on_stack(3, BLOCK, np.float32), on_stack(3, BLOCK, np.float32)
-    edges = on_stack(4, BLOCK, np.int32)
+    edges, shares = on_stack(4, _COLUMNS, np.int32), on_stack(3, _COLUMNS, np.float32)
+    count = features.shape[1] // FEATURES
     for start in range(0, len(points), BLOCK):
-        count = _transpose_block(points, start, axes)
-        for level in range(len(levels)):
-            _locate_block(levels[level], axes, count, edges, shares)
-            for i in range(count):
-                a, b, c, d = _load_edges(table, edges, i)
-                left, right = halves(lerp(lerp(a, b, shares[1, i]), lerp(c, d, shares[1, i]), shares[2, i]))
-                store(features, (start + i, level * FEATURES), lerp(left, right, shares[0, i]))
+        block = points[start : start + BLOCK]
+        _note_all_levels(levels, count, block, edges, shares)
+        for i in range(len(block) * count):
+            a, b, c, d = _load_edges(table, edges, i)
+            left, right = halves(lerp(lerp(a, b, shares[1, i]), lerp(c, d, shares[1, i]), shares[2, i]))
+            store(features, (start, i * FEATURES), lerp(left, right, shares[0, i]))
 
 
 @kernel
-def encode(table: np.ndarray, levels: np.ndarray, points: np.ndarray, features: np.ndarray) -> None:
+def encode(table: np.ndarray, levels: Levels, points: np.ndarray, features: np.ndarray) -> None:
     look_up(table, levels, points, features)
 
 
 @device
-def _add(table: np.ndarray, entry: int, amount: Vector) -> None:
-    store(table, _offset(entry), load(table, _offset(entry), EDGE) + amount)
+def _add(table: np.ndarray, at: int, amount: Vector) -> None:
+    store(table, at, load(table, at, EDGE) + amount)
+
+
+_RUN = 128
 
 
 @kernel
-def scatter(d_table: np.ndarray, levels: np.ndarray, level: int, points: np.ndarray, d_features: np.ndarray) -> None:
+def scatter(d_table: np.ndarray, level: Levels, points: np.ndarray, d_features: np.ndarray) -> None:
     """Add one level's share of the table's gradient, given that of its features (n, 4)."""
-    axes, shares = on_stack(3, BLOCK, np.float32), on_stack(3, BLOCK, np.float32)
-    edges = on_stack(4, BLOCK, np.int32)
-    for start in range(0, len(points), BLOCK):
-        count = _transpose_block(points, start, axes)
-        _locate_block(levels[level], axes, count, edges, shares)
-        for i in range(count):
-            for edge in range(4):
-                prefetch(d_table, _offset(edges[edge, i]))
-        for i in range(count):
+    edges = on_stack(4, _RUN, np.int32)
+    axes, shares = on_stack(3, _RUN, np.float32), on_stack(3, _RUN, np.float32)
+    for start in range(0, len(points), _RUN):
+        block = points[start : start + _RUN]
+        for i in range(len(block)):
+            axes[0, i], axes[1, i], axes[2, i] = block[i, 0], block[i, 1], block[i, 2]
+        for i in range(0, len(block), LANES):
+            x, y, z = load(axes, (0, i), LANES), load(axes, (1, i), LANES), load(axes, (2, i), LANES)
+            _note_cells(level, x, y, z, edges, shares, i)
+        for i in range(len(block)):
             whole = load(d_features, (start + i, 0), FEATURES)
             right = whole * shares[0, i]
             pair = join(whole - right, right)
@@ -127,22 +135,20 @@ def scatter(d_table: np.ndarray, levels: np.ndarray, level: int, points: np.ndar
 
 @kernel
 def position_gradient(
-    table: np.ndarray, levels: np.ndarray, points: np.ndarray, d_features: np.ndarray, d_points: np.ndarray
+    table: np.ndarray, levels: Levels, points: np.ndarray, d_features: np.ndarray, d_points: np.ndarray
 ) -> None:
     """Add the gradient of the points, given that of their features (n, 4 levels)."""
-    axes, shares = on_stack(3, BLOCK, np.float32), on_stack(3, BLOCK, np.float32)
-    edges = on_stack(4, BLOCK, np.int32)
-    for start in range(0, len(points), BLOCK):
-        count = _transpose_block(points, start, axes)
-        for level in range(len(levels)):
-            _locate_block(levels[level], axes, count, edges, shares)
-            for i in range(count):
-                a, b, c, d = _load_edges(table, edges, i)
-                x, y, z = shares[0, i], shares[1, i], shares[2, i]
-                pull = load(d_features, (start + i, level * FEATURES), FEATURES) * levels[level].scale
-                along_edge = join(pull - pull * x, pull * x)
-                low, high = lerp(a, b, y), lerp(c, d, y)
-                left, right = halves(lerp(low, high, z))
-                d_points[start + i, 0] += total((right - left) * pull)
-                d_points[start + i, 1] += total(lerp(b - a, d - c, z) * along_edge)
-                d_points[start + i, 2] += total((high - low) * along_edge)
+    edges, shares = on_stack(4, LANES, np.int32), on_stack(3, LANES, np.float32)
+    count = d_features.shape[1] // FEATURES
+    for row in range(len(points)):
+        _note_all_levels(levels, count, points[row : row + 1], edges, shares)
+        for i in range(count):
+            a, b, c, d = _load_edges(table, edges, i)
+            x, y, z = shares[0, i], shares[1, i], shares[2, i]
+            pull = load(d_features, (row, i * FEATURES), FEATURES) * levels.scale[i]
+            along_edge = join(pull - pull * x, pull * x)
+            low, high = lerp(a, b, y), lerp(c, d, y)
+            left, right = halves(lerp(low, high, z))
+            d_points[row, 0] += total((right - left) * pull)
+            d_points[row, 1] += total(lerp(b - a, d - c, z) * along_edge)
+            d_points[row, 2] += total((high - low) * along_edge)

@@ -70,30 +70,51 @@ def develop(
 
 @kernel
 def draw_rays(
-    album: Album,
+    first_pixel: np.ndarray,
+    first_tile: np.ndarray,
     lenses: np.ndarray,
-    photos: np.ndarray,
     tiles: np.ndarray,
     spots: np.ndarray,
-    backgrounds: np.ndarray,
+    photos: np.ndarray,
+    pixels: np.ndarray,
     origins: np.ndarray,
     directions: np.ndarray,
-    targets: np.ndarray,
-    usable: np.ndarray,
 ) -> None:
-    """A ray through each of `tiles`, at `spots` (0 to 1, twice) within it, and its pixel laid over its background."""
+    """A ray through each of the sorted `tiles`, at `spots` (0 to 1, twice) within it, with its photo and pixel."""
+    photo = 0
     for ray in range(len(tiles)):
-        photo = photos[ray]
+        while tiles[ray] >= first_tile[photo + 1]:
+            photo += 1
         lens = lenses[photo]
-        top, left = divmod(tiles[ray] - album.first_tile[photo], tiles_along(lens.width))
-        column = left * TILE + int(np.float64(spots[ray, 0]) * min(TILE, lens.width - left * TILE))
-        row = top * TILE + int(np.float64(spots[ray, 1]) * min(TILE, lens.height - top * TILE))
+        tile, across = np.uint32(tiles[ray] - first_tile[photo]), np.uint32(tiles_along(lens.width))
+        top, left = np.int64(tile // across) * TILE, np.int64(tile % across) * TILE
+        column = left + int(np.float64(spots[ray, 0]) * min(TILE, lens.width - left))
+        row = top + int(np.float64(spots[ray, 1]) * min(TILE, lens.height - top))
         _aim(lens, column, row, ray, origins, directions)
-        pixel = album.pixels[album.first_pixel[photo] + row * lens.width + column]
-        alpha, usable[ray] = f32(pixel[3]) / f32(255), (pixel[3] > 0) | (pixel[0] == 0)
+        photos[ray], pixels[ray] = photo, first_pixel[photo] + row * lens.width + column
+
+
+@kernel
+def lay_over(rgba: np.ndarray, backgrounds: np.ndarray, targets: np.ndarray, usable: np.ndarray) -> None:
+    for ray in range(len(rgba)):
+        alpha, usable[ray] = f32(rgba[ray, 3]) / f32(255), (rgba[ray, 3] > 0) | (rgba[ray, 0] == 0)
         for colour in range(3):
             behind = backgrounds[ray, colour]
-            targets[ray, colour] = behind + (f32(pixel[colour]) / f32(255) - behind) * alpha
+            targets[ray, colour] = behind + (f32(rgba[ray, colour]) / f32(255) - behind) * alpha
+
+
+@kernel
+def note_errors(colours: np.ndarray, targets: np.ndarray, floor: float, errors: np.ndarray) -> float:
+    """Move the `errors` of the rays' tiles halfway to the new ones. Returns the mean squared error of all pixels,
+    estimated by undoing the bias of a draw in proportion to `errors + floor`."""
+    squares, weights = 0.0, 1e-30
+    for ray in range(len(errors)):
+        weight, error = f32(1) / (errors[ray] + f32(floor)), f32(0)
+        for colour in range(3):
+            miss = colours[ray, colour] - targets[ray, colour]
+            error, squares, weights = error + abs(miss), squares + weight * miss * miss, weights + weight
+        errors[ray] = f32(0.5) * (errors[ray] + error)
+    return squares / weights
 
 
 @kernel

@@ -155,6 +155,18 @@ def join(_: Any, low: Any, high: Any) -> Typed:
     return whole(low, high), lambda _, builder, __, args: _shuffle(builder, args[0], args[1], range(whole.lanes))
 
 
+def rearranger(lanes: Iterable[int]) -> Callable[[Vector], Vector]:
+    """Build the function that makes a vector of these lanes of another."""
+    picks = list(lanes)
+
+    @intrinsic
+    def rearranged(_: Any, vector: Any) -> Typed:
+        result = VectorType(vector.element, len(picks))
+        return result(vector), lambda _, builder, __, args: _shuffle(builder, args[0], args[0], picks)
+
+    return rearranged
+
+
 @intrinsic
 def where_positive(_: Any, gate: Any, value: Any) -> Typed:
     """`value` in the lanes where `gate` > 0, and zero elsewhere."""

@@ -20,6 +20,7 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
+X = dict(b1=0.9,b2=0.99,decay=0.0,grow=2,keep=0.8,cool=0.7,ramp=0.25,warm=48)
 _WARM_UP_STEPS = 20
 _FIRST_REFRESH = 64  # Before this step the field has not yet told matter from air.
 
@@ -59,6 +60,7 @@ class Method(nn.Module):
         skip: bool = True  # Leap over empty cells.
         faintest: Positive = 0.015  # A cell is empty unless one step through it absorbs this share of the light.
         cutoff: Share = 0.005  # End a ray when so little of its light is left. 0 never does.
+        negligible: Share = 0.0  # A sample of less weight is rendered, but learns nothing.
         huber: Positive = 0.1  # A colour error beyond this counts linearly.
         distortion: Weight = 0.0
         focus: Share = 0.75  # The share of rays that are drawn in proportion to their last error.
@@ -131,14 +133,14 @@ class Method(nn.Module):
     def prepare(self, moment: Moment) -> None:
         """Called before every step."""
         step, settings = moment.step, self.settings
-        self.coarseness = max(1, 8 * 0.5 ** (step / 48), 2 ** (1 - moment.progress / 0.7))
+        self.coarseness = max(1, 8 * 0.5 ** (step / X["warm"]), X["grow"] ** (1 - moment.progress / 0.7))
         if settings.skip and step >= _FIRST_REFRESH and step % (16 if step < 512 else 64) == 0:
-            self.occupancy.refresh(self.density, settings.faintest * settings.samples, 0.8, moment.rng)
+            self.occupancy.refresh(self.density, settings.faintest * settings.samples, X["keep"], moment.rng)
 
     def batch_samples(self, moment: Moment) -> float:
-        return self.settings.batch * min(1, 0.25 + 2 * moment.progress)
+        return self.settings.batch * min(1, X["ramp"] + 2 * moment.progress)
 
     def learning_rate(self, parameter: str, moment: Moment) -> float:
         """A short warm-up, a plateau, and a straight descent over the last 70%."""
-        warm, cool = min(1, (moment.step + 1) / _WARM_UP_STEPS), min(1, (1 - moment.progress) / 0.7)
+        warm, cool = min(1, (moment.step + 1) / _WARM_UP_STEPS), min(1, (1 - moment.progress) / X["cool"])
         return self.settings.learning_rate * warm * (0.01 + 0.99 * cool)

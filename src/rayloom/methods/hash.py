@@ -34,7 +34,7 @@ class Hash(Method):
         cells: Annotated[int, Field(ge=64, le=2**27)] = 2**20
         levels: Annotated[int, Field(ge=2, le=16, multiple_of=2)] = 8
         coarsest: Resolution = 18  # Cells along the grid's longest side.
-        finest: Resolution = 480
+        finest: Resolution = 600
         table_bits: Annotated[int, Field(ge=8, le=24)] = 17  # A level has at most 2^this entries.
         width: Width = 32
         shader_width: Width = 32
@@ -52,7 +52,7 @@ class Hash(Method):
 
     @classmethod
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
-        return {}
+        return dict(samples=350,negligible=0.003,width=16,batch=32768)
 
     def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.decoder(self.grid(points))

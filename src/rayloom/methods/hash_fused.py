@@ -1,14 +1,12 @@
 """Running the fused kernels on the `hash` method's own tensors: scratch memory, threads and gradients."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rayloom.base.memory import aligned_zeros
+from rayloom.base.memory import Lender, aligned_zeros
 from rayloom.base.threads import in_parallel, over_spans, spans, thread_count
 from rayloom.fields.hashgrid import HashGrid, Pull
 from rayloom.fields.networks import TinyNetwork, gradient_array
@@ -36,14 +34,14 @@ class FusedPath:
         self._grid, self._matrices = grid, [*decoder.parameters(), *shader.parameters()]
         self._parameters = Parameters(grid.table.detach().numpy(), grid.levels, decoder.arrays(), shader.arrays())
         self._transposed = tuple(aligned_zeros(*matrix.T.shape) for matrix in self._matrices)
-        self._idle: list[Workspace] = []
+        self._workspaces = Lender(lambda: fused.new_workspace(self._parameters, PACKET))
         self._desks: list[_Desk] = []
 
     def density(self, points: Tensor) -> Tensor:
         places, density = points.detach().float().contiguous().numpy(), np.empty(len(points), f32)
 
         def query(at: slice) -> None:
-            with self._workspace() as work:
+            with self._workspaces.borrowed() as work:
                 fused.query_density(self._parameters, work, places[at], density[at])
 
         over_spans(query, len(places))
@@ -55,7 +53,7 @@ class FusedPath:
 
         def render(at: slice) -> None:
             points, (*sources, rgb, alpha, nearness) = np.empty((PACKET, 3), f32), (a[at] for a in inputs + outputs)
-            with self._workspace() as work:
+            with self._workspaces.borrowed() as work:
                 fused.render_rays(self._parameters, work, lattice, f32(cutoff), *sources, points, rgb, alpha, nearness)
 
         over_spans(render, count, PACKET)
@@ -64,37 +62,34 @@ class FusedPath:
     def backward(self, batch: Batch, lattice: Lattice, settings: Method.Settings) -> Outcome:
         colours = np.empty((len(batch.targets), 3), f32)
         arrays = (*batch.rays.arrays(), batch.targets.numpy(), batch.backgrounds.numpy(), colours)
-        numbers = f32(settings.cutoff), f32(settings.huber), f32(settings.distortion)
+        numbers = f32(settings.cutoff), f32(settings.huber), f32(settings.distortion), f32(settings.negligible)
+        if self._grid.pending:  # An earlier batch's pulls still lie on the desks.
+            self._grid.pending = [(points.copy(), pull[:, : len(points)].copy()) for points, pull in self._grid.pending]
         shares = spans(len(colours), thread_count(), PACKET)
         self._desks += [self._new_desk(settings.batch // len(shares)) for _ in shares[len(self._desks) :]]
         for transposed, matrix in zip(self._transposed, self._parameters.decoder + self._parameters.shader, strict=True):
             transposed[:] = matrix.T
 
-        def learn(index: int) -> list[Pull]:
-            (work, into), pulls, rest = self._desks[index], [], [array[shares[index]] for array in arrays]
-            while True:
-                rays, samples = fused.learn_rays(self._parameters, work, lattice, *numbers, *rest, into)
-                if rays == len(rest[0]):
-                    return [*pulls, (into.points[:samples], into.d_features)]
-                pulls.append((into.points[:samples].copy(), into.d_features[:, :samples].copy()))  # The desk is full.
-                rest = [array[rays:] for array in rest]
+        pulls: list[list[Pull]] = [[] for _ in shares]
 
-        pulls = [pull for part in in_parallel(learn, range(len(shares))) for pull in part]
-        self._grid.scatter(gradient_array(self._grid.table), pulls)
+        def learn(index: int) -> int:
+            (work, into), rest, samples = self._desks[index], [array[shares[index]] for array in arrays], 0
+            while True:
+                rays, taken, kept = fused.learn_rays(self._parameters, work, lattice, *numbers, *rest, into)
+                samples, rest = samples + taken, [array[rays:] for array in rest]
+                if not len(rest[0]):
+                    pulls[index].append((into.points[:kept], into.d_features))
+                    return samples
+                pulls[index].append((into.points[:kept].copy(), into.d_features[:, :kept].copy()))  # The desk is full.
+
+        samples = sum(in_parallel(learn, range(len(shares))))
+        pulls = [pull for part in pulls for pull in part]; self.kept=sum(len(p) for p,_ in pulls)/samples
+        self._grid.back_propagate(pulls)
         for _, into in self._desks[: len(shares)]:
             for matrix, share in zip(self._matrices, into.d_decoder + into.d_shader, strict=True):
                 gradient_array(matrix)[:] += share
                 share[:] = 0
-        return Outcome(torch.from_numpy(colours), sum(len(points) for points, _ in pulls))
-
-    @contextmanager
-    def _workspace(self) -> Iterator[Workspace]:
-        try:
-            work = self._idle.pop()
-        except IndexError:
-            work = fused.new_workspace(self._parameters, PACKET)
-        yield work
-        self._idle.append(work)
+        return Outcome(torch.from_numpy(colours), samples)
 
     def _new_desk(self, samples: int) -> _Desk:
         room, split = 2 * samples + _TRAINING_ROWS + PACKET, len(self._parameters.decoder)
@@ -105,6 +100,6 @@ class FusedPath:
             d_decoder=gradients[:split],
             d_shader=gradients[split:],
             points=aligned_zeros(room, 3),
-            d_features=aligned_zeros(len(self._grid.levels), room, FEATURES),
+            d_features=aligned_zeros(len(self._grid.spans), room, FEATURES),
         )
         return _Desk(fused.new_workspace(self._parameters, _TRAINING_ROWS), into)

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 from rayloom.base.errors import RayloomError
 from rayloom.base.jit import working_seconds
 from rayloom.methods.base import Method, Moment
-from rayloom.training.optimiser import Adam
+from rayloom.training.optimiser import Optimiser
 from rayloom.training.picker import Picker
 
 _FEWEST_RAYS, _MOST_RAYS = 64, 2**17
@@ -53,7 +53,7 @@ class Step(NamedTuple):
 class Trainer:
     def __init__(self, method: Method, picker: Picker, seed: int, tally: Tally) -> None:
         self.method, self.picker, self.seed, self.tally = method, picker, seed, tally
-        self.optimiser = Adam(method)
+        self.optimiser = Optimiser(method)
 
     def run(self, budget: Budget) -> Iterator[Step]:
         """Train until the budget is spent. The caller may save or stop between any two steps, on the same clock."""

@@ -1,40 +1,79 @@
-"""Adam over a module's parameters. PyTorch's own takes seconds to import, and is slow on large sparse tables."""
+"""Stepping a module's parameters: Adam, and for hash tables a leaner RMSprop. `torch.optim` takes seconds to import."""
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
-from rayloom.base.memory import aligned_zeros
-from rayloom.base.threads import in_parallel, spans, thread_count
-from rayloom.kernels.adam import LANES, AdamStep, adam
+from rayloom.base.memory import Lender, aligned_zeros
+from rayloom.base.threads import in_parallel, over_spans, thread_count
+from rayloom.fields.hashgrid import HashGrid, Pull
+from rayloom.fields.networks import gradient_array
+from rayloom.kernels.descent import TABLE_LANES, Descent, adam, table_rmsprop
+from rayloom.kernels.hashgrid import FEATURES
 
-_SHARED_FROM = 2**16  # Smaller parameters are not worth waking a thread for.
+_SHARED_FROM = 2**16  # Fewer values are not worth waking a thread for.
+_BETA_1, _BETA_2, _EPSILON = 0.9, 0.99, 1e-12
 
 
-class Adam:
-    def __init__(self, module: nn.Module, betas: tuple[float, float] = (0.9, 0.99), epsilon: float = 1e-12) -> None:
-        self.betas, self.epsilon = betas, epsilon
-        self._parameters = {name: value for name, value in module.named_parameters() if value.requires_grad}
-        self.state = {
-            f"{moment}.{name}": aligned_zeros(value.numel())
-            for name, value in self._parameters.items()
-            for moment in ("mean", "square")
-        }
+class Optimiser:
+    def __init__(self, module: nn.Module) -> None:
+        self.state: dict[str, np.ndarray] = {}
+        self._updates: dict[str, Callable[[int, float], None]] = {}
+        grids = {grid.table: grid for grid in module.modules() if isinstance(grid, HashGrid)}
+        for name, value in module.named_parameters():
+            if not value.requires_grad:
+                continue
+            if value in grids:
+                squares = self.state[f"square.{name}"] = aligned_zeros(value.numel() // FEATURES)
+                self._updates[name] = _TableUpdate(grids[value], squares)
+            else:
+                moments = {f"{moment}.{name}": aligned_zeros(value.numel()) for moment in ("mean", "square")}
+                self.state |= moments
+                self._updates[name] = partial(_adam_update, value, *moments.values())
 
     def step(self, count: int, learning_rate: Callable[[str], float]) -> None:
         """Take step number `count`, from 1, and clear the gradients."""
-        first, second = self.betas
-        correction, large = math.sqrt(1 - second**count) / (1 - first**count), []
-        for name, value in self._parameters.items():
-            if value.grad is None:
-                continue
-            step = AdamStep(*map(np.float32, (learning_rate(name) * correction, 1 - first, 1 - second, self.epsilon, 0)))
-            flat = value.detach().view(-1).numpy(), value.grad.view(-1).numpy()
-            arrays = (*flat, self.state[f"mean.{name}"], self.state[f"square.{name}"])
-            if value.numel() < _SHARED_FROM:
-                adam(*arrays, step)
-            else:
-                large += [(*(a[at] for a in arrays), step) for at in spans(value.numel(), thread_count(), LANES)]
-        in_parallel(lambda task: adam(*task), large)
+        for name, update in self._updates.items():
+            update(count, learning_rate(name) * math.sqrt(1 - _BETA_2**count))
+
+
+def _descent(rate: float) -> Descent:
+    return Descent(*map(np.float32, (rate, 1 - _BETA_1, 1 - _BETA_2, _EPSILON, 0)))
+
+
+def _adam_update(value: Tensor, means: np.ndarray, squares: np.ndarray, count: int, rate: float) -> None:
+    if value.grad is not None:
+        values, gradient = value.detach().view(-1).numpy(), value.grad.view(-1).numpy()
+        descent = _descent(rate / (1 - _BETA_1**count))
+        over_spans(lambda at: adam(values[at], gradient[at], means[at], squares[at], descent), len(values), _SHARED_FROM)
+
+
+class _TableUpdate:
+    """Builds a table's gradient one level at a time and uses it at once, so that it never leaves the cache."""
+
+    def __init__(self, grid: HashGrid, squares: np.ndarray) -> None:
+        self._grid, self._values, self._squares = grid, grid.table.detach().numpy(), squares
+        self._scratch = Lender(lambda: aligned_zeros(max(span.stop - span.start for span in grid.spans)))
+        grid.pending = []
+
+    def __call__(self, count: int, rate: float) -> None:
+        from rayloom.methods.base import X
+        grid, descent = self._grid, _descent(rate)._replace(shrink=np.float32(X["decay"]*rate/.03),forget_square=np.float32(1-X["b2"]))
+        pulls, grid.pending = grid.pending or [], []
+        if grid.table.grad is None and thread_count() <= len(grid.spans):
+            in_parallel(partial(self._update_level, pulls, descent), reversed(range(len(grid.spans))))
+        else:  # The loss used the table directly, or there are more threads than levels.
+            gradient = gradient_array(grid.table)
+            grid.scatter(gradient, pulls)
+            over_spans(lambda span: self._update(span, gradient[span], descent), len(gradient), TABLE_LANES)
+
+    def _update_level(self, pulls: list[Pull], descent: Descent, level: int) -> None:
+        with self._scratch.borrowed() as gradient:
+            self._grid.scatter_level(level, gradient, pulls)
+            self._update(self._grid.spans[level], gradient, descent)
+
+    def _update(self, span: slice, gradient: np.ndarray, descent: Descent) -> None:
+        table_rmsprop(self._values[span], gradient, self._squares[span.start // FEATURES :], descent)

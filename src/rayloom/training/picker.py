@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from rayloom.geometry.space import Space, Triple
-from rayloom.kernels.pixels import draw_rays, pick_tiles
+from rayloom.kernels.pixels import draw_rays, lay_over, note_errors, pick_tiles
 from rayloom.methods.base import Batch
 from rayloom.rendering.rays import Rays
 from rayloom.scenes.photos import Photos
@@ -32,15 +32,17 @@ class Picker:
         """Up to `count` rays: those that fall on masked pixels are left out."""
         if len(self.queue) < count:
             self._refill(count, rng)
-        tiles, self.queue = self.queue[:count], self.queue[count:]
-        photos = np.searchsorted(self._album.first_tile, tiles, "right") - 1
+        tiles, self.queue = np.sort(self.queue[:count]), self.queue[count:]
         spots, offsets = rng.random((len(tiles), 2), np.float32), rng.random(len(tiles), np.float32)
         # Behind a random colour, only the true alpha gives the right pixel. A studio's backdrop has to be used as is.
         backgrounds = rng.random((len(tiles), 3), np.float32)
         if self._backdrop:
             backgrounds[:] = self._backdrop
         (origins, directions, targets), usable = np.empty((3, len(tiles), 3), np.float32), np.empty(len(tiles), bool)
-        draw_rays(self._album, self._lenses, photos, tiles, spots, backgrounds, origins, directions, targets, usable)
+        album, (photos, pixels) = self._album, np.empty((2, len(tiles)), np.int64)
+        draw_rays(album.first_pixel, album.first_tile, self._lenses, tiles, spots, photos, pixels, origins, directions)
+        rgba = album.pixels.view(np.uint32).take(pixels).view(np.uint8).reshape(-1, 4)
+        lay_over(rgba, backgrounds, targets, usable)
         columns = [origins, directions, offsets, targets, backgrounds, photos, tiles]
         if not usable.all():
             self.errors[tiles[~usable]] *= 0.5
@@ -49,12 +51,11 @@ class Picker:
         return Draw(Batch(Rays(*tensors[:3]), *tensors[3:]), *columns[5:])
 
     def learn(self, draw: Draw, colours: np.ndarray) -> float:
-        """Note the errors. Returns the mean squared error of all pixels, estimated by undoing the bias of the draw."""
-        misses, before = colours - draw.batch.targets.numpy(), self.errors[draw.tiles]
-        ones = np.ones(3, np.float32)
-        self.errors[draw.tiles] = 0.5 * (before + abs(misses) @ ones)
-        weights = 1 / (before + np.float32(self.floor))
-        return float(np.sum(misses**2 @ ones * weights) / (3 * weights.sum() + 1e-30))
+        """Note each tile's error, and estimate the mean squared error of all pixels."""
+        errors = self.errors.take(draw.tiles)
+        estimate = note_errors(colours, draw.batch.targets.numpy(), self.floor, errors)
+        self.errors.put(draw.tiles, errors)
+        return estimate
 
     def _refill(self, count: int, rng: np.random.Generator) -> None:
         """A pass over all tiles queues rays in proportion to their number, so its cost for each ray is constant."""

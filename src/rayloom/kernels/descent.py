@@ -1,0 +1,69 @@
+"""Steps of gradient descent. Both leave alone what got no gradient, and clear the gradient while it is in the cache."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rayloom.base.jit import device, kernel
+from rayloom.kernels.hashgrid import FEATURES
+from rayloom.kernels.simd import load, rearranger, splat, store, where_positive
+
+LANES = 16
+TABLE_LANES = LANES * FEATURES
+
+_first, _second, _third, _fourth = (rearranger(range(feature, TABLE_LANES, FEATURES)) for feature in range(FEATURES))
+_for_each_feature = rearranger(lane // FEATURES for lane in range(TABLE_LANES))
+
+
+class Descent(NamedTuple):
+    rate: np.float32  # With the bias corrections in it.
+    forget_mean: np.float32  # 1 - beta 1
+    forget_square: np.float32  # 1 - beta 2
+    epsilon: np.float32
+    shrink: np.float32  # Decoupled weight decay, times the rate.
+
+
+def _update(lanes: int) -> Callable[..., None]:
+    @device
+    def update(values: Any, gradient: Any, means: Any, squares: Any, step: Descent, at: int) -> None:
+        slope, mean, square = load(gradient, at, lanes), load(means, at, lanes), load(squares, at, lanes)
+        value, touched = load(values, at, lanes), slope * slope
+        mean += where_positive(touched, (slope - mean) * step.forget_mean)
+        square += where_positive(touched, (touched - square) * step.forget_square)
+        move = mean * step.rate / (np.sqrt(square) + step.epsilon)
+        store(values, at, value - where_positive(touched, move))
+        store(means, at, mean)
+        store(squares, at, square)
+        store(gradient, at, splat(0, lanes))
+
+    return update
+
+
+_update_many, _update_one = _update(LANES), _update(1)
+
+
+@kernel
+def adam(values: np.ndarray, gradient: np.ndarray, means: np.ndarray, squares: np.ndarray, step: Descent) -> None:
+    """Kingma and Ba (2015), on flat arrays."""
+    whole = len(values) // LANES * LANES
+    for at in range(0, whole, LANES):
+        _update_many(values, gradient, means, squares, step, at)
+    for at in range(whole, len(values)):
+        _update_one(values, gradient, means, squares, step, at)
+
+
+@kernel
+def table_rmsprop(values: np.ndarray, gradient: np.ndarray, squares: np.ndarray, step: Descent) -> None:
+    """No momentum, and one mean square for all features of an entry: an eighth of Adam's state, and it learns faster."""
+    for block in range(len(values) // TABLE_LANES):
+        at = block * TABLE_LANES
+        slope, square = load(gradient, at, TABLE_LANES), load(squares, block * LANES, LANES)
+        each = slope * slope
+        touched = (_first(each) + _second(each) + _third(each) + _fourth(each)) * (1 / FEATURES)
+        square += where_positive(touched, (touched - square) * step.forget_square)
+        pace = step.rate / (np.sqrt(square) + step.epsilon)
+        value = load(values, at, TABLE_LANES)
+        store(values, at, value - slope * _for_each_feature(pace) - where_positive(each, value * step.shrink))
+        store(squares, block * LANES, square)
+        store(gradient, at, splat(0, TABLE_LANES))
