@@ -414,6 +414,12 @@ def test_too_many_images_are_refused_at_once(tmp_path, layout):
     assert time.process_time() - start < 5
 
 
+def test_too_many_frames_are_refused_before_parsing(tmp_path):
+    (tmp_path / "transforms.json").write_text('{"frames": [' + '{"file_path": "a"}, ' * 20_001)
+    with pytest.raises(RayloomError, match="limit of 20,000"):
+        load_scene(tmp_path)
+
+
 @pytest.mark.skipif("RAYLOOM_DATA" not in os.environ, reason="RAYLOOM_DATA does not name the folder of real scenes")
 @pytest.mark.parametrize(
     ("name", "layout", "train", "test", "size"),

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, StringConstraints, field_validator
 
 from rayloom.base.errors import RayloomError, explained
 from rayloom.geometry.cameras import DISTORTION_TERMS, MAX_PIXELS, Camera, distortion_from, swap_opengl_axes
@@ -19,6 +19,7 @@ from rayloom.scenes.scene import check_image_count
 
 MAX_JSON_BYTES = 256 * 2**20
 
+# instant-ngp allows comments.
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 _PERSPECTIVE_MODELS = {"PERSPECTIVE", "PINHOLE", "SIMPLE_PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "FULL_OPENCV"}
 _FISHEYE_MODELS = {f"{kind}FISHEYE" for kind in ("", "SIMPLE_", "SIMPLE_RADIAL_", "RADIAL_", "OPENCV_", "THIN_PRISM_")}
@@ -34,6 +35,7 @@ _WRITTEN_MODELS = {
 
 _Radians = Annotated[float, Field(gt=1e-9)]
 _Degrees = Annotated[float, Field(gt=1e-7, lt=180)]
+_Model = Annotated[str, StringConstraints(strip_whitespace=True, to_upper=True)]
 _Side = Annotated[int, Field(gt=0, le=MAX_PIXELS)]
 
 
@@ -50,7 +52,7 @@ class Intrinsics(BaseModel):
     cy: float | None = None
     w: _Side | None = None
     h: _Side | None = None
-    camera_model: str | None = None
+    camera_model: _Model | None = None
     k1: float = 0
     k2: float = 0
     k3: float = 0
@@ -110,9 +112,10 @@ def read_transforms(path: Path) -> Transforms:
     with about(path):
         if path.stat().st_size > MAX_JSON_BYTES:
             raise RayloomError("It is over the limit of 256 MB of JSON. List fewer frames.")
-        text = _STRING_OR_COMMENT.sub(r"\1", path.read_text(encoding="utf-8-sig"))  # instant-ngp allows comments.
+        text = path.read_text(encoding="utf-8-sig")
+        check_image_count(text.count('"file_path"'))  # Parsing a million frames to count them takes 20 seconds.
         try:
-            content = json.loads(text, object_hook=_without_nulls)
+            content = json.loads(_STRING_OR_COMMENT.sub(r"\1", text), object_hook=_without_nulls)
         except (ValueError, RecursionError) as error:
             raise RayloomError(f"It is not valid JSON: {error}. Correct it, or export it again.") from None
         if not isinstance(content, dict):
@@ -165,7 +168,7 @@ def _focal(angle: float, side: int) -> float:
 
 
 def _projection(intrinsics: Intrinsics) -> str:
-    model = (intrinsics.camera_model or "OPENCV").upper()
+    model = intrinsics.camera_model or "OPENCV"
     others = [key for key in _OTHER_PROJECTIONS if getattr(intrinsics, key)]
     if others or model not in _PERSPECTIVE_MODELS | _FISHEYE_MODELS:
         raise RayloomError(
@@ -180,6 +183,6 @@ def _distortion(intrinsics: Intrinsics) -> tuple[float, ...]:
         if len(listed) != len(_TERMS) and any(listed):  # A shorter list could as well be in OpenCV's order.
             raise RayloomError(f"distortion_params has {len(listed)} numbers. Give six: {', '.join(_TERMS)}.")
         return distortion_from(dict(zip(_TERMS, listed, strict=False)))
-    full = (intrinsics.camera_model or "").upper() == "FULL_OPENCV" or intrinsics.k5 or intrinsics.k6
+    full = intrinsics.camera_model == "FULL_OPENCV" or intrinsics.k5 or intrinsics.k6
     term_of_key = _FULL_OPENCV_TERMS if full else _THIN_PRISM_TERMS
     return distortion_from({term: getattr(intrinsics, key) for key, term in term_of_key.items()})
