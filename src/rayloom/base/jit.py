@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numba
+import numpy as np
 import platformdirs
 from numba.core import event
 from numba.extending import register_jitable
@@ -25,6 +26,8 @@ _OPTIONS = {
     "_nrt": False,  # No reference counts in hot loops. In exchange, the caller allocates every array.
 }
 
+i64: Callable[[Any], Any] = np.int64  # A signed index. On a literal, it also keeps Numba from compiling for that value.
+
 
 def device(function: Function) -> Function:
     """A small function that is inlined into kernels. If it works on scalars, Python can still call it."""
@@ -36,13 +39,13 @@ def stage(function: Function) -> Function:
     return register_jitable(**_OPTIONS)(function)
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function that Python calls. It runs on one core without the interpreter lock, and checks no index."""
     folder = _cache_folder()
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
         compile_lazily = numba.njit(nogil=True, cache=folder is not None, no_cfunc_wrapper=True, **_OPTIONS)
-        return cast(Function, compile_lazily(function))
+        return compile_lazily(function)
     finally:
         numba.config.CACHE_DIR = users_folder
 

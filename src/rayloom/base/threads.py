@@ -77,5 +77,5 @@ def spans(count: int, parts: int, multiple: int = 1) -> list[slice]:
 
 
 def over_spans(work: Callable[[slice], Result], count: int, smallest: int = 1024) -> list[Result]:
-    """Share `range(count)` among the threads. Waking one for fewer than `smallest` items would cost more than it saves."""
+    """Share `range(count)` among the threads. Fewer than `smallest` items are not worth waking one for."""
     return in_parallel(work, spans(count, thread_count(), smallest))

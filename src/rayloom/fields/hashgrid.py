@@ -26,14 +26,17 @@ Pull = tuple[np.ndarray, np.ndarray]  # Points (n, 3), and the gradient of their
 class HashGrid(nn.Module):
     """Points in the box `extent` -> 4 features for each of `resolutions`, which count cells in one unit."""
 
-    def __init__(self, extent: Triple, resolutions: Sequence[float], table_size: int) -> None:
+    def __init__(self, extent: Triple, resolutions: Sequence[float], table_size: int, decay: float = 0) -> None:
         super().__init__()
+        self.decay = decay  # Entries that get a gradient also shrink, by this times the learning rate.
         self.levels, self.spans = _lay_out(extent, resolutions, table_size)
         self.table = nn.Parameter(torch.from_numpy(aligned_zeros(self.spans[-1].stop)))
         nn.init.uniform_(self.table, -1e-4, 1e-4)
         self.width = len(resolutions) * FEATURES
+        self.learning = len(resolutions)  # So many levels, coarsest first, are trained.
         self.pending: list[Pull] | None = None  # An optimiser may ask for pulls here, instead of `table.grad`.
-        self._alone = [Levels(*(column[level] for column in self.levels[:-1]), np.int32(0)) for level in range(len(self.spans))]
+        by_level = list(zip(*self.levels, strict=True))[: len(self.spans)]
+        self._alone = [Levels(*level)._replace(start=np.int32(0)) for level in by_level]
         self._spares: list[np.ndarray] = []
 
     def forward(self, points: Tensor) -> Tensor:
@@ -81,7 +84,9 @@ def _lay_out(extent: Triple, resolutions: Sequence[float], table_size: int) -> t
         levels.append((resolution, *steps, size - 1, edges[-1] // FEATURES))
         edges.append(edges[-1] + (size + _PADDING) * FEATURES)
     scales, *whole = np.array(levels + [(0,) * 5] * (LANES - len(levels))).T.copy()
-    return Levels(scales.astype(np.float32), *(column.astype(np.int32) for column in whole)), [slice(*pair) for pair in pairwise(edges)]
+    return Levels(scales.astype(np.float32), *(column.astype(np.int32) for column in whole)), [
+        slice(*pair) for pair in pairwise(edges)
+    ]
 
 
 class _Encode(torch.autograd.Function):
@@ -110,5 +115,7 @@ class _Encode(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             pull, d_points = d_features.contiguous().numpy(), torch.zeros(len(points), 3)
             result = d_points.numpy()
-            over_spans(lambda at: hashgrid.position_gradient(table, levels, points[at], pull[at], result[at]), len(pull))
+            over_spans(
+                lambda at: hashgrid.position_gradient(table, levels, points[at], pull[at], result[at]), len(pull)
+            )
         return d_table, d_points, None

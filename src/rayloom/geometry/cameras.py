@@ -105,6 +105,10 @@ def distortion_from(terms: Mapping[str, float]) -> tuple[float, ...]:
     return tuple(terms.get(name, 0.0) for name in DISTORTION_TERMS)
 
 
+def same_place(a: Camera, b: Camera) -> bool:
+    return np.allclose(a.world_from_camera, b.world_from_camera, rtol=1e-9, atol=1e-6)
+
+
 def swap_opengl_axes(world_from_camera: ArrayLike) -> np.ndarray:
     """Convert a pose between OpenGL's camera axes (y up, looking along -z) and ours. It is its own inverse."""
     return _checked_pose(world_from_camera) @ _FLIP_Y_AND_Z

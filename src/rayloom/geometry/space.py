@@ -12,7 +12,7 @@ Field maps to grid piece by piece. Each *region* is a projective map onto a box,
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, assert_never
+from typing import Any, Literal, assert_never
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -70,6 +70,23 @@ class Space:
 
     def to_world(self, field_points: ArrayLike) -> np.ndarray:
         return transformed(np.linalg.inv(self.field_from_world), field_points)
+
+    def describe(self) -> dict[str, Any]:
+        """In the world's frame and units. The size is that of an object's box, a core, or a frustum's near plane."""
+        sides = np.array(self.extent[: 2 if self.kind == "forward" else 3]) - 2 * self.shell
+        near = -self.apex[2] if self.kind == "forward" else self.near
+        return {
+            "type": self.kind,
+            "centre": self.centre.tolist(),
+            "size": (sides / self.scale).tolist(),
+            "near": None if self.kind == "object" else near / self.scale,
+            "far": None if self.kind == "object" else "infinity",
+        }
+
+    @property
+    def centre(self) -> np.ndarray:
+        """The middle of the grid, in the world."""
+        return self.to_world(self.from_grid(np.array([self.extent]) / 2)[0])
 
     def grid(self, cells: int) -> tuple[tuple[int, int, int], int]:
         """The shape of a grid of about so many cubic cells that covers the box, and its cells in one unit."""

@@ -55,14 +55,14 @@ def adam(values: np.ndarray, gradient: np.ndarray, means: np.ndarray, squares: n
 
 @kernel
 def table_rmsprop(values: np.ndarray, gradient: np.ndarray, squares: np.ndarray, step: Descent) -> None:
-    """No momentum, and one mean square for all features of an entry: an eighth of Adam's state, and it learns faster."""
+    """No momentum, and one mean square for all features of an entry: an eighth of Adam's state, and learns faster."""
     for block in range(len(values) // TABLE_LANES):
         at = block * TABLE_LANES
         slope, square = load(gradient, at, TABLE_LANES), load(squares, block * LANES, LANES)
         each = slope * slope
         touched = (_first(each) + _second(each) + _third(each) + _fourth(each)) * (1 / FEATURES)
         square += where_positive(touched, (touched - square) * step.forget_square)
-        pace = step.rate / (np.sqrt(square) + step.epsilon)
+        pace = step.rate / (np.sqrt(max(square, touched * step.forget_mean)) + step.epsilon)
         value = load(values, at, TABLE_LANES)
         store(values, at, value - slope * _for_each_feature(pace) - where_positive(each, value * step.shrink))
         store(squares, block * LANES, square)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayloom.base.jit import device, kernel, stage
+from rayloom.base.jit import device, i64, kernel, stage
 from rayloom.base.memory import aligned_zeros
 from rayloom.geometry.harmonics import HARMONICS, harmonics
 from rayloom.kernels import network
@@ -44,6 +44,15 @@ class Parameters(NamedTuple):
     levels: Levels
     decoder: Matrices  # Per sample: grid features -> channels.
     shader: Matrices  # Per ray: composited channels and direction -> what to add to the diffuse colour.
+
+
+class Loss(NamedTuple):
+    """The method's settings of these names."""
+
+    cutoff: np.float32
+    huber: np.float32
+    distortion: np.float32
+    negligible: np.float32
 
 
 class Workspace(NamedTuple):
@@ -114,13 +123,13 @@ def _find_samples(work: Workspace, lattice: Lattice, count: int, samples: Any, p
             samples[found].ray = seeking[kept] = ray
             found += np.uint64(verdict == _HIT)
             kept += np.uint64(verdict == _MISSED)
-        count = np.int64(kept)
-    for row in range(np.int64(found)):
+        count = i64(kept)
+    for row in range(i64(found)):
         marcher = marchers[samples[row].ray]
         samples[row].index = index = marcher.index - f32(1)
         for axis in range(3):
             points[row, axis] = coordinate(marcher, index, axis) / lattice.resolution
-    return np.int64(found)
+    return i64(found)
 
 
 @device
@@ -149,7 +158,7 @@ def _absorb_samples(work: Workspace, lattice: Lattice, cutoff: Any, training: bo
     for row in range(len(samples)):
         work.lit[lit], light = samples[row].ray, samples[row].passed
         lit += np.uint64(light > cutoff)
-    return np.int64(lit)
+    return i64(lit)
 
 
 @device
@@ -161,7 +170,7 @@ def _shade(work: Workspace, shader: Matrices, directions: np.ndarray, rgb: np.nd
         basis = harmonics(directions[ray, 0], directions[ray, 1], directions[ray, 2])
         for term in range(HARMONICS):
             inputs[ray, CHANNELS + term] = basis[term]
-    network.forward(shader, work.shader, np.int64(0), len(rgb))
+    network.forward(shader, work.shader, i64(0), len(rgb))
     for ray in range(len(rgb)):
         for colour in range(3):
             rgb[ray, colour] = work.sums[ray, 1 + colour] + work.sums[ray, 0] * residual[ray, colour]
@@ -239,7 +248,7 @@ def _shade_backward(work: Workspace, into: Gradients, huber: Any, rgb: Any, targ
         work.sums[ray, 0] = d_alpha
         for unused in range(3, residual.shape[1]):
             residual[ray, unused] = 0
-    network.backward(into.shader_transposed, work.shader, into.d_shader, np.int64(0), len(rgb))
+    network.backward(into.shader_transposed, work.shader, into.d_shader, i64(0), len(rgb))
     for ray in range(len(rgb)):
         d_inputs = load(work.shader[0], (ray, 0), CHANNELS)
         d_sums = 4 * d_inputs - with_first(splat(0, CHANNELS), 2 * total(d_inputs))
@@ -271,13 +280,13 @@ def _keep_weighty(work: Workspace, negligible: Any, rows: int, points: np.ndarra
         work.samples[kept].ray = row
         kept += np.uint64(work.samples[row].weight > negligible)
     for values in work.decoder:
-        for row in range(np.int64(kept)):
+        for row in range(i64(kept)):
             for column in range(0, values.shape[1], CHANNELS):
                 store(values, (row, column), load(values, (work.samples[row].ray, column), CHANNELS))
-    for row in range(np.int64(kept)):
+    for row in range(i64(kept)):
         for axis in range(3):
             points[row, axis] = points[work.samples[row].ray, axis]
-    return np.int64(kept)
+    return i64(kept)
 
 
 @device
@@ -287,7 +296,9 @@ def _decode_backward(work: Workspace, into: Gradients, rows: int, taken: int) ->
         network.backward(into.decoder_transposed, work.decoder, into.d_decoder, start, stop)
         for level in range(len(into.d_features)):
             for row in range(start, stop):
-                store(into.d_features, (level, taken + row, 0), load(work.decoder[0], (row, level * FEATURES), FEATURES))
+                store(
+                    into.d_features, (level, taken + row, 0), load(work.decoder[0], (row, level * FEATURES), FEATURES)
+                )
 
 
 @kernel
@@ -295,10 +306,7 @@ def learn_rays(
     parameters: Parameters,
     work: Workspace,
     lattice: Lattice,
-    cutoff: Any,
-    huber: Any,
-    distortion: Any,
-    negligible: Any,
+    loss: Loss,
     origins: np.ndarray,
     directions: np.ndarray,
     offsets: np.ndarray,
@@ -317,11 +325,20 @@ def learn_rays(
             return start, taken, kept
         at, points = slice(start, start + PACKET), into.points[kept:]
         rows = _trace_packet(
-            parameters, work, lattice, cutoff, origins[at], directions[at], offsets[at], points, start >= 0, rgb[at]
+            parameters,
+            work,
+            lattice,
+            loss.cutoff,
+            origins[at],
+            directions[at],
+            offsets[at],
+            points,
+            start >= 0,
+            rgb[at],
         )
-        _shade_backward(work, into, huber, rgb[at], targets[at], backgrounds[at])
-        _composite_backward(work, lattice, distortion, rows)
-        weighty = _keep_weighty(work, negligible, rows, points)
+        _shade_backward(work, into, loss.huber, rgb[at], targets[at], backgrounds[at])
+        _composite_backward(work, lattice, loss.distortion, rows)
+        weighty = _keep_weighty(work, loss.negligible, rows, points)
         _decode_backward(work, into, weighty, kept)
         taken, kept = taken + rows, kept + weighty
     return len(origins), taken, kept
@@ -332,6 +349,6 @@ def query_density(parameters: Parameters, work: Workspace, points: np.ndarray, d
     for start in range(0, len(points), PACKET):
         block = points[start : start + PACKET]
         look_up(parameters.table, parameters.levels, block, work.decoder[0])
-        network.forward(parameters.decoder, work.decoder, np.int64(0), len(block))
+        network.forward(parameters.decoder, work.decoder, i64(0), len(block))
         for row in range(len(block)):
             density[start + row] = activate(load(work.decoder[-1], (row, 0), CHANNELS))[0]

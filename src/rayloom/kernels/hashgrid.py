@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rayloom.base.jit import device, kernel, stage
-from rayloom.kernels.simd import Vector, halves, join, load, on_stack, prefetch, store, to_int32, total
+from rayloom.kernels.simd import Vector, halves, join, load, on_stack, store, to_int32, total
 
 FEATURES = 4
 EDGE = 2 * FEATURES

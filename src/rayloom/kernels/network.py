@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rayloom.base.jit import device, stage
+from rayloom.base.jit import device, i64, stage
 from rayloom.kernels.simd import HAS_AVX512, Vector, load, splat, store, where_positive
 
 Matrices = tuple[np.ndarray, ...]
@@ -81,5 +81,5 @@ def backward(transposed: Matrices, values: Matrices, gradients: Matrices, start:
     """With the output replaced by its gradient, add to `gradients` and replace the other `values` by theirs."""
     for layer in range(len(transposed) - 1, -1, -1):
         inputs, d_outputs = values[layer][start:stop], values[layer + 1][start:stop]
-        multiply(inputs.T, d_outputs, gradients[layer], np.int64(ADD))
+        multiply(inputs.T, d_outputs, gradients[layer], i64(ADD))
         multiply(d_outputs, transposed[layer], inputs, WHERE_ACTIVE if layer > 0 else REPLACE)

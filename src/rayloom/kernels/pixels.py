@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayloom.base.jit import device, kernel
+from rayloom.base.jit import device, i64, kernel
 from rayloom.geometry.lenses import direction_through, project
 
 f32 = np.float32
@@ -57,7 +57,7 @@ def develop(
     rgb: np.ndarray,
     nearness: np.ndarray,
 ) -> None:
-    """Round premultiplied `colours` over a background to 8 bits, and turn `nearness` along rays into that in world z."""
+    """Round premultiplied `colours` over a background to 8 bits, and restate `nearness` for z in the world."""
     forward = lenses[0].forward
     for ray in range(len(rgb)):
         cosine = f32(0)
@@ -87,7 +87,7 @@ def draw_rays(
             photo += 1
         lens = lenses[photo]
         tile, across = np.uint32(tiles[ray] - first_tile[photo]), np.uint32(tiles_along(lens.width))
-        top, left = np.int64(tile // across) * TILE, np.int64(tile % across) * TILE
+        top, left = i64(tile // across) * TILE, i64(tile % across) * TILE
         column = left + int(np.float64(spots[ray, 0]) * min(TILE, lens.width - left))
         row = top + int(np.float64(spots[ray, 1]) * min(TILE, lens.height - top))
         _aim(lens, column, row, ray, origins, directions)

@@ -12,7 +12,12 @@ f32 = np.float32
 
 @kernel
 def correlate(
-    lenses: np.ndarray, grey: np.ndarray, patches: np.ndarray, rays: np.ndarray, distances: np.ndarray, scores: np.ndarray
+    lenses: np.ndarray,
+    grey: np.ndarray,
+    patches: np.ndarray,
+    rays: np.ndarray,
+    distances: np.ndarray,
+    scores: np.ndarray,
 ) -> None:
     """Normalised correlation (n, distances) of `patches` (n, k) with what the first lens sees at that distance.
 

@@ -20,7 +20,7 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
-X = dict(b1=0.9,b2=0.99,decay=0.0,grow=2,keep=0.8,cool=0.7,ramp=0.25,warm=48)
+X = dict(old=0, clip=0.0, ctf=0.0, every=4, dramp=0.0, decay=0.0, grow=2, keep=0.8, cool=1.0, ramp=0.25, warm=48)
 _WARM_UP_STEPS = 20
 _FIRST_REFRESH = 64  # Before this step the field has not yet told matter from air.
 
@@ -60,12 +60,13 @@ class Method(nn.Module):
         skip: bool = True  # Leap over empty cells.
         faintest: Positive = 0.015  # A cell is empty unless one step through it absorbs this share of the light.
         cutoff: Share = 0.005  # End a ray when so little of its light is left. 0 never does.
-        negligible: Share = 0.0  # A sample of less weight is rendered, but learns nothing.
+        negligible: Share = 0.003  # A sample of less weight is rendered, but learns nothing.
         huber: Positive = 0.1  # A colour error beyond this counts linearly.
         distortion: Weight = 0.0
         focus: Share = 0.75  # The share of rays that are drawn in proportion to their last error.
 
     rays_at_once = 4096
+    preview_size = 200  # The longest side of the picture that training leaves in the run folder.
     stride = 6  # Samples a ray in the first round of marching.
 
     def __init__(self, space: Space, settings: Any) -> None:
@@ -101,8 +102,12 @@ class Method(nn.Module):
     def trace(self, rays: Rays) -> Trace:
         """The general path: sampler -> field -> composite -> shade."""
         samples, density, values = march(rays, self.lattice(), self.field, self.settings.cutoff, self.stride)
-        if torch.is_grad_enabled():
-            density, values = self.field(samples.points, rays.directions.index_select(0, samples.owners))
+        if torch.is_grad_enabled():  # Ask again, with gradients, where they are worth having.
+            weighty = (composite(samples, density, values[:, :0])[0] > self.settings.negligible).nonzero()[:, 0]
+            again = self.field(samples.points[weighty], rays.directions[samples.owners[weighty]])
+            density, values = (
+                old.index_copy(0, weighty, new.float()) for old, new in zip((density, values), again, strict=True)
+            )
         return self.composite(rays, samples, density, values)
 
     def composite(self, rays: Rays, samples: Samples, density: Tensor, values: Tensor) -> Trace:
@@ -134,7 +139,11 @@ class Method(nn.Module):
         """Called before every step."""
         step, settings = moment.step, self.settings
         self.coarseness = max(1, 8 * 0.5 ** (step / X["warm"]), X["grow"] ** (1 - moment.progress / 0.7))
-        if settings.skip and step >= _FIRST_REFRESH and step % (16 if step < 512 else 64) == 0:
+        if (
+            settings.skip
+            and step >= _FIRST_REFRESH
+            and step % min(256, (1 << step.bit_length() - 1) // X["every"]) == 0
+        ):
             self.occupancy.refresh(self.density, settings.faintest * settings.samples, X["keep"], moment.rng)
 
     def batch_samples(self, moment: Moment) -> float:

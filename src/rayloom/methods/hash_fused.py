@@ -62,34 +62,41 @@ class FusedPath:
     def backward(self, batch: Batch, lattice: Lattice, settings: Method.Settings) -> Outcome:
         colours = np.empty((len(batch.targets), 3), f32)
         arrays = (*batch.rays.arrays(), batch.targets.numpy(), batch.backgrounds.numpy(), colours)
-        numbers = f32(settings.cutoff), f32(settings.huber), f32(settings.distortion), f32(settings.negligible)
-        if self._grid.pending:  # An earlier batch's pulls still lie on the desks.
-            self._grid.pending = [(points.copy(), pull[:, : len(points)].copy()) for points, pull in self._grid.pending]
+        loss = fused.Loss(*map(f32, (settings.cutoff, settings.huber, settings.distortion, settings.negligible)))
         shares = spans(len(colours), thread_count(), PACKET)
-        self._desks += [self._new_desk(settings.batch // len(shares)) for _ in shares[len(self._desks) :]]
-        for transposed, matrix in zip(self._transposed, self._parameters.decoder + self._parameters.shader, strict=True):
-            transposed[:] = matrix.T
-
-        pulls: list[list[Pull]] = [[] for _ in shares]
-
-        def learn(index: int) -> int:
-            (work, into), rest, samples = self._desks[index], [array[shares[index]] for array in arrays], 0
-            while True:
-                rays, taken, kept = fused.learn_rays(self._parameters, work, lattice, *numbers, *rest, into)
-                samples, rest = samples + taken, [array[rays:] for array in rest]
-                if not len(rest[0]):
-                    pulls[index].append((into.points[:kept], into.d_features))
-                    return samples
-                pulls[index].append((into.points[:kept].copy(), into.d_features[:, :kept].copy()))  # The desk is full.
-
-        samples = sum(in_parallel(learn, range(len(shares))))
-        pulls = [pull for part in pulls for pull in part]; self.kept=sum(len(p) for p,_ in pulls)/samples
-        self._grid.back_propagate(pulls)
+        self._lay_desks(len(shares), settings.batch)
+        results = in_parallel(
+            lambda task: self._learn(task[0], lattice, loss, [array[task[1]] for array in arrays]),
+            zip(self._desks, shares, strict=False),
+        )
+        self._grid.back_propagate([pull for pulls, _ in results for pull in pulls])
         for _, into in self._desks[: len(shares)]:
             for matrix, share in zip(self._matrices, into.d_decoder + into.d_shader, strict=True):
                 gradient_array(matrix)[:] += share
                 share[:] = 0
-        return Outcome(torch.from_numpy(colours), samples)
+        return Outcome(torch.from_numpy(colours), sum(samples for _, samples in results))
+
+    def _learn(
+        self, desk: _Desk, lattice: Lattice, loss: fused.Loss, arrays: list[np.ndarray]
+    ) -> tuple[list[Pull], int]:
+        pulls: list[Pull] = []
+        samples = 0
+        while True:
+            rays, taken, kept = fused.learn_rays(self._parameters, desk.work, lattice, loss, *arrays, desk.into)
+            pull, samples = (desk.into.points[:kept], desk.into.d_features), samples + taken
+            if rays == len(arrays[0]):
+                return [*pulls, pull], samples
+            pulls.append(_copied(pull))  # The desk is full.
+            arrays = [array[rays:] for array in arrays]
+
+    def _lay_desks(self, count: int, samples: int) -> None:
+        self._desks += [self._new_desk(samples // count) for _ in range(count - len(self._desks))]
+        if self._grid.pending:  # An earlier batch's pulls still lie on the desks.
+            self._grid.pending = list(map(_copied, self._grid.pending))
+        for transposed, matrix in zip(
+            self._transposed, self._parameters.decoder + self._parameters.shader, strict=True
+        ):
+            transposed[:] = matrix.T
 
     def _new_desk(self, samples: int) -> _Desk:
         room, split = 2 * samples + _TRAINING_ROWS + PACKET, len(self._parameters.decoder)
@@ -103,3 +110,8 @@ class FusedPath:
             d_features=aligned_zeros(len(self._grid.spans), room, FEATURES),
         )
         return _Desk(fused.new_workspace(self._parameters, _TRAINING_ROWS), into)
+
+
+def _copied(pull: Pull) -> Pull:
+    points, d_features = pull
+    return points.copy(), d_features[:, : len(points)].copy()

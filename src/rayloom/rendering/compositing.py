@@ -31,12 +31,16 @@ def distortion(samples: Samples, weights: Tensor) -> Tensor:
 
 class _Composite(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, thickness: Tensor, values: Tensor, starts: np.ndarray, cutoff: float) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, thickness: Tensor, values: Tensor, starts: np.ndarray, cutoff: float
+    ) -> tuple[Tensor, Tensor]:
         thick, colours = _arrays(thickness, values)
         weights, passed = np.zeros_like(thick), np.zeros_like(thick)
         sums = np.zeros((len(starts) - 1, colours.shape[1]), np.float32)
         over_spans(
-            lambda at: compositing.composite(starts[at.start :], thick, colours, float(cutoff), weights, passed, sums[at]),
+            lambda at: compositing.composite(
+                starts[at.start :], thick, colours, float(cutoff), weights, passed, sums[at]
+            ),
             len(sums),
         )
         ctx.saved = starts, colours, weights, passed

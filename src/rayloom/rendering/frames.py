@@ -6,10 +6,11 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from rayloom.base.threads import in_parallel, spans, thread_count
+from rayloom.base.threads import spans, thread_count
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.lenses import pack_lenses
 from rayloom.kernels import pixels
+from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.rendering.rays import Rays, Renderer
 
 _LEAST_ALPHA = 1 / 510  # Below it the 8-bit alpha is 0, and a pixel has no depth.
@@ -39,13 +40,14 @@ def render_frame(renderer: Renderer, camera: Camera) -> Frame:
     rgb, alpha, nearness = np.empty((count, 3), np.uint8), np.empty(count, np.float32), np.empty(count, np.float32)
     background, scale = np.array(space.background, np.float32), space.scale
 
-    @torch.no_grad()
     def render_span(span: slice) -> None:
         rays = _rays(lenses, range(count)[span])
         colours, alpha[span], nearness[span] = (part.contiguous().numpy() for part in renderer.render_rays(rays))
-        pixels.develop(lenses, scale, background, rays.directions.numpy(), colours, alpha[span], rgb[span], nearness[span])
+        pixels.develop(
+            lenses, scale, background, rays.directions.numpy(), colours, alpha[span], rgb[span], nearness[span]
+        )
 
-    in_parallel(render_span, spans(count, max(-(-count // renderer.rays_at_once), thread_count())))
+    infer_in_parallel(render_span, spans(count, max(-(-count // renderer.rays_at_once), thread_count())))
     shape = camera.height, camera.width
     return Frame(rgb.reshape(*shape, 3), alpha.reshape(shape), nearness.reshape(shape))
 

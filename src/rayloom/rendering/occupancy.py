@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rayloom.base.threads import in_parallel, spans, thread_count
+from rayloom.base.threads import spans, thread_count
 from rayloom.geometry.space import Space
 from rayloom.kernels.marching import Lattice
 from rayloom.kernels.occupancy import cell_points, chessboard_distance
+from rayloom.rendering.parallel import infer_in_parallel
 
 Density = Callable[[Tensor], Tensor]  # Points in the grid (n, 3) -> density (n,)
 
@@ -51,7 +52,6 @@ class Occupancy(nn.Module):
         peaks, jitter = self.peaks.numpy().ravel(), rng.random((_JITTERS, 3), np.float32)
         cells = np.flatnonzero((self.gaps.numpy().ravel() <= 1) & (peaks >= 0))
 
-        @torch.no_grad()
         def probe(span: slice) -> float:
             chosen = cells[span]
             points = np.empty((len(chosen), 3), np.float32)
@@ -59,6 +59,6 @@ class Occupancy(nn.Module):
             peaks[chosen] = found = np.fmax(peaks[chosen] * keep, density(torch.from_numpy(points)).numpy())
             return float(found.sum())
 
-        total = sum(in_parallel(probe, spans(len(cells), len(cells) // _PROBES_AT_ONCE + thread_count())))
+        total = sum(infer_in_parallel(probe, spans(len(cells), len(cells) // _PROBES_AT_ONCE + thread_count())))
         # A young field is faint everywhere. Never asking more than its mean keeps the grid from emptying.
         self.occupy(self.peaks.numpy() >= min(threshold, 0.999 * total / max(1, len(cells))))

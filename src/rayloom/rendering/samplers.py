@@ -36,7 +36,8 @@ def march(rays: Rays, lattice: Lattice, field: Field, cutoff: float, stride: int
     Returns the samples, and the field's density and values there, without gradients.
     """
     marchers, light = _launched(rays, lattice), np.ones(len(rays.origins), np.float32)
-    lit, rounds, taken = np.arange(len(light)), [], 0
+    rounds: list[tuple[np.ndarray, ...]] = []
+    lit, taken = np.arange(len(light)), 0
     while len(lit) or not rounds:
         most = max(stride, taken // 2)  # Long rays take ever more at once: few rounds, and a bounded share wasted.
         owners, points, *along = _next_samples(marchers, lattice, lit, most)
@@ -51,10 +52,10 @@ def march(rays: Rays, lattice: Lattice, field: Field, cutoff: float, stride: int
     reached, owners, *columns = map(np.concatenate, zip(*rounds, strict=True))
     kept = np.flatnonzero(reached)
     kept = kept[np.argsort(owners[kept], kind="stable")]
-    rays_of, points_at, distances, paths, *answer = (torch.from_numpy(c.take(kept, 0)) for c in (owners, *columns))
+    rays_of, points_at, distances, paths, *found = (torch.from_numpy(c.take(kept, 0)) for c in (owners, *columns))
     starts = torch.from_numpy(np.bincount(rays_of.numpy() + 1, minlength=len(light) + 1).cumsum())
     lengths = torch.full_like(paths, float(lattice.step))
-    return Samples(starts, rays_of, points_at, lengths, paths, distances), answer[0], answer[1]
+    return Samples(starts, rays_of, points_at, lengths, paths, distances), found[0], found[1]
 
 
 def ray_lengths(rays: Rays, lattice: Lattice) -> Tensor:
@@ -70,7 +71,9 @@ def samples_at(rays: Rays, lattice: Lattice, paths: Tensor, lengths: Tensor) -> 
     points, distances = np.empty((count * each, 3), np.float32), np.empty(count * each, np.float32)
     marching.place_samples(_launched(rays, lattice), lattice, paths.contiguous().numpy(), points, distances)
     starts, owners = torch.arange(count + 1) * each, torch.arange(count).repeat_interleave(each)
-    return Samples(starts, owners, torch.from_numpy(points), lengths.ravel(), paths.ravel(), torch.from_numpy(distances))
+    return Samples(
+        starts, owners, torch.from_numpy(points), lengths.ravel(), paths.ravel(), torch.from_numpy(distances)
+    )
 
 
 def _launched(rays: Rays, lattice: Lattice) -> np.ndarray:
@@ -84,7 +87,10 @@ def _next_samples(marchers: np.ndarray, lattice: Lattice, lit: np.ndarray, most:
 
     def march_some(span: slice) -> list[np.ndarray]:
         room = len(lit[span]) * most
-        columns = np.empty(room, np.int64), *(np.empty(shape, np.float32) for shape in ((room, 3), room, room))
+        columns: list[np.ndarray] = [
+            np.empty(room, np.int64),
+            *(np.empty(shape, np.float32) for shape in ((room, 3), room, room)),
+        ]
         found = marching.march_rays(marchers, lattice, lit[span], most, *columns)
         return [column[:found] for column in columns]
 

@@ -37,7 +37,7 @@ def demo_scene(size: int = 256, train_views: int = 60, test_views: int = 8) -> S
     """Square pictures of the loom from all around and above. The same arguments always give the same scene."""
     if size < 1 or train_views < 1 or test_views < 0:
         raise RayloomError("The demo scene needs a positive size, at least one training view, and 0 or more to test.")
-    shapes = [*_stand(), *_frame(), *_warp(), *_cloth(), *_notions()]
+    shapes = loom_shapes()
     lights = illuminate(shapes, _LAMPS, resolution=min(max(3 * size, 192), 2048))
 
     def photograph(shot: tuple[str, np.ndarray]) -> View:
@@ -49,6 +49,10 @@ def demo_scene(size: int = 256, train_views: int = 60, test_views: int = 8) -> S
     shots += [(f"test_{index:03}", pose) for index, pose in enumerate(_ring(test_views))]
     views = in_parallel(photograph, shots)
     return Scene(views[:train_views], views[train_views:])
+
+
+def loom_shapes() -> list[Shape]:
+    return [*_stand(), *_frame(), *_warp(), *_cloth(), *_notions()]
 
 
 def _pose(azimuth: float, elevation: float) -> np.ndarray:

@@ -28,6 +28,12 @@ class Framing:
     outlines: Silhouettes | None = None
     points: np.ndarray | None = None  # In the world.
 
+    @property
+    def summary(self) -> str:
+        return {"object": "an object", "forward": "a forward-facing scene", "unbounded": "an unbounded scene"}[
+            self.space.kind
+        ]
+
 
 def frame_scene(scene: Scene, photos: Photos, kind: Kind | None = None) -> Framing:
     """`kind` overrules the choice of type."""
@@ -82,7 +88,7 @@ def _surface_points(scene: Scene, photos: Photos, rig: Rig) -> tuple[np.ndarray,
         return points, f"{len(points):,} patches matched between photos"
     ranges = np.array([view.depth_range or (0, 0) for view in scene.train])
     if ranges.min() > 0 and np.ptp(ranges[:, 0]) > 0:  # Placeholders are the same for every view.
-        depths, source = np.geomspace(*ranges.T, 5), "the layout's near and far"
+        depths, source = np.geomspace(ranges[:, 0], ranges[:, 1], 5), "the layout's near and far"
     elif (focus := rig.focus()) is not None:
         distances = np.linalg.norm(rig.positions - focus, axis=1)
         depths, source = np.outer(np.linspace(0.4, 1.6, 5), distances), "where the cameras' axes meet"

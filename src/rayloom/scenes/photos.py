@@ -26,7 +26,9 @@ class Photos:
         first_pixel = np.cumsum([0, *(camera.width * camera.height for camera in cameras)])
         first_tile = np.cumsum([0, *(np.prod(tile_shape(camera)) for camera in cameras)])
         album = Album(np.empty((first_pixel[-1], 4), np.uint8), first_pixel, first_tile)
-        photos = cls(cameras, album, np.full((first_tile[-1], 4), 255, np.uint8), np.zeros((first_tile[-1], 4), np.uint8))
+        photos = cls(
+            cameras, album, np.full((first_tile[-1], 4), 255, np.uint8), np.zeros((first_tile[-1], 4), np.uint8)
+        )
         with progress_bar("Loading") as report:
 
             def load_one(index: int) -> None:

@@ -212,7 +212,7 @@ def _cast(camera: Camera, directions: np.ndarray, shapes: Sequence[Shape]) -> tu
     """For each ray, the depth and index of the nearest shape, or infinity and -1."""
     depth = np.full(directions.shape[1:], np.inf, np.float32)
     nearest = np.full(depth.shape, -1, np.int16)
-    samples = depth.shape[1] // camera.width
+    samples = directions.shape[2] // camera.width
     with np.errstate(invalid="ignore", divide="ignore"):  # A miss is NaN, which loses every comparison.
         for index, (left, top, right, bottom) in enumerate(_screen_boxes(camera, shapes)):
             box = np.s_[..., top:bottom, left * samples : right * samples]

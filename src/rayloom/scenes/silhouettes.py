@@ -64,7 +64,7 @@ class Silhouettes:
         return clearance
 
     def _tightened(self, box: Box, lenses: np.ndarray, rays: tuple[np.ndarray, np.ndarray]) -> Box:
-        """What few photos see is hardly carved. So ask for as many sightings as still leave a box that fills the outlines."""
+        """What few photos see is hardly carved, so ask for as many sightings as leave the outlines filled."""
         cell = (box[1] - box[0]) / _SEARCH_CELLS
         points = box[0] + (np.indices((_SEARCH_CELLS,) * 3).reshape(3, -1).T + 0.5) * cell
         seen = self.sightings(lenses, points, float(np.linalg.norm(cell)) / 2)

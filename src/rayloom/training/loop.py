@@ -41,6 +41,9 @@ class Budget:
         if not 0 < (self.steps or self.seconds or 0) < math.inf:
             raise RayloomError("--seconds and --steps must be more than 0, and finite.")
 
+    def __str__(self) -> str:
+        return f"{self.steps:,} steps" if self.steps else f"{self.seconds:g} s"
+
     def progress(self, tally: Tally) -> float:
         return min(1, tally.steps / self.steps if self.steps else tally.seconds / (self.seconds or 1))
 
@@ -80,6 +83,11 @@ class Trainer:
         growth = min(2, method.batch_samples(moment) / max(1, samples))
         tally.next_rays = min(max(_FEWEST_RAYS, round(tally.next_rays * growth)), _MOST_RAYS)
         return error
+
+    def release(self) -> None:
+        """Leave the method as an ordinary module, ready to render."""
+        self.optimiser.release()
+        self.method.eval().zero_grad()
 
     def state(self) -> dict[str, np.ndarray]:
         """What resuming needs besides the method's own tensors and the tally."""

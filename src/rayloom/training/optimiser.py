@@ -23,6 +23,7 @@ class Optimiser:
         self.state: dict[str, np.ndarray] = {}
         self._updates: dict[str, Callable[[int, float], None]] = {}
         grids = {grid.table: grid for grid in module.modules() if isinstance(grid, HashGrid)}
+        self._grids = list(grids.values())
         for name, value in module.named_parameters():
             if not value.requires_grad:
                 continue
@@ -30,25 +31,31 @@ class Optimiser:
                 squares = self.state[f"square.{name}"] = aligned_zeros(value.numel() // FEATURES)
                 self._updates[name] = _TableUpdate(grids[value], squares)
             else:
-                moments = {f"{moment}.{name}": aligned_zeros(value.numel()) for moment in ("mean", "square")}
-                self.state |= moments
-                self._updates[name] = partial(_adam_update, value, *moments.values())
+                means = self.state[f"mean.{name}"] = aligned_zeros(value.numel())
+                squares = self.state[f"square.{name}"] = aligned_zeros(value.numel())
+                self._updates[name] = partial(_adam_update, value, means, squares)
 
     def step(self, count: int, learning_rate: Callable[[str], float]) -> None:
         """Take step number `count`, from 1, and clear the gradients."""
         for name, update in self._updates.items():
             update(count, learning_rate(name) * math.sqrt(1 - _BETA_2**count))
 
+    def release(self) -> None:
+        for grid in self._grids:
+            grid.pending = None
 
-def _descent(rate: float) -> Descent:
-    return Descent(*map(np.float32, (rate, 1 - _BETA_1, 1 - _BETA_2, _EPSILON, 0)))
+
+def _descent(rate: float, decay: float = 0) -> Descent:
+    return Descent(*map(np.float32, (rate, 1 - _BETA_1, 1 - _BETA_2, _EPSILON, rate * decay)))
 
 
 def _adam_update(value: Tensor, means: np.ndarray, squares: np.ndarray, count: int, rate: float) -> None:
     if value.grad is not None:
         values, gradient = value.detach().view(-1).numpy(), value.grad.view(-1).numpy()
         descent = _descent(rate / (1 - _BETA_1**count))
-        over_spans(lambda at: adam(values[at], gradient[at], means[at], squares[at], descent), len(values), _SHARED_FROM)
+        over_spans(
+            lambda at: adam(values[at], gradient[at], means[at], squares[at], descent), len(values), _SHARED_FROM
+        )
 
 
 class _TableUpdate:
@@ -60,11 +67,13 @@ class _TableUpdate:
         grid.pending = []
 
     def __call__(self, count: int, rate: float) -> None:
+        grid, descent = self._grid, _descent(rate, self._grid.decay)
         from rayloom.methods.base import X
-        grid, descent = self._grid, _descent(rate)._replace(shrink=np.float32(X["decay"]*rate/.03),forget_square=np.float32(1-X["b2"]))
+
+        descent = descent._replace(forget_mean=np.float32(X["clip"]))
         pulls, grid.pending = grid.pending or [], []
         if grid.table.grad is None and thread_count() <= len(grid.spans):
-            in_parallel(partial(self._update_level, pulls, descent), reversed(range(len(grid.spans))))
+            in_parallel(partial(self._update_level, pulls, descent), reversed(range(grid.learning)))
         else:  # The loss used the table directly, or there are more threads than levels.
             gradient = gradient_array(grid.table)
             grid.scatter(gradient, pulls)

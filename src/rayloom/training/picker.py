@@ -26,7 +26,7 @@ class Picker:
         self._focus, self._backdrop = focus, backdrop
         self.errors = photos.contrast() + np.float32(1e-6)  # A guess, until a tile has been tried.
         self.queue = np.zeros(0, np.int32)
-        self.floor = 1.0
+        self.floor = np.ones(1)
 
     def draw(self, count: int, rng: np.random.Generator) -> Draw:
         """Up to `count` rays: those that fall on masked pixels are left out."""
@@ -43,7 +43,7 @@ class Picker:
         draw_rays(album.first_pixel, album.first_tile, self._lenses, tiles, spots, photos, pixels, origins, directions)
         rgba = album.pixels.view(np.uint32).take(pixels).view(np.uint8).reshape(-1, 4)
         lay_over(rgba, backgrounds, targets, usable)
-        columns = [origins, directions, offsets, targets, backgrounds, photos, tiles]
+        columns: list[np.ndarray] = [origins, directions, offsets, targets, backgrounds, photos, tiles]
         if not usable.all():
             self.errors[tiles[~usable]] *= 0.5
             columns = [column[usable] for column in columns]
@@ -53,14 +53,23 @@ class Picker:
     def learn(self, draw: Draw, colours: np.ndarray) -> float:
         """Note each tile's error, and estimate the mean squared error of all pixels."""
         errors = self.errors.take(draw.tiles)
-        estimate = note_errors(colours, draw.batch.targets.numpy(), self.floor, errors)
+        estimate = note_errors(colours, draw.batch.targets.numpy(), self.floor[0], errors)
         self.errors.put(draw.tiles, errors)
         return estimate
+
+    def state(self) -> dict[str, np.ndarray]:
+        return {"errors": self.errors, "queue": self.queue, "floor": self.floor}
+
+    def restore_queue(self, queue: np.ndarray) -> None:
+        """The one part of the state whose length varies, and whose values index the photos."""
+        if queue.ndim != 1 or queue.dtype != np.int32 or not ((queue >= 0) & (queue < len(self.errors))).all():
+            raise ValueError("A queued tile is not in the photos.")
+        self.queue = queue.copy()
 
     def _refill(self, count: int, rng: np.random.Generator) -> None:
         """A pass over all tiles queues rays in proportion to their number, so its cost for each ray is constant."""
         queue = np.empty(max(_BATCHES_QUEUED * count, len(self.errors) // 8), np.int32)
         mean = float(self.errors.mean(dtype=float)) + 1e-9
-        self.floor = mean * (1 - self._focus) / max(self._focus, 1e-3)
-        picked = pick_tiles(self.errors, self.floor, (mean + self.floor) * len(self.errors) / len(queue), rng.random(), queue)
+        self.floor[0] = floor = mean * (1 - self._focus) / max(self._focus, 1e-3)
+        picked = pick_tiles(self.errors, floor, (mean + floor) * len(self.errors) / len(queue), rng.random(), queue)
         self.queue = rng.permutation(queue[:picked])

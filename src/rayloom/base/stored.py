@@ -1,0 +1,62 @@
+"""Storing plain dataclasses as JSON inside pydantic models, and reading versioned records."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, TypeVar, get_type_hints
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, create_model
+from pydantic_core import CoreSchema, core_schema
+
+from rayloom.base.errors import RayloomError, explained
+
+Record = TypeVar("Record", bound=BaseModel)
+
+DAMAGED = "It is damaged. Restore it from a copy, or make it again."
+
+
+class Stored:
+    """`Annotated[T, Stored()]` stores a dataclass by its fields, matrices as lists, and rebuilds it with its checks."""
+
+    def __get_pydantic_core_schema__(self, kind: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        hints = get_type_hints(kind)
+        fields: dict[str, Any] = {
+            field.name: (
+                list[list[float]] if hints[field.name] is np.ndarray else hints[field.name],
+                ... if field.default is dataclasses.MISSING else field.default,
+            )
+            for field in dataclasses.fields(kind)
+        }
+        twin = create_model(kind.__name__, __config__=ConfigDict(extra="forbid", allow_inf_nan=False), **fields)
+
+        def rebuild(value: Any) -> Any:
+            return value if isinstance(value, kind) else kind(**dict(twin.model_validate(value)))
+
+        def take_apart(value: Any) -> dict[str, Any]:
+            parts = {name: getattr(value, name) for name in fields}
+            return {name: part.tolist() if isinstance(part, np.ndarray) else part for name, part in parts.items()}
+
+        serialization = core_schema.plain_serializer_function_ser_schema(take_apart)
+        return core_schema.no_info_plain_validator_function(rebuild, serialization=serialization)
+
+
+class _Versioned(BaseModel):
+    format: int
+
+
+def read_record(path: Path, kind: type[Record], newest_format: int) -> Record:
+    """Read and check a JSON record whose key `format` is its version."""
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise RayloomError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+    except (ValueError, RecursionError) as error:
+        raise RayloomError(f"{path} is not valid JSON: {error}. {DAMAGED}") from None
+    with explained(path, DAMAGED):
+        if (found := _Versioned.model_validate(content).format) > newest_format:
+            raise RayloomError(f"{path} has format {found}, from a newer Rayloom. Upgrade Rayloom to open it.")
+        try:
+            return kind.model_validate(content)
+        except RayloomError as error:
+            raise RayloomError(f"{path}: {error} {DAMAGED}") from None

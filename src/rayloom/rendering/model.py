@@ -1,0 +1,44 @@
+"""What every command that takes a MODEL relies on, whether that is a run or was made from one."""
+
+from pathlib import Path
+from typing import Annotated, Protocol
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from rayloom.base.stored import Stored
+from rayloom.geometry.cameras import Camera
+from rayloom.rendering.rays import Renderer
+from rayloom.scenes.scene import Scene, check_view_name
+
+
+def _view_name(name: str) -> str:
+    check_view_name(name)  # It becomes a file name.
+    return name
+
+
+NamedCameras = dict[Annotated[str, AfterValidator(_view_name)], Annotated[Camera, Stored()]]
+
+
+class Capture(BaseModel):
+    """The cameras that a model was made from, in the input's frame, and where their photos were."""
+
+    model_config = ConfigDict(frozen=True)
+
+    scene: Path | None = None
+    downscale: Annotated[float, Field(ge=1)] = 1
+    hold_out: int | None = None
+    train: Annotated[NamedCameras, Field(min_length=1)]
+    test: NamedCameras
+
+    @classmethod
+    def of(cls, scene: Scene, path: Path | None, downscale: float = 1, hold_out: int | None = None) -> "Capture":
+        train, test = ({view.name: view.camera for view in views} for views in (scene.train, scene.test))
+        return cls(scene=path, downscale=downscale, hold_out=hold_out, train=train, test=test)
+
+
+class Model(Renderer, Protocol):
+    @property
+    def folder(self) -> Path: ...
+
+    @property
+    def capture(self) -> Capture: ...

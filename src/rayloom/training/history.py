@@ -1,0 +1,61 @@
+"""The metrics log of a run, and the curve that is drawn from it."""
+
+import io
+import json
+import math
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from rayloom.base.files import write_atomically
+from rayloom.training.loop import Step, Tally
+
+_ENTRIES = 200  # Over a whole budget.
+
+
+class Entry(BaseModel):
+    step: int
+    seconds: float
+    psnr: float  # Of the training pixels, since the entry before.
+    rays: int
+    samples: int
+
+
+class History:
+    def __init__(self, entries: list[Entry]) -> None:
+        self.entries = entries
+        self._errors: list[float] = []
+        self._due = 0.0
+
+    @classmethod
+    def read(cls, path: Path, steps: int) -> "History":
+        """The entries up to so many steps. A run is whole without its log, so a lost or broken one starts afresh."""
+        try:
+            entries = [Entry.model_validate_json(line) for line in path.read_bytes().splitlines()]
+        except (OSError, ValidationError):
+            entries = []
+        return cls([entry for entry in entries if entry.step <= steps])
+
+    def note(self, step: Step, tally: Tally) -> None:
+        self._errors.append(step.error)
+        if step.progress >= self._due:
+            psnr = -10 * math.log10(max(sum(self._errors) / len(self._errors), 1e-10))
+            counts = {"rays": tally.rays, "samples": tally.samples}
+            self.entries.append(Entry(step=tally.steps, seconds=round(tally.seconds, 3), psnr=round(psnr, 3), **counts))
+            self._errors, self._due = [], min(1, step.progress + 1 / _ENTRIES)
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, "".join(json.dumps(entry.model_dump()) + "\n" for entry in self.entries).encode())
+
+    def draw(self, path: Path) -> None:
+        from matplotlib.figure import Figure  # Slow to import.
+
+        figure = Figure(figsize=(6.4, 3.6), dpi=110)
+        axes = figure.add_axes((0.1, 0.14, 0.87, 0.82))
+        axes.plot([entry.seconds for entry in self.entries], [entry.psnr for entry in self.entries], color="#27407a")
+        axes.set(xlabel="seconds of training", ylabel="PSNR of training pixels (dB)", xlim=(0, None))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        content = io.BytesIO()
+        figure.savefig(content, format="png")
+        write_atomically(path, content.getvalue())

@@ -1,0 +1,196 @@
+"""The run folder.
+
+run.json is the commit point. It names two safetensors files, which carry their own checksums as names and are written
+before it; the pair before them is deleted after it. So whenever the process dies, the folder holds a whole run.
+"""
+
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, Field
+from safetensors import SafetensorError
+from safetensors import numpy as tensor_files
+
+from rayloom.base.errors import RayloomError
+from rayloom.base.files import PARTIAL_SUFFIX, check_vacant, write_atomically
+from rayloom.base.stored import DAMAGED, Stored, read_record
+from rayloom.geometry.space import Space, Triple
+from rayloom.methods.base import Method
+from rayloom.methods.registry import BUILT_IN, checked_settings, find_method
+from rayloom.rendering.model import Capture
+from rayloom.rendering.rays import Rays, Rendered
+from rayloom.training.loop import Budget, Tally
+
+FORMAT = 1
+RECORD_FILE, LOG_FILE, PREVIEW_FILE, CURVE_FILE = "run.json", "metrics.jsonl", "preview.png", "curve.png"
+_LOCK_FILE = ".lock"
+_TENSOR_FILE = r"(field|training)-[0-9a-f]{8}\.safetensors"
+_LEFTOVER = re.compile(rf"{_TENSOR_FILE}|\.({_TENSOR_FILE}|run\.json)\.[0-9a-f]+{re.escape(PARTIAL_SUFFIX)}")
+
+Arrays = Mapping[str, np.ndarray]
+_TensorFile = Annotated[str, Field(pattern=f"^{_TENSOR_FILE}$")]
+
+
+class RunRecord(BaseModel):
+    format: Literal[1] = 1
+    method: str
+    settings: dict[str, Any]
+    seed: Annotated[int, Field(ge=0)]
+    budget: Annotated[Budget, Stored()]
+    tally: Tally
+    field_file: _TensorFile = "field-00000000.safetensors"  # The method's tensors.
+    training_file: _TensorFile | None = None  # What only resuming needs. It may be deleted.
+    space: Annotated[Space, Stored()]
+    backdrop: Triple | None = None  # The photos' own plain background, if training has to use it.
+    shrink: Annotated[float, Field(ge=1)] = 1  # The photos were made so many times smaller for training.
+    capture: Capture
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """A trained field. It is a `Model`, and `method` is the PyTorch module."""
+
+    folder: Path
+    record: RunRecord
+    method: Method
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r}, method={self.record.method!r}, steps={self.record.tally.steps})"
+
+    @property
+    def space(self) -> Space:
+        return self.record.space
+
+    @property
+    def capture(self) -> Capture:
+        return self.record.capture
+
+    @property
+    def rays_at_once(self) -> int:
+        return self.method.rays_at_once
+
+    def render_rays(self, rays: Rays) -> Rendered:
+        return self.method.render_rays(rays)
+
+
+def read_run(folder: Path) -> tuple[RunRecord, Arrays]:
+    """The record and the method's tensors, without importing the method."""
+    record = read_record(folder / RECORD_FILE, RunRecord, FORMAT)
+    try:
+        return record, read_tensors(folder / record.field_file)
+    except RayloomError:
+        if read_record(folder / RECORD_FILE, RunRecord, FORMAT).field_file == record.field_file:
+            raise
+        return read_run(folder)  # Training has just saved again.
+
+
+def open_run(folder: Path, method: str | type[Method] | None = None) -> Run:
+    """A method from outside the package must be named: a run folder never decides what gets imported."""
+    record, tensors = read_run(folder)
+    if method is None and record.method not in BUILT_IN:
+        raise RayloomError(
+            f"{folder} was trained with the method {record.method!r}, which is not part of Rayloom. "
+            "If you trust that code, name it with --method."
+        )
+    kind = find_method(method or record.method)
+    settings = checked_settings(kind, record.settings, folder / RECORD_FILE, DAMAGED if method is None else "")
+    with torch.random.fork_rng(devices=[]):
+        module = kind(record.space, settings)
+    check_tensors(folder / record.field_file, tensors, arrays_of(module))
+    module.load_state_dict({name: torch.from_numpy(array) for name, array in tensors.items()})
+    return Run(folder, record, module.eval())
+
+
+def describe_run(folder: Path) -> dict[str, Any]:
+    record = read_run(folder)[0]
+    tally = record.tally
+    return {
+        "kind": "run",
+        "format": record.format,
+        "method": record.method,
+        "steps": tally.steps,
+        "seconds": tally.seconds,
+        "budget": str(record.budget),
+        "progress": record.budget.progress(tally),
+        "seed": record.seed,
+        "scene": record.capture.scene and str(record.capture.scene),
+        "train_views": len(record.capture.train),
+        "test_views": len(record.capture.test),
+        "trained_at_size": f"1/{record.shrink:g}" if record.shrink > 1 else None,
+        **record.space.describe(),
+        "field_megabytes": (folder / record.field_file).stat().st_size / 1e6,
+        "settings": record.settings,
+    }
+
+
+def arrays_of(method: Method) -> Arrays:
+    return {name: tensor.contiguous().numpy() for name, tensor in method.state_dict().items()}
+
+
+def read_tensors(path: Path) -> Arrays:
+    try:
+        content = path.read_bytes()
+        if _checksum(content) != path.stem[-8:]:
+            raise RayloomError(f"{path} does not match its checksum. {DAMAGED}")
+        return tensor_files.load(content)
+    except (OSError, SafetensorError) as error:
+        raise RayloomError(f"Cannot read {path}: {getattr(error, 'strerror', error)}. {DAMAGED}") from error
+
+
+def check_tensors(path: Path, found: Arrays, wanted: Arrays) -> None:
+    """Kernels index without checks, so nothing reaches them unless it has exactly the shape that they will assume."""
+    for name in sorted(found.keys() | wanted.keys()):
+        ours, theirs = wanted.get(name), found.get(name)
+        if ours is None or theirs is None or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            raise RayloomError(f"{path}: {name} does not fit the method and settings in {RECORD_FILE}. {DAMAGED}")
+        if not np.isfinite(theirs).all():
+            raise RayloomError(f"{path}: {name} is not finite. {DAMAGED}")
+
+
+def save_run(folder: Path, record: RunRecord, field: Arrays, training: Arrays | None) -> None:
+    """Write a run, and enter its files' names in `record`."""
+    if not all(np.isfinite(array).all() for array in field.values()):
+        raise RayloomError(f"Training diverged, so {folder} keeps its last sound state. Try a lower --learning-rate.")
+    record.field_file = _write_tensors(folder, "field", field)
+    record.training_file = _write_tensors(folder, "training", training) if training else None
+    write_atomically(folder / RECORD_FILE, record.model_dump_json(indent=1).encode(), durable=True)
+    for path in folder.iterdir():
+        if _LEFTOVER.fullmatch(path.name) and path.name not in (record.field_file, record.training_file):
+            path.unlink()
+
+
+def check_free_for_a_run(folder: Path, *, force: bool) -> None:
+    """What a process left behind that died before its first save is nobody's work."""
+    if not (
+        folder.is_dir() and all(path.name == _LOCK_FILE or _LEFTOVER.fullmatch(path.name) for path in folder.iterdir())
+    ):
+        check_vacant(folder, force=force, remedy="pass --resume to go on, " * (folder / RECORD_FILE).exists())
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    try:
+        lock = FileLock(folder / _LOCK_FILE).acquire(blocking=False)
+    except Timeout:
+        raise RayloomError(f"Another process is training in {folder}. Wait for it, or choose another folder.") from None
+    with lock:
+        yield
+
+
+def _write_tensors(folder: Path, kind: str, arrays: Arrays) -> str:
+    content = tensor_files.save(dict(arrays))
+    name = f"{kind}-{_checksum(content)}.safetensors"
+    write_atomically(folder / name, content, durable=True)
+    return name
+
+
+def _checksum(content: bytes) -> str:
+    return f"{zlib.crc32(content):08x}"

@@ -1,0 +1,171 @@
+"""From a scene to a run folder: starting or resuming, and looking after the loop while it runs."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rayloom.base.errors import RayloomError
+from rayloom.base.progress import log, progress_bar
+from rayloom.base.signals import deferred_interrupt
+from rayloom.base.stored import DAMAGED
+from rayloom.base.threads import thread_count
+from rayloom.geometry.cameras import Camera, same_place
+from rayloom.geometry.space import Kind
+from rayloom.methods.base import Method
+from rayloom.methods.registry import checked_settings, name_of
+from rayloom.rendering.frames import render_frame
+from rayloom.rendering.model import Capture
+from rayloom.scenes.framing import frame_scene
+from rayloom.scenes.images import write_png
+from rayloom.scenes.photos import Photos
+from rayloom.scenes.scene import Scene
+from rayloom.scenes.silhouettes import possible_cells
+from rayloom.scenes.sizing import choose_shrink
+from rayloom.training import runs
+from rayloom.training.history import History
+from rayloom.training.loop import Budget, Tally, Trainer
+from rayloom.training.picker import Picker
+from rayloom.training.runs import Run, RunRecord
+
+DEFAULT_SECONDS = {"object": 60.0, "forward": 120.0, "unbounded": 180.0}
+_SAVE_EVERY_SECONDS = 20
+_STEPS_A_SECOND = 100  # Stands in for the machine, so that a budget in steps gives the same run on all.
+
+OnStep = Callable[[Run], None]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is asked of a new run."""
+
+    method: type[Method]
+    settings: Mapping[str, Any]
+    budget: Budget | None
+    seed: int = 0
+    kind: Kind | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Session:
+    run: Run
+    trainer: Trainer
+    history: History
+
+    @classmethod
+    def start(cls, folder: Path, scene: Scene, capture: Capture, plan: Plan) -> "Session":
+        checked_settings(plan.method, plan.settings)  # A typing error should not have to wait for the photos.
+        shrink = choose_shrink(scene.train, _effort(plan.budget or Budget(DEFAULT_SECONDS["unbounded"])))
+        photos = _photos(scene, shrink)
+        framing = frame_scene(scene, photos, plan.kind)
+        space, backdrop = framing.space, framing.outlines.backdrop if framing.outlines else None
+        budget = plan.budget or Budget(DEFAULT_SECONDS[space.kind])
+        settings = checked_settings(plan.method, plan.method.defaults(space, _effort(budget)) | dict(plan.settings))
+        torch.default_generator.manual_seed(plan.seed)
+        method = plan.method(space, settings)
+        method.occupancy.confine(possible_cells(photos, framing.outlines, space, settings.cells))
+        record = RunRecord(
+            method=name_of(plan.method),
+            settings=dataclasses.asdict(settings),
+            seed=plan.seed,
+            budget=budget,
+            tally=Tally(),
+            space=space,
+            backdrop=backdrop,
+            shrink=shrink,
+            capture=capture,
+        )
+        log.info("%d training views of %s. Training %s for %s.", len(photos), framing.summary, record.method, budget)
+        return cls._of(Run(folder, record, method), photos, History([]))
+
+    @classmethod
+    def resume(cls, run: Run, scene: Scene, capture: Capture, budget: Budget | None) -> "Session":
+        record = run.record
+        _check_same_cameras(run, capture)
+        if record.training_file is None or not (path := run.folder / record.training_file).exists():
+            raise RayloomError(f"{run.folder} renders, but has no training file to resume from. Train anew elsewhere.")
+        record.budget, record.capture = budget or record.budget, capture
+        history = History.read(run.folder / runs.LOG_FILE, record.tally.steps)
+        session, state = cls._of(run, _photos(scene, record.shrink), history), runs.read_tensors(path)
+        try:
+            session.trainer.picker.restore_queue(state["picker.queue"])
+        except (KeyError, ValueError):
+            raise RayloomError(f"{path} does not belong to these photos. {DAMAGED}") from None
+        runs.check_tensors(path, state, session.trainer.state())
+        for name, array in session.trainer.state().items():
+            array[:] = state[name]
+        log.info("Resuming at step %d, %d%% of %s.", record.tally.steps, 100 * session.progress, record.budget)
+        return session
+
+    @classmethod
+    def _of(cls, run: Run, photos: Photos, history: History) -> "Session":
+        picker = Picker(photos, run.space, run.method.settings.focus, run.record.backdrop)
+        return cls(run, Trainer(run.method, picker, run.record.seed, run.record.tally), history)
+
+    @property
+    def progress(self) -> float:
+        return self.run.record.budget.progress(self.trainer.tally)
+
+    def save_anew(self) -> None:
+        self._save()
+        for outdated in (runs.PREVIEW_FILE, runs.CURVE_FILE):
+            (self.run.folder / outdated).unlink(missing_ok=True)
+
+    def train(self, on_step: OnStep | None = None) -> None:
+        """Spend the budget. Ctrl-C ends the step, saves, and only then interrupts."""
+        folder, saved = self.run.folder, time.monotonic()
+        with deferred_interrupt() as interrupted:
+            with progress_bar("Training") as report:
+                for step in self.trainer.run(self.run.record.budget):
+                    self.history.note(step, self.trainer.tally)
+                    report(step.progress, f"{self.history.entries[-1].psnr:.1f} dB")
+                    if on_step:
+                        on_step(self.run)
+                    if interrupted():
+                        break
+                    if time.monotonic() - saved > _SAVE_EVERY_SECONDS and step.progress < 0.98:
+                        saved = time.monotonic()
+                        self._save()
+            self._save()
+            if self.progress < 1:
+                log.warning("Stopped at step %d, and saved in %s. --resume goes on.", self.trainer.tally.steps, folder)
+        self.trainer.release()
+        self._illustrate()
+
+    def _save(self) -> None:
+        folder = self.run.folder
+        runs.save_run(folder, self.run.record, runs.arrays_of(self.run.method), self.trainer.state())
+        self.history.write(folder / runs.LOG_FILE)
+
+    def _illustrate(self) -> None:
+        capture, method = self.run.capture, self.run.method
+        camera = next(iter((capture.test or capture.train).values()))
+        camera = camera.downscaled(max(1, max(camera.width, camera.height) / method.preview_size))
+        write_png(self.run.folder / runs.PREVIEW_FILE, render_frame(method, camera).rgb)
+        self.history.draw(self.run.folder / runs.CURVE_FILE)
+
+
+def _effort(budget: Budget) -> float:
+    """A budget as seconds on two cores. More cores help a little less than in proportion."""
+    return budget.steps / _STEPS_A_SECOND if budget.steps else (budget.seconds or 0) * (thread_count() / 2) ** 0.8
+
+
+def _photos(scene: Scene, shrink: float) -> Photos:
+    return Photos.load([view.downscaled(shrink) for view in scene.train])
+
+
+def _same_view(a: Camera, b: Camera) -> bool:
+    return (a.width, a.height) == (b.width, b.height) and same_place(a, b)
+
+
+def _check_same_cameras(run: Run, capture: Capture) -> None:
+    before, now = run.capture.train, capture.train
+    if list(before) != list(now) or not all(_same_view(before[name], now[name]) for name in now):
+        raise RayloomError(
+            f"{run.folder} was trained on other views than these {len(now)}. "
+            "Resume with the same scene, --hold-out and --downscale, or train anew in another folder."
+        )
