@@ -1,0 +1,53 @@
+"""Neural radiance fields that train in a minute on a CPU.
+
+Names are imported on first use, so that `import rayloom` does not wait for PyTorch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rayloom.api.demo import demo as demo
+    from rayloom.api.describing import info as info
+    from rayloom.api.models import load as load
+    from rayloom.api.rendering import render as render
+    from rayloom.api.rendering import render_view as render_view
+    from rayloom.api.scoring import evaluate as evaluate
+    from rayloom.api.training import train as train
+    from rayloom.base.errors import RayloomError as RayloomError
+    from rayloom.geometry.cameras import Camera as Camera
+    from rayloom.methods.base import Method as Method
+    from rayloom.rendering.model import Model as Model
+    from rayloom.scenes.demo import demo_scene as demo_scene
+    from rayloom.scenes.readers import load_scene as load_scene
+    from rayloom.scenes.scene import Scene as Scene
+    from rayloom.scenes.scene import View as View
+
+_HOMES = {
+    "load_scene": "scenes.readers",
+    "train": "api.training",
+    "load": "api.models",
+    "evaluate": "api.scoring",
+    "render": "api.rendering",
+    "render_view": "api.rendering",
+    "info": "api.describing",
+    "demo": "api.demo",
+    "demo_scene": "scenes.demo",
+    "Camera": "geometry.cameras",
+    "View": "scenes.scene",
+    "Scene": "scenes.scene",
+    "Model": "rendering.model",
+    "Method": "methods.base",
+    "RayloomError": "base.errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rayloom' has no attribute {name!r}")
+    return getattr(import_module(f"rayloom.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

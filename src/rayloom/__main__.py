@@ -1,0 +1,3 @@
+from rayloom.cli import main
+
+main()

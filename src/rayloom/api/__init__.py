@@ -1,0 +1,1 @@
+"""What joins the other packages: a typed function for each command."""

@@ -1,0 +1,56 @@
+"""`info`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from rayloom.api.machine import computing
+from rayloom.api.models import Place, kind_of
+from rayloom.base.errors import RayloomError
+from rayloom.geometry.rigs import Rig
+from rayloom.scenes.framing import frame_scene
+from rayloom.scenes.photos import Photos
+from rayloom.scenes.readers import load_scene
+from rayloom.scenes.scene import Scene
+from rayloom.scenes.sizing import choose_shrink, photo_bytes
+from rayloom.training.sessions import DEFAULT_SECONDS
+
+
+def info(
+    target: Scene | Place, *, hold_out: int | None = None, downscale: float = 1, threads: int | None = None
+) -> dict[str, Any]:
+    """Facts about a model's folder or a scene, as plain JSON values. For a scene they include how it is framed."""
+    if isinstance(target, Scene):
+        scene = target.downscaled(downscale)
+        scene = scene if hold_out is None else scene.holding_out(hold_out)
+    elif kind := kind_of(folder := Path(target).expanduser()):
+        return kind.describe(folder)
+    else:
+        scene = load_scene(folder, downscale=downscale, hold_out=hold_out)
+    sizes = Counter(f"{view.camera.width}x{view.camera.height}" for view in (*scene.train, *scene.test))
+    facts = {
+        "kind": "scene",
+        "layout": scene.layout,
+        "train_views": len(scene.train),
+        "test_views": len(scene.test),
+        "image_sizes": [size for size, _ in sizes.most_common()],
+    }
+    with computing("cpu", threads):
+        return facts | _framing(scene) | {"notes": list(scene.notes)}
+
+
+def _framing(scene: Scene) -> dict[str, Any]:
+    shrink = choose_shrink(scene.train, DEFAULT_SECONDS["unbounded"])
+    views = [view.downscaled(shrink) for view in scene.train]
+    photos = Photos.load(views)
+    try:
+        framing = frame_scene(scene, photos)
+    except RayloomError as error:  # Such a scene cannot be trained, but it can be described.
+        return {"problem": str(error)}
+    space = framing.space
+    return space.describe() | {
+        "reason": framing.reason,
+        "up": Rig.of(photos.cameras).up().tolist(),
+        "photo_megabytes": round(photo_bytes(views) / 1e6),
+        "default_seconds": DEFAULT_SECONDS[space.kind],
+    }

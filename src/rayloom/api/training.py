@@ -1,0 +1,94 @@
+"""`train`."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rayloom.api.machine import Device, computing
+from rayloom.api.models import Place
+from rayloom.base.errors import RayloomError
+from rayloom.base.progress import log
+from rayloom.geometry.space import Kind
+from rayloom.methods.base import Method
+from rayloom.methods.registry import checked_settings, find_method
+from rayloom.rendering.model import Capture
+from rayloom.scenes.readers import load_scene
+from rayloom.scenes.scene import Scene
+from rayloom.training import runs
+from rayloom.training.loop import Budget
+from rayloom.training.runs import Run
+from rayloom.training.sessions import OnStep, Plan, Session
+
+
+def train(
+    scene: Scene | Place,
+    out: Place,
+    *,
+    method: str | type[Method] | None = None,
+    seconds: float | None = None,
+    steps: int | None = None,
+    hold_out: int | None = None,
+    downscale: float | None = None,
+    seed: int | None = None,
+    space: Kind | None = None,
+    resume: bool = False,
+    force: bool = False,
+    device: Device = "auto",
+    threads: int | None = None,
+    on_step: OnStep | None = None,
+    **settings: Any,
+) -> Run:
+    """Train a radiance field on a `Scene` or a folder of posed images, and keep it in the folder `out`.
+
+    The budget is `seconds` of training or `steps`, as a total; without one it suits the scene. `space` overrules the
+    scene type that was found. `resume` goes on with the run in `out`, whose own options fill in those left out here.
+    `on_step(run)` is called after every step. Further keywords are the method's settings.
+    """
+    folder = Path(out).expanduser()
+    budget = None if seconds is None and steps is None else Budget(seconds, steps)
+    if seed is not None and not 0 <= seed < 2**63:
+        raise RayloomError(f"--seed must be 0 or more, and under 2^63, not {seed}.")
+    with computing(device, threads), torch.random.fork_rng(devices=[]), torch.enable_grad(), ExitStack() as locks:
+        if resume and (folder / runs.RECORD_FILE).exists():
+            locks.enter_context(runs.sole_writer(folder))
+            run = runs.open_run(folder, method)
+            _check_unchanged(run, settings, seed, space)
+            split = _read(scene, downscale or run.capture.downscale, hold_out or run.capture.hold_out)
+            session = Session.resume(run, *split, budget)
+        else:
+            runs.check_free_for_a_run(folder, force=force)
+            plan = Plan(find_method(method or "hash"), settings, budget, seed or 0, space)
+            session = Session.start(folder, *_read(scene, 1 if downscale is None else downscale, hold_out), plan)
+            folder.mkdir(parents=True, exist_ok=True)
+            locks.enter_context(runs.sole_writer(folder))
+            runs.check_free_for_a_run(folder, force=force)  # Another process may have come first while photos loaded.
+            session.save_anew()
+        session.train(on_step)
+    return session.run
+
+
+def _read(scene: Scene | Place, downscale: float, hold_out: int | None) -> tuple[Scene, Capture]:
+    if isinstance(scene, Scene):
+        path, scene = scene.source, scene.downscaled(downscale)
+        scene = scene if hold_out is None else scene.holding_out(hold_out)
+    else:
+        path, scene = (
+            Path(scene).expanduser().resolve(),
+            load_scene(Path(scene), downscale=downscale, hold_out=hold_out),
+        )
+    if len({view.time for view in scene.train}) > 1:
+        log.warning("The views have different times, but this method is static. Whatever moves will be blurred.")
+    return scene, Capture.of(scene, path, downscale, hold_out)
+
+
+def _check_unchanged(run: Run, settings: Mapping[str, Any], seed: int | None, space: Kind | None) -> None:
+    record = run.record
+    asked = checked_settings(type(run.method), record.settings | dict(settings))
+    pairs = {name: (getattr(run.method.settings, name), getattr(asked, name)) for name in settings}
+    pairs |= {"seed": (record.seed, seed), "space": (record.space.kind, space)}
+    for name, (before, now) in pairs.items():
+        if now is not None and now != before:
+            raise RayloomError(f"{run.folder} was begun with {name} = {before}, not {now}. Leave that option out.")

@@ -1,0 +1,62 @@
+"""The command line: parse, call, print. A file for each command, whose heavy imports wait until it is called."""
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError, Parameter
+
+from rayloom.cli import demo, evaluate, info, render, train
+
+app = App(
+    name="rayloom",
+    help="Neural radiance fields that train in a minute on a CPU.",
+    version=lambda: version("rayloom"),
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": demo.demo,
+    "info": info.info,
+    "train": train.train,
+    "eval": evaluate.evaluate,
+    "render": render.render,
+}
+for _order, (_name, _command) in enumerate(_COMMANDS.items()):
+    app.command(_command, name=_name, sort_key=_order)
+
+
+def run(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit code. A user's mistake gets a line or two, and 2."""
+    try:
+        command, given, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        return _complain(f"{error} See --help.")
+    if command not in _COMMANDS.values():  # Help or the version, which should not wait for more imports.
+        command(*given.args, **given.kwargs)
+        return 0
+    from rayloom.base.errors import RayloomError
+    from rayloom.base.progress import show_messages
+
+    show_messages()
+    try:
+        command(*given.args, **given.kwargs)
+    except RayloomError as error:
+        return _complain(str(error))
+    except OSError as error:
+        return _complain(f"{error.filename}: {error.strerror}." if error.filename else f"{error}.")
+    except MemoryError:
+        return _complain("The memory ran out. Close other programs, or ask for less, for example with --downscale 2.")
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # Names that a console cannot show.
+    sys.exit(run())
+
+
+def _complain(message: str) -> int:
+    print(f"Error: {message}", file=sys.stderr)
+    return 2

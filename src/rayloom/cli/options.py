@@ -1,0 +1,41 @@
+"""Flags that several commands share, and the two ways of printing a result."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+Device = Annotated[Literal["auto", "cpu", "cuda"], Parameter(help="Where to compute.")]
+Threads = Annotated[int | None, Parameter(help="CPU threads. By default, one for each core.")]
+Force = Annotated[bool, Parameter(help="Overwrite what is in the output already.", show_default=False)]
+Json = Annotated[bool, Parameter(name="--json", help="Print the result as one JSON object.", show_default=False)]
+HoldOut = Annotated[int | None, Parameter(help="Keep every K-th view for testing, if the scene has no split.")]
+OwnMethod = Annotated[str | None, Parameter(help="module:Name, for a run of a method of your own.")]
+
+
+def show(facts: Mapping[str, Any], as_json: bool, text: str | None = None) -> None:
+    """Print `facts` as JSON, or else `text`, or else a line for each fact."""
+    if as_json:
+        print(json.dumps(facts, default=str))
+    elif text is not None:
+        print(text)
+    else:
+        width = max(map(len, facts))
+        for name, value in facts.items():
+            if value not in (None, []):
+                print(f"{name.replace('_', ' '):{width}}  {_plain(value)}".replace("\n", "\n" + " " * (width + 2)))
+
+
+def _plain(value: Any) -> str:
+    match value:
+        case float():
+            return f"{value + 0:.4g}" if abs(value) < 1000 else f"{value:.2f}"
+        case [str(), *_]:
+            return "\n".join(value)
+        case [*items]:
+            return ", ".join(map(_plain, items))
+        case {**pairs}:
+            return "\n".join(f"{name} = {_plain(item)}" for name, item in pairs.items())
+        case _:
+            return str(value)

@@ -1,0 +1,92 @@
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+import rayloom
+from rayloom.cli.options import Device, Force, HoldOut, Json, Threads, show
+
+
+def train(
+    scene: Path,
+    /,
+    *settings: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    out: Path,
+    method: str | None = None,
+    seconds: float | None = None,
+    steps: int | None = None,
+    hold_out: HoldOut = None,
+    downscale: float | None = None,
+    seed: int | None = None,
+    space: Literal["object", "forward", "unbounded"] | None = None,
+    resume: Annotated[bool, Parameter(show_default=False)] = False,
+    device: Device = "auto",
+    threads: Threads = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Train a radiance field on a folder of posed images.
+
+    Parameters
+    ----------
+    scene
+        The folder, in any supported layout.
+    settings
+        The method's own, as further flags: --learning-rate 0.02, --no-skip. `rayloom info RUN` lists them.
+    out
+        The run folder to make.
+    method
+        hash (the default), or module:Name for a method of your own.
+    seconds
+        Training time in total, without loading and compiling. By default 60 to 180, to suit the scene.
+    steps
+        A budget in steps instead. With the same seed and threads, such a run repeats exactly.
+    downscale
+        Divide each side of every image by this.
+    seed
+        Seeds all that is random. By default 0.
+    space
+        Overrule the type of scene that was found.
+    resume
+        Go on with the run in --out. A larger budget extends it.
+    """
+    run = rayloom.train(
+        scene,
+        out,
+        method=method,
+        seconds=seconds,
+        steps=steps,
+        hold_out=hold_out,
+        downscale=downscale,
+        seed=seed,
+        space=space,
+        resume=resume,
+        force=force,
+        device=device,
+        threads=threads,
+        **_parsed(settings),
+    )
+    tally = run.record.tally
+    text = (
+        f"Trained {tally.steps:,} steps in {tally.seconds:.0f} s. See {out / 'preview.png'}.\n"
+        f"Next: rayloom {'eval RUN, or rayloom ' * bool(run.capture.test)}render RUN --out DIR, with RUN = {out}"
+    )
+    show({"run": out} | tally.model_dump(exclude={"next_rays"}), as_json, text)
+
+
+def _parsed(tokens: Sequence[str]) -> dict[str, Any]:
+    """Flags whose names only the method knows. Its `Settings` then convert and check the values."""
+    settings: dict[str, Any] = {}
+    waiting = None
+    for token in tokens:
+        if token.startswith("--"):
+            name, equals, value = token[2:].partition("=")
+            negated = name.startswith("no-") and not equals
+            key = name.removeprefix("no-" * negated).replace("-", "_")
+            settings[key], waiting = value if equals else not negated, None if equals or negated else key
+        elif waiting:
+            settings[waiting], waiting = token, None
+        else:
+            raise rayloom.RayloomError(f"{token!r} follows no flag. Put a path with spaces in quotes.")
+    return settings

@@ -1,0 +1,70 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+import rayloom
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def loom():
+    return rayloom.demo_scene(size=64, train_views=32, test_views=4)
+
+
+@pytest.fixture(scope="session")
+def loom_folder(loom, tmp_path_factory):
+    from rayloom.scenes.writers import write_blender
+
+    folder = tmp_path_factory.mktemp("loom") / "scene"
+    write_blender(loom, folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def loom_run(loom_folder, tmp_path_factory):
+    """Shared by many tests, so copy it before changing it."""
+    return rayloom.train(loom_folder, tmp_path_factory.mktemp("trained") / "run", steps=400, batch=16384)
+
+
+@pytest.fixture
+def command(capsys):
+    """Run the command line in this process. Returns the exit code, stdout (parsed, with --json) and stderr."""
+    from rayloom.cli import run
+
+    def call(*arguments):
+        capsys.readouterr()
+        code = run([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return code, json.loads(out) if code == 0 and "--json" in arguments else out, err
+
+    return call
+
+
+@pytest.fixture
+def spawn():
+    """Start the real program. Whatever still runs at the end of the test is killed."""
+    started = []
+
+    def start(*arguments, **options):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen([sys.executable, "-m", "rayloom", *map(str, arguments)], **pipes, **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture(scope="session")
+def data():
+    if "RAYLOOM_DATA" not in os.environ:
+        pytest.skip("RAYLOOM_DATA names no folder of public scenes")
+    return Path(os.environ["RAYLOOM_DATA"])

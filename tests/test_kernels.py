@@ -1,0 +1,204 @@
+"""Each kernel against a plain reference."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import ndimage
+from spaces import SPACES, as_rays, random_rays
+from torch.testing import assert_close
+
+from rayloom.base.threads import using_threads
+from rayloom.fields.hashgrid import HashGrid
+from rayloom.geometry.harmonics import harmonics
+from rayloom.kernels.occupancy import LONGEST_GAP, chessboard_distance
+from rayloom.rendering.compositing import composite, distortion
+from rayloom.rendering.occupancy import Occupancy
+from rayloom.rendering.samplers import Samples, march, ray_lengths, samples_at
+from rayloom.training.optimiser import Optimiser
+
+
+def plain_encoding(grid, points):
+    table, features = grid.table.view(-1, 4), []
+    for scale, step_y, step_z, mask, start in list(zip(*grid.levels, strict=True))[: len(grid.spans)]:
+        place = points * float(scale)
+        cell = place.detach().floor()
+        share, total = place - cell, 0
+        for corner in itertools.product((0, 1), repeat=3):
+            i, j, k = cell.long().T
+            index = start + ((i + (j + corner[1]) * step_y + (k + corner[2]) * step_z) & mask) + corner[0]
+            weight = torch.where(torch.tensor(corner) == 1, share, 1 - share).prod(1, keepdim=True)
+            total = total + weight * table[index]
+        features.append(total)
+    return torch.cat(features, 1)
+
+
+def random_grid(resolutions=(3, 7, 20, 61), size=1024):
+    torch.manual_seed(0)
+    grid = HashGrid((1, 0.7, 0.5), resolutions, size, decay=0.1)
+    torch.nn.init.normal_(grid.table)
+    return grid
+
+
+@pytest.mark.parametrize(("count", "threads"), [(1, 1), (33, 2), (20_000, 16)])
+@pytest.mark.parametrize("levels", [2, 6, 16])
+def test_the_hash_grid_matches_plain_pytorch_with_both_gradients(count, threads, levels):
+    grid = random_grid(np.geomspace(3, 60, levels).round())
+    points = (torch.rand(count, 3) * torch.tensor([1, 0.7, 0.5])).requires_grad_()
+    pull = torch.randn(count, grid.width)
+    with using_threads(threads):
+        fast = grid(points)
+        gradients = torch.autograd.grad(fast, [grid.table, points], pull)
+    plain = plain_encoding(grid, points)
+    assert_close(fast, plain, atol=1e-4, rtol=1e-4)
+    assert_close(gradients, torch.autograd.grad(plain, [grid.table, points], pull), atol=5e-3, rtol=1e-3)
+
+
+def test_no_point_can_make_the_grid_read_outside_its_table():
+    grid = random_grid()
+    wild = torch.tensor([[-5, 9, 1e6], [1e30, -1e30, 0], [float("nan"), float("inf"), 0.5]])
+    assert grid(wild)[0].abs().max() <= grid.table.abs().max()
+
+
+def test_coarse_levels_have_no_collisions():
+    grid = random_grid([8], 4096)
+    corners = torch.cartesian_prod(torch.arange(9), torch.arange(6), torch.arange(5)) / 8
+    assert len(grid(corners).unique(dim=0)) == len(corners)
+
+
+def packed(counts):
+    counts = torch.tensor(counts)
+    starts, owners = torch.cat([torch.zeros(1, dtype=int), counts.cumsum(0)]), torch.repeat_interleave(counts)
+    paths = torch.rand(len(owners)).cumsum(0)
+    return Samples(starts, owners, None, torch.rand(len(owners)), paths, paths)
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=6).filter(any))
+def test_compositing_and_distortion_match_their_formulas(counts):
+    torch.manual_seed(sum(counts))
+    samples = packed(counts)
+    density, values = (3 * torch.rand(sum(counts))).requires_grad_(), torch.rand(sum(counts), 5, requires_grad=True)
+    weights, sums = composite(samples, density, values)
+    fast = weights, sums, distortion(samples, weights)
+
+    same_ray = (samples.owners[:, None] == samples.owners).float()
+    thickness = density * samples.lengths
+    weights = torch.exp(-same_ray.tril(-1) @ thickness) * (1 - torch.exp(-thickness))
+    sums = torch.zeros(len(counts), 5).index_add(0, samples.owners, weights[:, None] * values)
+    plain = weights, sums, weights @ (same_ray * abs(samples.paths[:, None] - samples.paths)) @ weights
+
+    pulls = [torch.randn_like(part) for part in plain]
+    assert_close(fast, plain, atol=1e-4, rtol=1e-4)
+    gradients = [torch.autograd.grad(parts, [density, values], pulls) for parts in (fast, plain)]
+    assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def air(points, directions):
+    return torch.zeros(len(points)), torch.zeros(len(points), 1)
+
+
+@pytest.mark.parametrize("kind", SPACES)
+def test_samples_lie_on_their_rays_a_step_apart_and_cover_them(kind):
+    space, step = SPACES[kind], 0.01
+    rays, lattice = random_rays(space, 300), Occupancy(space, 32**3).lattice(step)
+    samples = march(rays, lattice, air, 0, 8)[0]
+    on_rays = (rays.origins[samples.owners] + samples.distances[:, None] * rays.directions[samples.owners]).double()
+    misses = np.linalg.norm(space.to_grid(on_rays.numpy()) - samples.points.numpy(), axis=1)
+    assert np.mean(misses < 2e-3) > 0.995  # The rest lie on a border between regions, where the map jumps.
+    within = samples.owners.diff() == 0
+    assert (samples.distances.diff()[within] > 0).all()
+    assert samples.points.diff(dim=0).norm(dim=1)[within].quantile(0.9) == pytest.approx(step, rel=0.01)
+    assert_close(samples.starts.diff() * step, ray_lengths(rays, lattice).clamp(min=0), atol=1.01 * step, rtol=0)
+
+    probes = rays.origins[:, None] + torch.logspace(-1.4, 1.5, 400)[:, None] * rays.directions[:, None]
+    inside = np.isfinite(space.to_grid(probes.reshape(-1, 3).double().numpy())[:, 0]).reshape(300, -1)
+    assert (samples.starts.diff()[inside.sum(1) > 20] > 0).all()
+    if kind == "unbounded":
+        assert samples.distances[samples.starts[1:] - 1].min() > 3  # Every ray goes on to the far shell.
+
+
+@pytest.mark.parametrize("kind", SPACES)
+@given(seed=st.integers(0, 99))
+def test_skipping_keeps_exactly_the_samples_in_occupied_cells(kind, seed):
+    occupancy, rays = Occupancy(SPACES[kind], 40**3), random_rays(SPACES[kind], 60, seed)
+    dense = march(rays, occupancy.lattice(0.007), air, 0, 8)[0]
+    occupied = ndimage.maximum_filter(np.random.default_rng(seed).random(occupancy.shape) < 0.001, 3)
+    occupancy.occupy(occupied)
+    sparse = march(rays, occupancy.lattice(0.007), air, 0, 3)[0]
+    wanted = occupied[tuple((dense.points * occupancy.resolution).long().T)]
+    keys = [set(zip(s.owners.tolist(), s.paths.tolist(), strict=True)) for s in (dense, sparse)]
+    expected = set(zip(dense.owners[wanted].tolist(), dense.paths[wanted].tolist(), strict=True))
+    assert keys[1] <= keys[0]
+    assert len(keys[1] ^ expected) <= 1  # A sample on a cell's face may round either way.
+
+
+@pytest.mark.parametrize("kind", SPACES)
+def test_samples_placed_by_path_are_those_that_marching_finds(kind):
+    space = SPACES[kind]
+    lattice, rays = Occupancy(space, 16**3).lattice(0.02), as_rays((0.45, 0.4, -0.7), (0.1, 0.05, 1), 0)
+    marched = march(rays, lattice, air, 0, 8)[0]
+    placed = samples_at(rays, lattice, marched.paths[None], marched.lengths[None])
+    assert len(marched.points) > 15
+    assert_close(placed.points, marched.points)
+
+
+@pytest.mark.parametrize("kind", SPACES)
+def test_broken_and_degenerate_rays_stay_inside_the_grid(kind):
+    values = [0, 1, -1, 0.25, 1e-30, 1e7, -1e30, np.inf, np.nan]
+    numbers = torch.tensor(np.random.default_rng(0).choice(values, (5000, 6)), dtype=torch.float32)
+    rays = random_rays(SPACES[kind], 5000)._replace(origins=numbers[:, :3], directions=numbers[:, 3:])
+    points = march(rays, Occupancy(SPACES[kind], 16**3).lattice(0.05), air, 0, 8)[0].points
+    assert len(points)
+    assert ((points >= 0) & (points <= torch.tensor(SPACES[kind].extent))).all()
+
+
+@given(st.integers(0, 99))
+def test_gaps_never_overstate_the_distance_to_an_occupied_cell(seed):
+    occupied = np.random.default_rng(seed).random((45, 40, 50)) < 0.0002
+    occupied[22, 20, 25] = True
+    exact = np.minimum(ndimage.distance_transform_cdt(~occupied, "chessboard"), LONGEST_GAP)
+    gaps, inner = chessboard_distance(occupied), (slice(LONGEST_GAP, -LONGEST_GAP),) * 3
+    assert (gaps <= exact).all()
+    assert ((gaps == 0) == occupied).all()
+    assert (gaps[inner] == exact[inner]).all()
+
+
+def test_harmonics_are_orthonormal():
+    directions = torch.nn.functional.normalize(torch.randn(400_000, 3, generator=torch.Generator().manual_seed(0)))
+    basis = torch.stack(harmonics(*directions.T))
+    assert_close(4 * torch.pi * basis @ basis.T / len(directions), torch.eye(16), atol=0.02, rtol=0)
+
+
+def test_adam_matches_pytorchs():
+    torch.manual_seed(0)
+    ours, theirs = torch.nn.Linear(300, 301), torch.nn.Linear(300, 301)
+    theirs.load_state_dict(ours.state_dict())
+    optimiser, reference = Optimiser(ours), torch.optim.Adam(theirs.parameters(), 0.01, (0.9, 0.99), 1e-12)
+    for count in range(1, 6):
+        for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+            other.grad = torch.randn_like(other)
+            mine.grad = other.grad.clone()
+        optimiser.step(count, lambda name: 0.01)
+        reference.step()
+    assert_close(ours.state_dict(), theirs.state_dict())
+    assert not ours.weight.grad.any()
+
+
+@pytest.mark.parametrize("threads", [1, 3, 16])
+def test_the_table_update_matches_its_formula(threads):
+    grid, twin = random_grid(), random_grid()
+    optimiser, squares = Optimiser(grid), torch.zeros(len(grid.table) // 4, 1)
+    for count in range(1, 4):
+        points, pull = torch.rand(300, 3) / 2, torch.randn(300, grid.width)
+        with using_threads(threads):
+            grid(points).backward(pull)
+            optimiser.step(count, lambda name: 0.01)
+        slope = torch.autograd.grad(plain_encoding(twin, points), twin.table, pull)[0].view(-1, 4)
+        touched, rate = slope.square().mean(1, keepdim=True), 0.01 * (1 - 0.99**count) ** 0.5
+        squares = torch.where(touched > 0, squares.lerp(touched, 0.01), squares)
+        values = twin.table.detach().view(-1, 4)
+        values -= rate * (slope / (squares.sqrt() + 1e-12) + grid.decay * values * (slope != 0))
+    assert_close(grid.table, twin.table, atol=1e-4, rtol=1e-3)
