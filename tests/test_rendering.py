@@ -95,3 +95,15 @@ def test_skipping_changes_little_and_saves_most_of_the_work():
     sparse.asked, rays = 0, random_rays(dense.space, 2000)
     assert (dense.render_rays(rays).rgb - sparse.render_rays(rays).rgb).abs().mean() < 1e-3
     assert sparse.asked < dense.asked / 10
+
+
+@pytest.mark.parametrize("kind", SPACES)
+def test_windows_cut_a_ray_into_pieces_that_add_up_to_the_whole(kind):
+    fog = volume(lambda points: 3 * points[:, 0], lambda points: points, space=SPACES[kind])
+    rays, zeros = random_rays(fog.space, 200), torch.zeros(200)
+    cuts = torch.rand(200, generator=torch.Generator().manual_seed(0)) * 2.5
+    front, back = fog.render_rays(rays.within(zeros, cuts)), fog.render_rays(rays.within(cuts, zeros + math.inf))
+    assert ((front.alpha > 0.05) & (back.alpha > 0.05)).sum() > 10
+    torch.testing.assert_close(front.over(back.rgb), fog.render_rays(rays).rgb, atol=5e-3, rtol=0)
+    assert (front.alpha <= front.nearness * cuts + 1e-6).all()
+    assert not fog.render_rays(rays.within(cuts + 0.1, cuts)).alpha.any()

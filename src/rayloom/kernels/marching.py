@@ -31,6 +31,7 @@ MARCHER = np.dtype(
         ("bend", "f4"),
         ("origin", "f4", 3),
         ("direction", "f4", 3),
+        ("far", "f4"),  # The distance at which the ray is cut off.
         ("next", "i4"),  # The region after this leg.
         ("legs", "i4"),
     ]
@@ -100,20 +101,30 @@ def _begin_leg(marcher: Any, region: Any, resolution: Any, step: Any, near: Any,
         if to_face < steps:
             steps, marcher.next = to_face, region.beyond[2 * axis + (stride > 0)]
     marcher.end = begin + steps
+    left = marcher.far - near
+    slope = marcher.rate + left * marcher.bend
+    if left < steps * slope and left < np.inf:  # `distance`, solved for the steps.
+        marcher.end, marcher.next = begin + (left / slope if left > 0 else f32(0)), NOWHERE
 
 
 @device
 def launch(marcher: Any, lattice: Lattice, origin: np.ndarray, direction: np.ndarray, offset: Any) -> bool:
-    """Start a ray, with its first sample `offset` (0 to 1) of a step inside the grid. False if it misses the grid."""
+    """Start a ray, with its first sample `offset` (0 to 1) of a step inside the grid. False if it misses the grid.
+
+    An `origin` of five numbers ends with the ray's window: the distances between which it is sampled.
+    """
+    closest, marcher.far = lattice.near, np.inf
+    if len(origin) == 5:
+        closest, marcher.far = max(closest, origin[3]), origin[4]
     for axis in range(3):
         marcher.origin[axis], marcher.direction[axis] = origin[axis], direction[axis]
     marcher.index, marcher.end, marcher.next, marcher.legs = 0, 0, NOWHERE, 0
-    first, nearest = NOWHERE, f32(np.inf)
+    first, nearest = NOWHERE, marcher.far
     for region in range(len(lattice.regions)):
-        near, far = _crossing(lattice.regions[region], marcher, lattice.near)
+        near, far = _crossing(lattice.regions[region], marcher, closest)
         if near < min(far, nearest):
             first, nearest = region, near
-        if nearest == lattice.near:
+        if nearest == closest:
             break
     if first != NOWHERE:
         _begin_leg(marcher, lattice.regions[first], lattice.resolution, lattice.step, nearest, -offset)

@@ -3,6 +3,7 @@
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rayloom.geometry.space import Space
@@ -12,12 +13,21 @@ class Rays(NamedTuple):
     origins: Tensor  # (n, 3)
     directions: Tensor  # (n, 3), of unit length
     offsets: Tensor  # (n,) in 0..1: where in its first step a ray takes its first sample
+    windows: Tensor | None = None  # (n, 2): only what lies between these two distances is rendered
 
     def pick(self, which: slice | Tensor) -> "Rays":
-        return Rays(*(part[which] for part in self))
+        return Rays(*(part[which] for part in self if part is not None))
+
+    def within(self, near: Tensor, far: Tensor) -> "Rays":
+        """The same rays with their windows narrowed."""
+        if self.windows is not None:
+            near, far = near.maximum(self.windows[:, 0]), far.minimum(self.windows[:, 1])
+        return self._replace(windows=torch.stack([near, far], 1))
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        origins, directions, offsets = (part.detach().float().contiguous().numpy() for part in self)
+        """As `kernels.marching.launch` takes them: a window travels behind its origin."""
+        starts = self.origins if self.windows is None else torch.cat([self.origins, self.windows], 1)
+        origins, directions, offsets = (part.detach().float().contiguous().numpy() for part in (starts, *self[1:3]))
         return origins, directions, offsets
 
 
