@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rayloom.api.scoring import evaluate as evaluate
     from rayloom.api.training import train as train
     from rayloom.base.errors import RayloomError as RayloomError
+    from rayloom.capture.estimate import estimate_poses as estimate_poses
     from rayloom.geometry.cameras import Camera as Camera
     from rayloom.methods.base import Method as Method
     from rayloom.rendering.model import Model as Model
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "load_scene": "scenes.readers",
+    "estimate_poses": "capture.estimate",
     "train": "api.training",
     "load": "api.models",
     "evaluate": "api.scoring",

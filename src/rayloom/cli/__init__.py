@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from rayloom.cli import demo, evaluate, info, render, train
+from rayloom.cli import demo, evaluate, info, poses, render, train
 
 app = App(
     name="rayloom",
@@ -17,6 +17,7 @@ app = App(
 )
 _COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo.demo,
+    "poses": poses.poses,
     "info": info.info,
     "train": train.train,
     "eval": evaluate.evaluate,

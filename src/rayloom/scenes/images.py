@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -62,6 +63,13 @@ def image_size(path: Path, *, upright: bool = False) -> Size:
     with _opened(path) as image:
         turns = upright != _opens_upright(image) and _orientation(image) in _SIDEWAYS
         return (image.height, image.width) if turns else image.size
+
+
+def read_metadata(path: Path) -> tuple[dict[int, Any], bytes | None]:
+    """The EXIF tags about the camera and the exposure, and the colour profile."""
+    with _opened(path) as image:
+        exif = image.getexif()
+        return {**exif, **exif.get_ifd(ExifTags.IFD.Exif)}, image.info.get("icc_profile")
 
 
 def read_rgba(path: Path, *, upright: bool = False) -> np.ndarray:

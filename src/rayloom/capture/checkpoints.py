@@ -1,0 +1,32 @@
+"""Keeping the result of each finished stage, so that an interrupted run need not repeat it."""
+
+import io
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from rayloom.base.files import write_atomically
+
+Value = TypeVar("Value")
+
+
+def remembered(path: Path, kind: type[Value], compute: Callable[[], Value]) -> Value:
+    """The value in the JSON file `path`, which `compute` makes if it is not there yet."""
+    adapter = TypeAdapter(kind)
+    if not path.exists():
+        write_atomically(path, adapter.dump_json(compute()), durable=True)
+    return adapter.validate_json(path.read_bytes())
+
+
+def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    content = io.BytesIO()
+    np.savez(content, allow_pickle=False, **arrays)
+    write_atomically(path, content.getvalue(), durable=True)
+
+
+def load_arrays(path: Path) -> dict[str, np.ndarray]:
+    with np.load(path) as arrays:
+        return dict(arrays)

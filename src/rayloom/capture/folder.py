@@ -1,0 +1,98 @@
+"""The scene folder: where unfinished work waits, and how a result takes its place.
+
+Work goes into a hidden folder inside the scene. transforms.json is written last, and marks a scene as finished.
+"""
+
+import hashlib
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from pydantic import TypeAdapter, ValidationError
+
+from rayloom.base.errors import RayloomError
+from rayloom.base.files import check_vacant, write_atomically
+from rayloom.base.progress import log
+from rayloom.capture.report import CaptureReport
+
+IMAGES, TRANSFORMS, POINTS = "images", "transforms.json", "points.ply"
+REPORT, PICTURE = "capture.json", "capture.png"
+_WORK = ".unfinished"
+_WORK_VERSION = 1
+_REPORT_JSON = TypeAdapter(CaptureReport)
+
+
+class UnusableCaptureError(RayloomError):
+    """Running again on the same input would fail again, so the work done on it is not worth keeping."""
+
+
+def finished_report(scene: Path) -> CaptureReport | None:
+    """The report of a scene that `estimate_poses` has finished. None for any other folder, or none at all."""
+    return _report_in(scene) if (scene / TRANSFORMS).is_file() else None
+
+
+def check_originals_are_safe(source: Path, originals: Sequence[Path], scene: Path) -> None:
+    images = (scene / IMAGES).resolve()
+    if source.resolve() == scene.resolve() or any(path.resolve().is_relative_to(images) for path in originals):
+        raise RayloomError(f"Writing to {scene} could replace the originals in {source}. Choose another folder.")
+
+
+@contextmanager
+def work_folder(scene: Path, originals: Sequence[Path], settings: object, *, force: bool) -> Iterator[Path]:
+    """Yield a folder for checkpoints, which holds those of an interrupted run on the same originals and settings."""
+    root, is_new = scene / _WORK, not scene.exists()
+    work = root / _fingerprint(originals, settings)
+    interrupted = work.is_dir() and not (scene / TRANSFORMS).exists()
+    check_vacant(scene, force=force or interrupted or (root.is_dir() and list(scene.iterdir()) == [root]))
+    root.mkdir(parents=True, exist_ok=True)
+    lock, discard = FileLock(root / "lock", timeout=0), False
+    try:
+        with lock:
+            for stale in (path for path in root.iterdir() if path.is_dir() and path != work):
+                shutil.rmtree(stale)
+            if work.is_dir():
+                log.info("Continuing the interrupted run in %s.", scene)
+            (work / IMAGES).mkdir(parents=True, exist_ok=True)
+            yield work
+        discard = True
+    except Timeout:
+        raise RayloomError(f"Another run is writing to {scene}. Wait for it, or choose another folder.") from None
+    except UnusableCaptureError:
+        discard = True
+        raise
+    finally:
+        if discard:
+            shutil.rmtree(root, ignore_errors=True)
+            if is_new and not any(scene.iterdir()):
+                scene.rmdir()
+
+
+def publish(scene: Path, work: Path, report: CaptureReport, files: Mapping[str, bytes], transforms: bytes) -> None:
+    """Put a result in place. Of what was there, only files of the same names and an earlier result's images go."""
+    wanted = {image.file for image in report.images if image.file}
+    earlier = _report_in(scene)
+    outdated = {image.file for image in earlier.images} - wanted if earlier else set()
+    (scene / TRANSFORMS).unlink(missing_ok=True)
+    (scene / IMAGES).mkdir(exist_ok=True)
+    for path in list((scene / IMAGES).iterdir()):
+        if f"{IMAGES}/{path.name}" in outdated:
+            path.unlink()
+    for file in wanted:
+        with suppress(FileNotFoundError):  # An interrupted run has moved it already.
+            (work / file).replace(scene / file)
+    for name, content in {**files, REPORT: _REPORT_JSON.dump_json(report, indent=1), TRANSFORMS: transforms}.items():
+        write_atomically(scene / name, content, durable=True)
+
+
+def _report_in(scene: Path) -> CaptureReport | None:
+    try:
+        return _REPORT_JSON.validate_json((scene / REPORT).read_bytes())
+    except (OSError, ValidationError):
+        return None
+
+
+def _fingerprint(originals: Sequence[Path], settings: object) -> str:
+    files = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in originals]
+    return hashlib.sha256(ascii([_WORK_VERSION, settings, files]).encode()).hexdigest()[:12]

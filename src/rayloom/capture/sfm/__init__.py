@@ -1,0 +1,1 @@
+"""Structure from motion, for the child process: features, pairs, matches, mapping. Imports neither torch nor numba."""

@@ -1,0 +1,62 @@
+"""Second opinions. A mapper drops whatever disagrees with it, so its own error stays small even when it is wrong."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pycolmap
+
+from rayloom.capture.sfm.features import Features
+from rayloom.capture.sfm.pairs import Pair
+from rayloom.capture.shots import Shot
+
+_MIN_AGREEMENT = 0.4
+_SAMPLED_PAIRS = 60
+_FOCALS = np.geomspace(0.35, 4, 120)  # In long sides.
+
+
+def misplaced_images(
+    model: pycolmap.Reconstruction, features: Sequence[Features], links: Mapping[Pair, np.ndarray], tolerance: float
+) -> list[int]:
+    """The images most of whose matches, used by the mapper or not, miss their epipolar lines under the final poses."""
+    images = {number - 1: model.image(number) for number in model.reg_image_ids()}
+    lenses = {i: model.camera(image.camera_id) for i, image in images.items()}
+    ideal = {i: lens.cam_from_img(features[i].positions.astype(float)) for i, lens in lenses.items()}
+    agreeing, total = np.zeros((2, len(features)))
+    for (i, j), matches in links.items():
+        if i in images and j in images:
+            essential = pycolmap.essential_matrix_from_pose(
+                images[j].cam_from_world() * images[i].cam_from_world().inverse()
+            )
+            errors = pycolmap.compute_squared_sampson_error(ideal[i][matches[:, 0]], ideal[j][matches[:, 1]], essential)
+            agreeing[[i, j]] += np.count_nonzero(np.sqrt(errors) < lenses[i].cam_from_img_threshold(tolerance))
+            total[[i, j]] += len(matches)
+    return np.flatnonzero(agreeing < _MIN_AGREEMENT * total).tolist()
+
+
+def turning_share(
+    shots: Sequence[Shot], features: Sequence[Features], links: Mapping[Pair, np.ndarray], tolerance: float
+) -> float:
+    """The share of the pairs that a turn of the camera explains, with no step aside."""
+
+    def centred(image: int, indices: np.ndarray) -> np.ndarray:
+        return (features[image].positions[indices] - np.divide(shots[image].size, 2)) / max(shots[image].size)
+
+    sample = sorted(links)[:: max(1, len(links) // _SAMPLED_PAIRS)]
+    turns = [
+        _is_turn(centred(i, links[i, j][:, 0]), centred(j, links[i, j][:, 1]), 2 * tolerance / max(shots[j].size))
+        for i, j in sample
+    ]
+    return float(np.mean(turns))
+
+
+def _is_turn(before: np.ndarray, after: np.ndarray, tolerance: float) -> bool:
+    """A homography H fits both a turn and a flat subject. Only for a turn does some focal length make it a rotation."""
+    options = pycolmap.RANSACOptions(max_error=tolerance, min_num_trials=20, max_num_trials=100, random_seed=0)
+    fit = pycolmap.estimate_homography_matrix(before, after, options)
+    if not fit or fit["num_inliers"] < 0.9 * len(before):
+        return False
+    diagonals = np.column_stack([_FOCALS, _FOCALS, np.ones_like(_FOCALS)])
+    stretches = np.linalg.svd(fit["H"] * diagonals[:, None, :] / diagonals[:, :, None], compute_uv=False)
+    # Sliding past a wall stretches by about the angle that the picture moves through; a turn does not stretch at all.
+    angles = np.linalg.norm(after - before, axis=1).mean() / _FOCALS
+    return bool((np.log(stretches[:, 0] / stretches[:, 2]) < 0.2 * angles).any())

@@ -1,0 +1,141 @@
+"""From verified matches to poses and points, with COLMAP's incremental mapper.
+
+COLMAP's ids are our indices plus one. It never sees a file, so neither names nor formats can upset it.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import pycolmap
+
+from rayloom.base.threads import thread_count
+from rayloom.capture.sfm.features import Features
+from rayloom.capture.sfm.pairs import Pair
+from rayloom.capture.shots import MIN_SHOTS, Shot
+
+_USUAL_FOCAL = 0.9  # In long sides: between a phone's main camera and a standard lens.
+_SHOTS_FOR_FULL_LENS = 20  # Fewer do not pin down a principal point and a second radial term.
+_MAX_OFF_CENTRE = 0.03  # In long sides. Real lenses are closer; a fit that is not has traded the centre for a tilt.
+
+
+def reconstruct(
+    shots: Sequence[Shot],
+    features: Sequence[Features],
+    links: Mapping[Pair, np.ndarray],
+    tolerance: float,
+    on_placed: Callable[[], None],
+    *,
+    lenient: bool,
+) -> pycolmap.Reconstruction | None:
+    """The largest group of images that fit together. `tolerance` is the reprojection error of an outlier, in pixels."""
+    options, models = _options(tolerance, lenient), pycolmap.ReconstructionManager()
+    with pycolmap.Database.open(":memory:") as database:
+        _fill(database, shots, features, links)
+        pipeline = pycolmap.IncrementalPipeline(options, database, models)
+    pipeline.add_callback(pycolmap.IncrementalPipelineCallback.NEXT_IMAGE_REG_CALLBACK, on_placed)
+    pipeline.run()
+    largest = max(map(models.get, range(models.size())), key=lambda model: model.num_reg_images(), default=None)
+    if largest is None or largest.num_reg_images() < MIN_SHOTS:
+        return None
+    return _polished(largest, options, tolerance)
+
+
+def _fill(
+    database: pycolmap.Database, shots: Sequence[Shot], features: Sequence[Features], links: Mapping[Pair, np.ndarray]
+) -> None:
+    cameras: dict[object, int] = {}
+    for number, (shot, found) in enumerate(zip(shots, features, strict=True), start=1):
+        if (key := (shot.lens, shot.size)) not in cameras:
+            cameras[key] = _add_camera(database, shot, len(cameras) + 1)
+        image = pycolmap.Image(name=str(number), camera_id=cameras[key], image_id=number)
+        frame = pycolmap.Frame(frame_id=number, rig_id=cameras[key])
+        frame.add_data_id(image.data_id)
+        database.write_image(image, use_image_id=True)
+        database.write_frame(frame, use_frame_id=True)
+        database.write_keypoints(number, found.positions)
+    for (i, j), matches in links.items():
+        geometry = pycolmap.TwoViewGeometry(config=pycolmap.TwoViewGeometryConfiguration.UNCALIBRATED)
+        geometry.inlier_matches = matches
+        database.write_two_view_geometry(i + 1, j + 1, geometry)
+
+
+def _add_camera(database: pycolmap.Database, shot: Shot, number: int) -> int:
+    focal = shot.focal or _USUAL_FOCAL * max(shot.size)
+    camera = pycolmap.Camera.create_from_model_name(number, "SIMPLE_RADIAL", focal, *shot.size)
+    camera.has_prior_focal_length = shot.focal is not None
+    rig = pycolmap.Rig(rig_id=number)
+    rig.add_ref_sensor(camera.sensor_id)
+    database.write_rig(rig, use_rig_id=True)
+    return database.write_camera(camera, use_camera_id=True)
+
+
+def _options(tolerance: float, lenient: bool) -> pycolmap.IncrementalPipelineOptions:
+    """While the model grows it need only be good enough to place the next image, so adjustments stop early."""
+    options = pycolmap.IncrementalPipelineOptions(
+        extract_colors=False,
+        random_seed=0,
+        num_threads=thread_count(),
+        init_num_trials=30,
+        structure_less_registration_fallback=False,  # On a difficult capture it takes many times as long as the rest.
+        ba_local_max_num_iterations=5,
+        ba_local_max_refinements=1,
+        ba_global_frames_ratio=1.25,
+        ba_global_points_ratio=1.25,
+        ba_global_max_num_iterations=20,
+        ba_global_max_refinements=1,
+        ba_global_function_tolerance=1e-3,
+    )
+    mapper, triangulation = options.mapper, options.triangulation
+    mapper.ba_global_ignore_redundant_points3D = True
+    mapper.init_max_error = mapper.filter_max_reproj_error = tolerance
+    triangulation.merge_max_reproj_error = triangulation.complete_max_reproj_error = tolerance
+    mapper.abs_pose_max_error = 3 * tolerance
+    if lenient:  # With little overlap, few points are seen three times.
+        mapper.abs_pose_min_num_inliers, triangulation.ignore_two_view_tracks = 15, False
+    return options
+
+
+def _polished(
+    model: pycolmap.Reconstruction, options: pycolmap.IncrementalPipelineOptions, tolerance: float
+) -> pycolmap.Reconstruction:
+    """Adjust everything once to convergence, with a fuller lens wherever enough images share it."""
+    uses = Counter(model.image(number).camera_id for number in model.reg_image_ids())
+    well_used = [number for number, count in uses.items() if count >= _SHOTS_FOR_FULL_LENS]
+    for camera in map(model.camera, well_used):
+        camera.model, camera.params = pycolmap.CameraModelId.RADIAL, [*camera.params, 0]
+    _adjust(model, options, tolerance)
+    if well_used:
+        freed = pycolmap.Reconstruction(model)
+        _adjust(freed, options, tolerance, off_centre=well_used)
+        if all(_off_centre(freed.camera(number)) < _MAX_OFF_CENTRE for number in well_used):
+            model = freed
+    pycolmap.ObservationManager(model).filter_all_points3D(tolerance, options.mapper.filter_min_tri_angle)
+    return model
+
+
+def _adjust(
+    model: pycolmap.Reconstruction,
+    pipeline: pycolmap.IncrementalPipelineOptions,
+    tolerance: float,
+    off_centre: Sequence[int] = (),
+) -> None:
+    """Bundle adjustment. If some cameras may move their principal points `off_centre`, the others are held."""
+    options, config = pipeline.get_global_bundle_adjustment(), pycolmap.BundleAdjustmentConfig()
+    options.refine_principal_point = bool(off_centre)
+    options.ceres.loss_function_type, options.ceres.loss_function_scale = (
+        pycolmap.LossFunctionType.CAUCHY,
+        tolerance / 4,
+    )
+    options.ceres.solver_options.function_tolerance = 1e-4
+    config.fix_gauge(pycolmap.BundleAdjustmentGauge.TWO_CAMS_FROM_WORLD)
+    for image in map(model.image, model.reg_image_ids()):
+        config.add_image(image.image_id)
+        if off_centre and image.camera_id not in off_centre:
+            config.set_constant_cam_intrinsics(image.camera_id)
+    pycolmap.create_default_bundle_adjuster(options, config, model).solve()
+
+
+def _off_centre(camera: pycolmap.Camera) -> float:
+    offset = np.hypot(camera.principal_point_x - camera.width / 2, camera.principal_point_y - camera.height / 2)
+    return offset / max(camera.width, camera.height)

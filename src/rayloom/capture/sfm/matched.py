@@ -1,0 +1,77 @@
+"""The features and matches of a whole capture, kept on disk as they are found."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rayloom.base.processes import call_in_child, tell_parent
+from rayloom.base.threads import in_parallel, thread_count
+from rayloom.capture.checkpoints import load_arrays, save_arrays
+from rayloom.capture.sfm.features import Features, Search, find_features
+from rayloom.capture.sfm.matching import verified_matches
+from rayloom.capture.sfm.pairs import Pair, likeness_of
+from rayloom.capture.shots import Shot
+
+_TOLERANCE = 0.003  # Of the side of a square image of the same area: 3 pixels at one megapixel.
+_MIN_TOLERANCE = 1.5
+_PAIRS_PER_FILE = 500
+_MAX_PROCESSES = 8  # Each takes a few hundred megabytes.
+
+
+class MatchedShots:
+    """`links` holds the matches of the pairs that have some, and `tried` every pair that has been compared."""
+
+    def __init__(self, shots: Sequence[Shot], images: Path, folder: Path, search: Search) -> None:
+        folder.mkdir(exist_ok=True)
+        self._folder = folder
+        files = [folder / f"features-{index}.npz" for index in range(len(shots))]
+        _find_missing([(images / shot.file, file) for shot, file in zip(shots, files, strict=True)], search)
+        self.features = [Features(**load_arrays(file)) for file in files]
+        self.likeness = likeness_of([found.descriptors for found in self.features])
+        side = math.sqrt(np.median([math.prod(shot.size) for shot in shots]))
+        self.tolerance = max(_MIN_TOLERANCE, _TOLERANCE * side)
+        self.links: dict[Pair, np.ndarray] = {}
+        self.tried: set[Pair] = set()
+        self._saved = {name: m for file in folder.glob("matches-*.npz") for name, m in load_arrays(file).items()}
+
+    def match(self, pairs: Collection[Pair], title: str) -> None:
+        named = {f"{i}-{j}": (i, j) for i, j in sorted(pairs)}
+        names, done = [name for name in named if name not in self._saved], count()
+
+        def match(name: str) -> np.ndarray:
+            tell_parent([title, next(done) / len(names)])
+            i, j = named[name]
+            return verified_matches(self.features[i], self.features[j], self.tolerance)
+
+        for start in range(0, len(names), _PAIRS_PER_FILE):
+            batch = names[start : start + _PAIRS_PER_FILE]
+            found = dict(zip(batch, in_parallel(match, batch), strict=True))
+            save_arrays(self._folder / f"matches-{batch[0]}.npz", found)
+            self._saved |= found
+        self.tried.update(pairs)
+        self.links |= {pair: self._saved[name] for name, pair in named.items() if len(self._saved[name])}
+
+
+def _find_missing(jobs: Sequence[tuple[Path, Path]], search: Search) -> None:
+    """In several processes, because pycolmap's extractor holds the interpreter lock."""
+    missing = [(image, file) for image, file in jobs if not file.exists()]
+    processes, done = min(thread_count(), _MAX_PROCESSES, len(missing)), count(len(jobs) - len(missing) + 1)
+
+    def run(first: int) -> None:
+        arguments = {"jobs": missing[first::processes], "search": asdict(search)}
+        call_in_child(
+            f"{__name__}:save_features", arguments, lambda _: tell_parent(["Finding features", next(done) / len(jobs)])
+        )
+
+    in_parallel(run, range(processes))
+
+
+def save_features(jobs: Sequence[tuple[str, str]], search: dict[str, Any]) -> None:
+    for image, file in jobs:
+        save_arrays(Path(file), find_features(Path(image), Search(**search))._asdict())
+        tell_parent(None)

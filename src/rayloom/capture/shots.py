@@ -1,0 +1,59 @@
+"""A shot is a photo or a video frame as the scene holds it: upright, sRGB, at training size, and without metadata."""
+
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from rayloom.base.files import write_atomically
+from rayloom.scenes.images import Size, write_png
+
+MIN_SHOTS = 3
+SHARPNESS_SIZE = 640  # Small enough to average out sensor noise, which would pass for detail.
+
+
+@dataclass(frozen=True)
+class Shot:
+    file: str
+    """Its name in the scene's images folder."""
+    source: str
+    """What the user knows it as: a path below the input folder, or a place in the video."""
+    size: Size
+    lens: str
+    """Shots of one size that agree in this share their focal length and distortion."""
+    focal: float | None
+    """In pixels, if the camera recorded it."""
+    sharpness: float
+
+
+def write_shot(picture: Image.Image, folder: Path, name: str) -> str:
+    """Write the pixels alone, as JPEG unless some are transparent, and return the file's name."""
+    pixels = np.asarray(picture)
+    if (pixels[..., 3:] < 255).any():
+        write_png(folder / f"{name}.png", pixels)
+        return f"{name}.png"
+    content = io.BytesIO()
+    Image.fromarray(pixels[..., :3]).save(content, "JPEG", quality=95, subsampling=0)
+    write_atomically(folder / f"{name}.jpg", content.getvalue())
+    return f"{name}.jpg"
+
+
+def fitted(size: tuple[float, float], longest: int) -> Size:
+    """`size`, shrunk if need be so that no side exceeds `longest`."""
+    scale = min(1, longest / max(size))
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
+def shrunk(picture: Image.Image, longest: int) -> Image.Image:
+    return picture.resize(fitted(picture.size, longest), Image.Resampling.LANCZOS, reducing_gap=2)
+
+
+def sharpness(picture: Image.Image) -> float:
+    """The strength of fine detail along the axis that has less, since a shake smears only one way.
+
+    It depends on the subject too, so it ranks neighbouring views and says little by itself.
+    """
+    grey = np.asarray(shrunk(picture.convert("L"), SHARPNESS_SIZE), np.float32)
+    return float(min(np.linalg.norm(np.diff(grey, 2, axis)) for axis in (0, 1)) / np.sqrt(grey.size))

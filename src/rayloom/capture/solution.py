@@ -1,0 +1,52 @@
+"""What structure from motion found, in the form in which it leaves the child process."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rayloom.capture.shots import MIN_SHOTS
+
+FEW_FEATURES = 150  # With fewer than these, an image rarely shares enough of them with its neighbours.
+ONLY_TURNS = 0.9  # When this share of the pairs shows no depth, any poses would be made up.
+
+
+@dataclass(frozen=True)
+class Placement:
+    world_from_camera: list[list[float]]
+    """3x4, with OpenCV's camera axes."""
+    focal: float
+    principal_point: tuple[float, float]
+    radial: tuple[float, float]
+    error: float
+    """The mean reprojection error, in pixels."""
+    depth: float
+    """How far away the middle of the picture is."""
+
+
+@dataclass(frozen=True)
+class Solution:
+    """Images are known by their index among the shots."""
+
+    features: list[int]
+    partners: list[int]
+    """For each image, the number of others that it matches."""
+    turning: float
+    """The share of matching pairs between which the camera turned, or stood still, without moving."""
+    placements: dict[int, Placement] = field(default_factory=dict)
+    misplaced: list[int] = field(default_factory=list)
+    """Images that got a pose which their own matches contradict. They have no placement."""
+    points: list[tuple[float, float, float]] = field(default_factory=list)
+    colours: list[tuple[int, int, int]] = field(default_factory=list)
+
+    @property
+    def lost(self) -> list[int]:
+        return [index for index in range(len(self.features)) if index not in self.placements]
+
+    @property
+    def is_usable(self) -> bool:
+        """A few poses out of many images would only hide that the capture has failed."""
+        return len(self.placements) >= max(MIN_SHOTS, min(10, len(self.features) / 2))
+
+    @property
+    def lacks_texture(self) -> bool:
+        return bool(np.median(self.features) < FEW_FEATURES)

@@ -1,0 +1,45 @@
+"""The parts of the capture tests that need pycolmap, which must stay out of pytest's own process."""
+
+from itertools import combinations
+
+import numpy as np
+import pycolmap
+
+from rayloom.capture.sfm.checks import misplaced_images
+from rayloom.capture.sfm.features import Features
+from rayloom.capture.sfm.matching import nearest_descriptors
+
+
+def misplaced_after_turning(image, degrees):
+    pycolmap.set_random_seed(0)
+    model = pycolmap.synthesize_dataset(pycolmap.SyntheticDatasetOptions(num_rigs=1, num_frames_per_rig=8))
+    features = []
+    for number in range(1, 9):
+        seen = sorted(model.image(number).get_observation_points2D(), key=lambda point: point.point3D_id)
+        features.append(Features(np.array([point.xy for point in seen]), None, None))
+    same = np.arange(model.num_points3D()).repeat(2).reshape(-1, 2)
+    frame = model.image(image + 1).frame
+    turn = pycolmap.Rigid3d(pycolmap.Rotation3d(np.radians([0, 0, degrees])), np.zeros(3))
+    frame.rig_from_world = turn * frame.rig_from_world
+    return misplaced_images(model, features, dict.fromkeys(combinations(range(8), 2), same), tolerance=3)
+
+
+def matches_both_ways():
+    rng = np.random.default_rng(0)
+    first = rng.exponential(size=(700, 128))
+    second = abs(first[rng.integers(700, size=600)] + rng.normal(size=(600, 128)) * rng.uniform(0, 1.5, (600, 1)))
+    descriptors = [
+        np.rint(512 * d / np.linalg.norm(d, axis=1, keepdims=True)).clip(0, 255).astype(np.uint8)
+        for d in (first, second)
+    ]
+    options = pycolmap.FeatureMatchingOptions()
+    options.sift.cpu_brute_force_matcher = True
+    sides = [
+        (
+            pycolmap.keypoints_from_matrix(np.ones((len(d), 4), np.float32)),
+            pycolmap.FeatureDescriptors(pycolmap.FeatureExtractorType.SIFT, d),
+        )
+        for d in descriptors
+    ]
+    colmaps = pycolmap.FeatureMatcher.create(options, pycolmap.Device.cpu).match(*sides[0], *sides[1])
+    return nearest_descriptors(*descriptors).tolist(), np.asarray(colmaps).tolist()
