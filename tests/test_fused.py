@@ -11,7 +11,9 @@ from rayloom.base.threads import using_threads
 from rayloom.methods.base import Batch
 from rayloom.methods.hash import Hash
 
-SMALL = Hash.Settings(samples=48, cells=20**3, coarsest=3, finest=40, table_bits=11, distortion=0.05, batch=64)
+SMALL = Hash.Settings(
+    samples=48, cells=20**3, coarsest=3, finest=40, table_bits=11, distortion=0.05, crowding=0.1, batch=64
+)
 
 
 def twins(kind, settings=SMALL):

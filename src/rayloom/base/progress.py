@@ -5,6 +5,7 @@ Messages go through the logger `rayloom`. A terminal gets a live bar; anything e
 
 import logging
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
@@ -16,6 +17,7 @@ log = logging.getLogger("rayloom")
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 _REDRAW_SECONDS, _LOG_SECONDS = 0.2, 10.0
+_MARKS = 20  # The time left follows the pace over so many redraws, which soon forgets a pause for compiling.
 
 
 class Report(Protocol):
@@ -30,17 +32,18 @@ def progress_bar(title: str) -> Iterator[Report]:
     status = TextColumn("{task.description}", markup=False)
     with Progress(*columns, status, console=console, auto_refresh=False, transient=True, disable=not live) as bar:
         task = bar.add_task("", total=1)
-        shown, first = time.monotonic(), None
+        shown, marks = time.monotonic(), deque[tuple[float, float]](maxlen=_MARKS)
 
         def report(fraction: float, note: str = "") -> None:
-            nonlocal shown, first
+            nonlocal shown
             now = time.monotonic()
-            first = first or (now, fraction)  # Resumed work starts part of the way along.
+            if not marks or now - marks[-1][0] > _REDRAW_SECONDS:
+                marks.append((now, fraction))
             if now - shown < (_REDRAW_SECONDS if live else _LOG_SECONDS):
                 return
-            shown = now
-            if fraction > first[1]:
-                left = (now - first[0]) * max(0, 1 - fraction) / (fraction - first[1])
+            shown, (then, before) = now, marks[0]
+            if fraction > before:
+                left = (now - then) * max(0, 1 - fraction) / (fraction - before)
                 note = ", ".join(filter(None, [note, f"{duration(left)} left"]))
             if live:
                 bar.update(task, completed=fraction, description=note, refresh=True)

@@ -33,7 +33,6 @@ class HashGrid(nn.Module):
         self.table = nn.Parameter(torch.from_numpy(aligned_zeros(self.spans[-1].stop)))
         nn.init.uniform_(self.table, -1e-4, 1e-4)
         self.width = len(resolutions) * FEATURES
-        self.learning = len(resolutions)  # So many levels, coarsest first, are trained.
         self.pending: list[Pull] | None = None  # An optimiser may ask for pulls here, instead of `table.grad`.
         by_level = list(zip(*self.levels, strict=True))[: len(self.spans)]
         self._alone = [Levels(*level)._replace(start=np.int32(0)) for level in by_level]

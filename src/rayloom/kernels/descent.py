@@ -62,7 +62,7 @@ def table_rmsprop(values: np.ndarray, gradient: np.ndarray, squares: np.ndarray,
         each = slope * slope
         touched = (_first(each) + _second(each) + _third(each) + _fourth(each)) * (1 / FEATURES)
         square += where_positive(touched, (touched - square) * step.forget_square)
-        pace = step.rate / (np.sqrt(max(square, touched * step.forget_mean)) + step.epsilon)
+        pace = step.rate / (np.sqrt(square) + step.epsilon)
         value = load(values, at, TABLE_LANES)
         store(values, at, value - slope * _for_each_feature(pace) - where_positive(each, value * step.shrink))
         store(squares, block * LANES, square)

@@ -53,6 +53,8 @@ class Loss(NamedTuple):
     huber: np.float32
     distortion: np.float32
     negligible: np.float32
+    crowding: np.float32
+    elbow_room: np.float32
 
 
 class Workspace(NamedTuple):
@@ -256,7 +258,7 @@ def _shade_backward(work: Workspace, into: Gradients, huber: Any, rgb: Any, targ
 
 
 @device
-def _composite_backward(work: Workspace, lattice: Lattice, distortion: Any, rows: int) -> None:
+def _composite_backward(work: Workspace, lattice: Lattice, loss: Loss, rows: int) -> None:
     """Replace the decoder's outputs by the gradient of its logits."""
     outputs = work.decoder[-1]
     for row in range(rows - 1, -1, -1):
@@ -266,7 +268,8 @@ def _composite_backward(work: Workspace, lattice: Lattice, distortion: Any, rows
         apart = separation(sample.index, f32(1) - ray.light, ray.moment, ray.weight_behind, ray.moment_behind)
         ray.weight_behind += sample.weight
         ray.moment_behind += sample.weight * sample.index
-        d_weight = total(d_sums * channels) + f32(2) * distortion * lattice.step * apart
+        d_weight = total(d_sums * channels) + f32(2) * loss.distortion * lattice.step * apart
+        d_weight += loss.crowding * max(f32(0), f32(1) - sample.index * lattice.step / loss.elbow_room)
         d_thickness, ray.behind = absorb_backward(sample.passed, sample.weight, d_weight, ray.behind)
         d_logits = sample.weight * d_sums * channels * (1 - channels)
         store(outputs, (row, 0), with_first(d_logits, d_thickness * min(sample.thickness, f32(THICKEST))))
@@ -337,7 +340,7 @@ def learn_rays(
             rgb[at],
         )
         _shade_backward(work, into, loss.huber, rgb[at], targets[at], backgrounds[at])
-        _composite_backward(work, lattice, loss.distortion, rows)
+        _composite_backward(work, lattice, loss, rows)
         weighty = _keep_weighty(work, loss.negligible, rows, points)
         _decode_backward(work, into, weighty, kept)
         taken, kept = taken + rows, kept + weighty

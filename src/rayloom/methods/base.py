@@ -20,7 +20,6 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
-X = dict(old=0, clip=0.0, ctf=0.0, every=4, dramp=0.0, decay=0.0, grow=2, keep=0.8, cool=1.0, ramp=0.25, warm=48)
 _WARM_UP_STEPS = 20
 _FIRST_REFRESH = 64  # Before this step the field has not yet told matter from air.
 
@@ -56,14 +55,18 @@ class Method(nn.Module):
         learning_rate: Positive = 0.01
         batch: Annotated[int, Field(ge=64, le=2**24)] = 2**16  # Samples in a step. The number of rays adapts.
         samples: Annotated[int, Field(ge=4, le=8192)] = 256  # Steps along the grid's longest side.
+        growth: Annotated[float, Field(ge=1, le=16)] = 2  # Training begins with steps that are so many times as long.
         cells: Annotated[int, Field(ge=64, le=2**27)] = 64**3  # In the occupancy grid.
         skip: bool = True  # Leap over empty cells.
-        faintest: Positive = 0.015  # A cell is empty unless one step through it absorbs this share of the light.
+        faintest: Positive = 0.03  # A cell is empty unless one step through it absorbs this share of the light.
         cutoff: Share = 0.005  # End a ray when so little of its light is left. 0 never does.
         negligible: Share = 0.003  # A sample of less weight is rendered, but learns nothing.
         huber: Positive = 0.1  # A colour error beyond this counts linearly.
-        distortion: Weight = 0.0
-        focus: Share = 0.75  # The share of rays that are drawn in proportion to their last error.
+        distortion: Weight = 0.0  # The penalty for spreading weight along a ray.
+        crowding: Weight = 0.0  # Against floaters: the penalty for weight at a ray's start...
+        elbow_room: Positive = 0.1  # ...which fades to nothing over this length of the grid.
+        head_start: bool = True  # Begin with some density round the sparse points, if the scene has any.
+        focus: Share = 0.65  # The share of rays that are drawn in proportion to their last error.
 
     rays_at_once = 4096
     preview_size = 200  # The longest side of the picture that training leaves in the run folder.
@@ -73,12 +76,16 @@ class Method(nn.Module):
         super().__init__()
         self.space, self.settings = space, settings
         self.occupancy = Occupancy(space, settings.cells)
-        self.coarseness = 1.0  # Young fields are blurry, so early training takes steps that are so many times as long.
+        self.coarseness = 1.0  # Young fields are blurry, so their steps can be so many times as long.
+        self.maturity = 1.0  # From 0 to 1. Pulling weight together too early would fix surfaces in the wrong places.
 
     @classmethod
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
         """The settings that should differ for this scene and for so many seconds of training on two cores."""
-        return {}
+        if space.kind == "object":
+            return {"distortion": 0.02}
+        elbow_room = 1.5 * space.near if space.kind == "unbounded" else space.extent[2] / 3
+        return {"distortion": 0.015, "crowding": 0.004, "elbow_room": elbow_room, "huber": 0.2, "cutoff": 0.01}
 
     # The field.
 
@@ -126,7 +133,9 @@ class Method(nn.Module):
         colours = rendered.over(batch.backgrounds)
         loss = functional.huber_loss(colours, batch.targets, reduction="sum", delta=self.settings.huber)
         if self.settings.distortion:
-            loss = loss + self.settings.distortion * distortion(samples, weights)
+            loss = loss + self.maturity * self.settings.distortion * distortion(samples, weights)
+        if self.settings.crowding:
+            loss = loss + self.settings.crowding * weights @ (1 - samples.paths / self.settings.elbow_room).relu()
         return loss, Outcome(colours.detach(), len(weights))
 
     def backward(self, batch: Batch) -> Outcome:
@@ -138,18 +147,19 @@ class Method(nn.Module):
     def prepare(self, moment: Moment) -> None:
         """Called before every step."""
         step, settings = moment.step, self.settings
-        self.coarseness = max(1, 8 * 0.5 ** (step / X["warm"]), X["grow"] ** (1 - moment.progress / 0.7))
-        if (
-            settings.skip
-            and step >= _FIRST_REFRESH
-            and step % min(256, (1 << step.bit_length() - 1) // X["every"]) == 0
-        ):
-            self.occupancy.refresh(self.density, settings.faintest * settings.samples, X["keep"], moment.rng)
+        self.coarseness = max(1, 8 * 0.5 ** (step / 48), settings.growth ** (1 - moment.progress / 0.7))
+        self.maturity = min(1, moment.progress / 0.4)
+        if settings.skip and _refresh_is_due(step):
+            self.occupancy.refresh(self.density, settings.faintest * settings.samples, 0.7, moment.rng)
 
     def batch_samples(self, moment: Moment) -> float:
-        return self.settings.batch * min(1, X["ramp"] + 2 * moment.progress)
+        return self.settings.batch * min(1, 0.25 + 2 * moment.progress)
 
     def learning_rate(self, parameter: str, moment: Moment) -> float:
-        """A short warm-up, a plateau, and a straight descent over the last 70%."""
-        warm, cool = min(1, (moment.step + 1) / _WARM_UP_STEPS), min(1, (1 - moment.progress) / X["cool"])
-        return self.settings.learning_rate * warm * (0.01 + 0.99 * cool)
+        """A short warm-up, and a straight descent to a hundredth."""
+        return self.settings.learning_rate * min(1, (moment.step + 1) / _WARM_UP_STEPS) * (1 - 0.99 * moment.progress)
+
+
+def _refresh_is_due(step: int) -> bool:
+    """Four times in each doubling of the steps, as the field changes ever more slowly, but at least every 256."""
+    return step >= _FIRST_REFRESH and step % min(256, 2 ** (step.bit_length() - 3)) == 0

@@ -5,7 +5,8 @@ direction. They are composited, and a second network adds each *ray's* gloss. Th
 CPU, and what lets it be baked into eight 8-bit channels.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import numpy as np
@@ -30,14 +31,14 @@ class Hash(Method):
     @dataclass(frozen=True)
     class Settings(Method.Settings):
         learning_rate: Positive = 0.03
-        network_rate: Positive = 0.01
-        decay: Weight = 0.02
+        network_rate: Positive = 0.01  # `learning_rate` is the table's.
+        decay: Weight = 0.02  # Of the table.
         cells: Annotated[int, Field(ge=64, le=2**27)] = 2**21
         levels: Annotated[int, Field(ge=2, le=16, multiple_of=2)] = 8
         coarsest: Resolution = 24  # Cells along the grid's longest side.
         finest: Resolution = 600
         table_bits: Annotated[int, Field(ge=8, le=24)] = 17  # A level has at most 2^this entries.
-        width: Width = 32
+        width: Width = 32  # Of the hidden layer that every sample passes through.
         shader_width: Width = 32
         fused: bool = True  # False takes the general path, which gives the same results more slowly.
 
@@ -54,26 +55,22 @@ class Hash(Method):
 
     @classmethod
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
-        finest = 0.95 / space.pixel_size
-        if space.kind != "object":
-            return dict(
-                finest=round(finest),
-                samples=round(finest / 3),
-                table_bits=18,
-                faintest=0.03,
-                distortion=0.02,
-                batch=32768,
-                focus=0.5,
-            )
-        return dict(
-            finest=round(finest),
-            samples=max(96, round(finest / 2.25)),
-            table_bits=18,
-            faintest=0.03,
-            distortion=0.02,
-            batch=32768,
-            focus=0.7,
-        )
+        """More time buys finer cells, shorter steps and larger tables, until the photos have no more to show."""
+        time, real = min(seconds, 3600) / 30, space.kind != "object"
+        finest = min((1500 if real else 760) * time**0.17, (1 if real else 1.5) / space.pixel_size)
+        samples = max(96, min((420 if real else 330) * time**0.2, finest / 2))
+        table_bits = 17 + sum(seconds > least for least in (10, 100, 600))
+        return super().defaults(space, seconds) | {
+            "coarsest": 16 if real else 24,
+            "finest": round(max(48, finest)),
+            "samples": round(samples),
+            "growth": 3 if real else 2,
+            "faintest": 0.045 if real else 0.03,
+            "cells": round(min((samples / 2) ** 3 * math.prod(space.extent), 2**21 * max(0.1, time) ** 0.5)) + 64,
+            "table_bits": table_bits,
+            "batch": 2 ** max(15, table_bits - 3),  # Every step passes over the whole table.
+            "decay": round(0.02 / max(1, time), 5),
+        }
 
     def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.decoder(self.grid(points))
@@ -89,22 +86,6 @@ class Hash(Method):
         gloss = self.shader(torch.cat([centred, torch.stack(harmonics(*directions.T), 1)], 1))
         return sums[:, :3] + alpha * gloss[:, :3]
 
-    def prepare(self, moment: Moment) -> None:
-        import dataclasses
-
-        from rayloom.methods.base import X
-
-        self.s0 = getattr(self, "s0", self.settings)
-        if X["dramp"]:
-            self.settings = dataclasses.replace(
-                self.s0, distortion=self.s0.distortion * min(1, moment.progress / X["dramp"])
-            )
-        super().prepare(moment)
-        levels = self.settings.levels
-        self.grid.learning = min(
-            levels, int(levels / 2 * (1 + moment.progress / (X["ctf"] + 1e-9)) + 1e-3) + (X["ctf"] == 0) * levels
-        )
-
     def learning_rate(self, parameter: str, moment: Moment) -> float:
         share = 1 if parameter == "grid.table" else self.settings.network_rate / self.settings.learning_rate
         return share * super().learning_rate(parameter, moment)
@@ -118,4 +99,7 @@ class Hash(Method):
         return super().render_rays(rays)
 
     def backward(self, batch: Batch) -> Outcome:
-        return self._fused.backward(batch, self.lattice(), self.settings) if self._fused else super().backward(batch)
+        if not self._fused:
+            return super().backward(batch)
+        settings = replace(self.settings, distortion=self.maturity * self.settings.distortion)
+        return self._fused.backward(batch, self.lattice(), settings)

@@ -62,7 +62,7 @@ class FusedPath:
     def backward(self, batch: Batch, lattice: Lattice, settings: Method.Settings) -> Outcome:
         colours = np.empty((len(batch.targets), 3), f32)
         arrays = (*batch.rays.arrays(), batch.targets.numpy(), batch.backgrounds.numpy(), colours)
-        loss = fused.Loss(*map(f32, (settings.cutoff, settings.huber, settings.distortion, settings.negligible)))
+        loss = fused.Loss(*(f32(getattr(settings, name)) for name in fused.Loss._fields))
         shares = spans(len(colours), thread_count(), PACKET)
         self._lay_desks(len(shares), settings.batch)
         results = in_parallel(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,9 @@ from rayloom.scenes.stereo import find_points
 _ENOUGH_POINTS = 40
 _WIDEST_TURN = np.cos(np.radians(30))  # Of a forward-facing scene's cameras, from their mean.
 _ADVICE = "Walk round the subject, or sideways past it, and take 20 photos or more that overlap."
-TUNE = dict(core=0.25, shell=0.25, near=0.2, depth=2.0, front=0.8)
+_CORE_QUANTILES = (0.23, 0.77)
+_CORE_VIEWS = 1.4  # The core is at least so many times as wide as a photo, where that meets the scene.
+_SHELL = 0.22
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +68,7 @@ def _object(rig: Rig, outlines: Silhouettes, centre: np.ndarray) -> Framing:
     local_from_world = similarity(1 / reach, centre, frame_along(rig.up()))
     low, high = outlines.bounds(local_from_world)
     middle = transformed(np.linalg.inv(local_from_world), (low + high) / 2)
-    pixel = _pixel_size(outlines.photos.cameras, middle[None])[1] / reach
+    pixel = _sight(outlines.photos.cameras, middle[None]).pixel / reach
     space = Space.around(low, high, pixel, outlines.backdrop or (1, 1, 1))
     reason = "the photos have a plain backdrop" if outlines.backdrop else "the photos are transparent round it"
     space = replace(space, field_from_world=space.field_from_world @ local_from_world)
@@ -76,7 +79,7 @@ def _box_round(points: np.ndarray, rig: Rig, photos: Photos) -> Space:
     local_from_world = similarity(1, rig.centre, frame_along(rig.up()))
     low, high = np.quantile(transformed(local_from_world, points), [0.02, 0.98], axis=0)
     margin = 0.15 * max((high - low).max(), rig.radius)
-    space = Space.around(low - margin, high + margin, _pixel_size(photos.cameras, points)[1], _mean_colour(photos))
+    space = Space.around(low - margin, high + margin, _sight(photos.cameras, points).pixel, _mean_colour(photos))
     return replace(space, field_from_world=space.field_from_world @ local_from_world)
 
 
@@ -102,7 +105,7 @@ def _forward(rig: Rig, photos: Photos, points: np.ndarray, insist: bool) -> Spac
     axis = rig.forward.mean(0)
     if np.linalg.norm(axis) > 0.5 and (insist or (rig.forward @ unit(axis)).min() > _WIDEST_TURN):
         rotation = frame_along(axis, rig.right.mean(0))
-        near = TUNE["front"] * np.quantile((points - rig.centre) @ rotation[2], 0.01)
+        near = 0.8 * np.quantile((points - rig.centre) @ rotation[2], 0.01)
         local_from_world = similarity(1 / max(near, 1e-9), rig.centre, rotation)  # The near plane is z = 1.
         positions, rays = transformed(local_from_world, rig.positions), _rim_rays(photos, local_from_world)
         if abs(positions[:, 2]).max() < 0.6 and rays[..., 2].min() > 0.25 and (insist or rig.radius < near):
@@ -117,8 +120,8 @@ def _frustum_round(positions: np.ndarray, rays: np.ndarray, local_from_world: np
     at_near = positions[:, None, :2] + at_infinity * (1 - positions[:, None, 2:])
     corners = np.concatenate([at_near, at_infinity]).reshape(-1, 2)
     low, high = corners.min(0), corners.max(0)
-    # A ray drifts sideways by its camera's offset. So much depth makes that drift no faster than it goes forward.
-    sides = np.append(high - low, TUNE["depth"] * abs(at_near - at_infinity).max())
+    # Over the whole depth a ray drifts sideways by its camera's offset. That drift is all that photos tell depth by.
+    sides = np.append(high - low, 1.25 * abs(at_near - at_infinity).max())
     scale = 1 / sides.max()
     return Space(
         "forward",
@@ -132,36 +135,40 @@ def _frustum_round(positions: np.ndarray, rays: np.ndarray, local_from_world: np
 
 def _unbounded(rig: Rig, photos: Photos, points: np.ndarray) -> Space:
     """The core holds the middle of the points, and the shell the rest of the world."""
-    distance, pixel = _pixel_size(photos.cameras, points)
+    closest, distance, pixel = _sight(photos.cameras, points)
+    view = pixel * np.median([max(camera.width, camera.height) for camera in photos.cameras])
     rotation = frame_along(rig.up())
-    low, high = np.quantile((points - rig.centre) @ rotation.T, [TUNE["core"], 1 - TUNE["core"]], axis=0)
-    sides = np.maximum(high - low, max(0.6 * (high - low).max(), 0.5 * distance))
-    shell = TUNE["shell"]
-    scale = (1 - 2 * shell) / sides.max()
-    corner = (low + high - sides) / 2 - shell / scale
+    low, high = np.quantile((points - rig.centre) @ rotation.T, _CORE_QUANTILES, axis=0)
+    sides = np.maximum(high - low, max(0.6 * (high - low).max(), _CORE_VIEWS * view))
+    scale = (1 - 2 * _SHELL) / sides.max()
+    corner = (low + high - sides) / 2 - _SHELL / scale
     return Space(
         "unbounded",
         similarity(scale, rig.centre + corner @ rotation, rotation),
-        triple(sides * scale + 2 * shell),
+        triple(sides * scale + 2 * _SHELL),
         pixel_size=pixel * scale,
-        near=TUNE["near"] * distance * scale,
+        near=float(np.clip(0.7 * closest, 0.05 * distance, 0.35 * distance)) * scale,
         background=_mean_colour(photos),
-        shell=shell,
+        shell=_SHELL,
     )
 
 
-def _pixel_size(cameras: Sequence[Camera], points: np.ndarray) -> tuple[float, float]:
-    """The typical distance from a camera to the points that it faces, and the width of a pixel there."""
-    pairs = []
+class _Sight(NamedTuple):
+    closest: float  # Few cameras face much that is nearer.
+    distance: float  # From a typical camera to the points that it faces.
+    pixel: float  # The width of a pixel there.
+
+
+def _sight(cameras: Sequence[Camera], points: np.ndarray) -> _Sight:
+    rows = []
     for camera in cameras[:: len(cameras) // 64 + 1]:
         offsets = points - camera.position
         distances = np.linalg.norm(offsets, axis=1)
         cosine = np.cos(np.arctan(np.hypot(camera.width / camera.fx, camera.height / camera.fy) / 2))
         faced = distances[offsets @ camera.forward > cosine * distances]
-        distance = np.median(faced if len(faced) else distances)
-        pairs.append((distance, distance / camera.fx))
-    distance, pixel = np.median(pairs, 0).tolist()
-    return distance, pixel
+        closest, distance = np.quantile(faced if len(faced) else distances, [0.03, 0.5])
+        rows.append((closest, distance, distance / camera.fx))
+    return _Sight(float(np.quantile(rows, 0.1, axis=0)[0]), *np.median(rows, 0)[1:].tolist())
 
 
 def _rim_rays(photos: Photos, local_from_world: np.ndarray) -> np.ndarray:

@@ -68,12 +68,9 @@ class _TableUpdate:
 
     def __call__(self, count: int, rate: float) -> None:
         grid, descent = self._grid, _descent(rate, self._grid.decay)
-        from rayloom.methods.base import X
-
-        descent = descent._replace(forget_mean=np.float32(X["clip"]))
         pulls, grid.pending = grid.pending or [], []
         if grid.table.grad is None and thread_count() <= len(grid.spans):
-            in_parallel(partial(self._update_level, pulls, descent), reversed(range(grid.learning)))
+            in_parallel(partial(self._update_level, pulls, descent), reversed(range(len(grid.spans))))
         else:  # The loss used the table directly, or there are more threads than levels.
             gradient = gradient_array(grid.table)
             grid.scatter(gradient, pulls)

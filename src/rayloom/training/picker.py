@@ -10,6 +10,7 @@ from rayloom.kernels.pixels import draw_rays, lay_over, note_errors, pick_tiles
 from rayloom.methods.base import Batch
 from rayloom.rendering.rays import Rays
 from rayloom.scenes.photos import Photos
+from rayloom.training.exposure import Exposure
 
 _BATCHES_QUEUED = 32
 
@@ -27,6 +28,8 @@ class Picker:
         self.errors = photos.contrast() + np.float32(1e-6)  # A guess, until a tile has been tried.
         self.queue = np.zeros(0, np.int32)
         self.floor = np.ones(1)
+        # An object's pixels are partly background, which has no exposure.
+        self.exposure = Exposure(len(photos)) if space.kind != "object" else None
 
     def draw(self, count: int, rng: np.random.Generator) -> Draw:
         """Up to `count` rays: those that fall on masked pixels are left out."""
@@ -43,6 +46,8 @@ class Picker:
         draw_rays(album.first_pixel, album.first_tile, self._lenses, tiles, spots, photos, pixels, origins, directions)
         rgba = album.pixels.view(np.uint32).take(pixels).view(np.uint8).reshape(-1, 4)
         lay_over(rgba, backgrounds, targets, usable)
+        if self.exposure:
+            self.exposure.correct(photos, targets)
         columns: list[np.ndarray] = [origins, directions, offsets, targets, backgrounds, photos, tiles]
         if not usable.all():
             self.errors[tiles[~usable]] *= 0.5
@@ -55,10 +60,13 @@ class Picker:
         errors = self.errors.take(draw.tiles)
         estimate = note_errors(colours, draw.batch.targets.numpy(), self.floor[0], errors)
         self.errors.put(draw.tiles, errors)
+        if self.exposure and len(colours):
+            self.exposure.note(draw.photos, draw.batch.targets.numpy(), colours)
         return estimate
 
     def state(self) -> dict[str, np.ndarray]:
-        return {"errors": self.errors, "queue": self.queue, "floor": self.floor}
+        exposure = {"gains": self.exposure.gains, "sums": self.exposure.sums} if self.exposure else {}
+        return {"errors": self.errors, "queue": self.queue, "floor": self.floor} | exposure
 
     def restore_queue(self, queue: np.ndarray) -> None:
         """The one part of the state whose length varies, and whose values index the photos."""
@@ -73,3 +81,5 @@ class Picker:
         self.floor[0] = floor = mean * (1 - self._focus) / max(self._focus, 1e-3)
         picked = pick_tiles(self.errors, floor, (mean + floor) * len(self.errors) / len(queue), rng.random(), queue)
         self.queue = rng.permutation(queue[:picked])
+        if self.exposure:
+            self.exposure.settle()

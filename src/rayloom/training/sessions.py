@@ -1,6 +1,7 @@
 """From a scene to a run folder: starting or resuming, and looking after the loop while it runs."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from rayloom.scenes.scene import Scene
 from rayloom.scenes.silhouettes import possible_cells
 from rayloom.scenes.sizing import choose_shrink
 from rayloom.training import runs
+from rayloom.training.head_start import give_head_start
 from rayloom.training.history import History
 from rayloom.training.loop import Budget, Tally, Trainer
 from rayloom.training.picker import Picker
@@ -68,12 +70,13 @@ class Session:
         torch.default_generator.manual_seed(plan.seed)
         method = plan.method(space, settings)
         method.occupancy.confine(possible_cells(photos, framing.outlines, space, settings.cells))
+        spent = give_head_start(method, framing.points) if framing.points is not None and settings.head_start else 0
         record = RunRecord(
             method=name_of(plan.method),
             settings=dataclasses.asdict(settings),
             seed=plan.seed,
             budget=budget,
-            tally=Tally(),
+            tally=Tally(seconds=min(spent, (budget.seconds or math.inf) / 2)),
             space=space,
             backdrop=backdrop,
             shrink=shrink,

@@ -1,0 +1,35 @@
+"""Thickening a new field round the points that are known to lie on surfaces."""
+
+from functools import partial
+
+import numpy as np
+import torch
+
+from rayloom.base.jit import working_seconds
+from rayloom.geometry.space import transformed
+from rayloom.methods.base import Method, Moment
+from rayloom.training.optimiser import Optimiser
+
+_STEPS, _POINTS = 24, 4096
+_AIR, _SURFACE = 0.5, 40.0  # Densities. Both are far from certain, so the photos can soon overrule a wrong point.
+_BLUR = 0.01
+
+
+def give_head_start(method: Method, world_points: np.ndarray) -> float:
+    """Without this, surfaces may first form just in front of the cameras, and stay there. Returns the time taken."""
+    space, began = method.space, working_seconds()
+    places = space.to_grid(transformed(space.field_from_world, world_points))
+    anchors = torch.from_numpy(places[np.isfinite(places[:, 0])]).float()
+    if not len(anchors):
+        return 0
+    extent, optimiser = torch.tensor(space.extent), Optimiser(method)
+    wanted = torch.tensor([_AIR] * 3 * _POINTS + [_SURFACE] * _POINTS).log()
+    for step in range(_STEPS):
+        surface = anchors[torch.randint(len(anchors), (_POINTS,))] + _BLUR * torch.randn(_POINTS, 3)
+        points = torch.cat([torch.rand(3 * _POINTS, 3) * extent, surface.clamp(0 * extent, extent)])
+        density = method.field(points, torch.nn.functional.normalize(torch.randn_like(points)))[0]
+        ((density + 1e-6).log() - wanted).square().sum().backward()
+        moment = Moment(step, 0, np.random.default_rng(step))
+        optimiser.step(step + 1, partial(method.learning_rate, moment=moment))
+    optimiser.release()
+    return working_seconds() - began
