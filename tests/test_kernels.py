@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 from rayloom.base.threads import using_threads
 from rayloom.fields.hashgrid import HashGrid
+from rayloom.fields.networks import TinyNetwork
 from rayloom.geometry.harmonics import harmonics
 from rayloom.kernels.occupancy import LONGEST_GAP, chessboard_distance
 from rayloom.rendering.compositing import composite, distortion
@@ -67,6 +68,21 @@ def test_coarse_levels_have_no_collisions():
     grid = random_grid([8], 4096)
     corners = torch.cartesian_prod(torch.arange(9), torch.arange(6), torch.arange(5)) / 8
     assert len(grid(corners).unique(dim=0)) == len(corners)
+
+
+@pytest.mark.parametrize("widths", [(8, 8), (32, 32, 8), (24, 40, 72, 16)])
+@pytest.mark.parametrize("rows", [0, 1, 67, 5001])
+def test_a_tiny_network_matches_plain_pytorch(widths, rows):
+    torch.manual_seed(0)
+    network, values = TinyNetwork(*widths), torch.randn(rows, widths[0], requires_grad=True)
+    plain = values @ network.weights[0]
+    for matrix in network.weights[1:]:
+        plain = plain.relu() @ matrix
+    fast, pull = network(values), torch.randn_like(plain)
+    assert_close(fast, plain)
+    assert_close(
+        *(torch.autograd.grad(y, [values, *network.weights], pull) for y in (fast, plain)), atol=1e-3, rtol=1e-3
+    )
 
 
 def packed(counts):

@@ -30,7 +30,7 @@ CHANNELS = 8
 LOGIT_LIMIT = 14.0  # Keeps `exp` finite. A density of e^14 is opaque within a millionth of the scene.
 THICKEST = 4.0  # Behind a thicker sample nothing shows, and its gradient is not allowed to grow further.
 _LEFT, _MISSED, _HIT = range(3)
-_BACKWARD_ROWS = 64  # So many rows of every layer fit the first-level cache together.
+
 
 MOST_SAMPLES = 512  # On one training ray. The workspace has room for a packet of those.
 
@@ -81,18 +81,14 @@ class Gradients(NamedTuple):
 
 
 def new_workspace(parameters: Parameters, rows: int) -> Workspace:
-    def layers(weights: Matrices, rows: int) -> Matrices:
-        widths = [len(weights[0]), *(matrix.shape[1] for matrix in weights)]
-        return tuple(aligned_zeros(rows + network.ROWS, width) for width in widths)
-
     return Workspace(
         marchers=np.zeros(PACKET, MARCHER),
         rays=np.zeros(PACKET, RAY),
         lit=np.zeros(PACKET, np.uint32),
         sums=aligned_zeros(PACKET, CHANNELS),
-        shader=layers(parameters.shader, PACKET),
+        shader=network.new_values(parameters.shader, PACKET),
         samples=np.zeros(rows + 1, SAMPLE),
-        decoder=layers(parameters.decoder, rows),
+        decoder=network.new_values(parameters.decoder, rows),
     )
 
 
@@ -294,8 +290,8 @@ def _keep_weighty(work: Workspace, negligible: Any, rows: int, points: np.ndarra
 
 @device
 def _decode_backward(work: Workspace, into: Gradients, rows: int, taken: int) -> None:
-    for start in range(0, rows, _BACKWARD_ROWS):
-        stop = min(start + _BACKWARD_ROWS, rows)
+    for start in range(0, rows, network.BLOCK):
+        stop = min(start + network.BLOCK, rows)
         network.backward(into.decoder_transposed, work.decoder, into.d_decoder, start, stop)
         for level in range(len(into.d_features)):
             for row in range(start, stop):

@@ -9,12 +9,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rayloom.base.jit import device, i64, stage
+from rayloom.base.jit import device, i64, kernel, stage
+from rayloom.base.memory import aligned_zeros
 from rayloom.kernels.simd import HAS_AVX512, Vector, load, splat, store, where_positive
 
 Matrices = tuple[np.ndarray, ...]
 
 ROWS = 4
+BLOCK = 64  # So many rows of every layer fit the first-level cache together.
 NARROW = 8
 WIDE = 32 if HAS_AVX512 else 16  # Two registers a row: eight running sums hide the latency of a multiply-add.
 
@@ -83,3 +85,44 @@ def backward(transposed: Matrices, values: Matrices, gradients: Matrices, start:
         inputs, d_outputs = values[layer][start:stop], values[layer + 1][start:stop]
         multiply(inputs.T, d_outputs, gradients[layer], i64(ADD))
         multiply(d_outputs, transposed[layer], inputs, WHERE_ACTIVE if layer > 0 else REPLACE)
+
+
+def new_values(weights: Matrices, rows: int) -> Matrices:
+    widths = [len(weights[0]), *(matrix.shape[1] for matrix in weights)]
+    return tuple(aligned_zeros(rows + ROWS, width) for width in widths)
+
+
+@device
+def _copy(source: np.ndarray, target: np.ndarray, rows: int) -> None:
+    for at in range(0, rows * source.shape[1], NARROW):
+        store(target, (0, at), load(source, (0, at), NARROW))
+
+
+@kernel
+def apply(weights: Matrices, values: Matrices, inputs: np.ndarray, outputs: np.ndarray) -> None:
+    """Any number of rows, a `BLOCK` at a time, with `values` as scratch."""
+    for start in range(0, len(inputs), BLOCK):
+        rows = min(BLOCK, len(inputs) - start)
+        _copy(inputs[start:], values[0], rows)
+        forward(weights, values, i64(0), rows)
+        _copy(values[-1], outputs[start:], rows)
+
+
+@kernel
+def apply_backward(
+    weights: Matrices,
+    transposed: Matrices,
+    values: Matrices,
+    gradients: Matrices,
+    inputs: np.ndarray,
+    d_outputs: np.ndarray,
+    d_inputs: np.ndarray,
+) -> None:
+    """The hidden layers are computed again, which is quicker than fetching them from memory."""
+    for start in range(0, len(inputs), BLOCK):
+        rows = min(BLOCK, len(inputs) - start)
+        _copy(inputs[start:], values[0], rows)
+        forward(weights, values, i64(0), rows)
+        _copy(d_outputs[start:], values[-1], rows)
+        backward(transposed, values, gradients, i64(0), rows)
+        _copy(values[0], d_inputs[start:], rows)

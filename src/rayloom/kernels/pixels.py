@@ -15,6 +15,7 @@ from rayloom.geometry.lenses import direction_through, project
 f32 = np.float32
 
 TILE = 8
+_CLIPPED = 0.97
 MASKED = (1, 0, 0, 0)  # A pixel that says nothing. Transparent pixels are all zeros, so none of them looks like this.
 
 
@@ -118,6 +119,19 @@ def note_errors(colours: np.ndarray, targets: np.ndarray, floor: float, errors: 
 
 
 @kernel
+def sum_light(
+    photos: np.ndarray, gains: np.ndarray, corrected: np.ndarray, rendered: np.ndarray, sums: np.ndarray
+) -> None:
+    """Add each photo's own pixels, and their renders, to `sums` (photos, 2, 3). Clipped pixels tell nothing."""
+    for ray in range(len(photos)):
+        for colour in range(3):
+            pixel = corrected[ray, colour] * gains[photos[ray], colour]
+            if pixel < _CLIPPED:
+                sums[photos[ray], 0, colour] += pixel
+                sums[photos[ray], 1, colour] += rendered[ray, colour]
+
+
+@kernel
 def pick_tiles(errors: np.ndarray, floor: float, stride: float, offset: float, tiles: np.ndarray) -> int:
     """Systematic sampling: take a tile each time that the running sum of `errors + floor` gains another `stride`."""
     picked, owed = 0, offset * stride
@@ -149,6 +163,7 @@ def carve(
     clearance: np.ndarray,
     points: np.ndarray,
     radius: float,
+    near: float,
     veto: int,
     enough: int,
     seen: np.ndarray,
@@ -162,7 +177,7 @@ def carve(
         for photo in range(len(lenses)):
             lens = lenses[photo]
             u, v, depth = project(lens, points[i, 0], points[i, 1], points[i, 2])
-            if depth > 0 and 0 <= u < lens.width and 0 <= v < lens.height:
+            if depth > near and 0 <= u < lens.width and 0 <= v < lens.height:
                 tile = first_tile[photo] + int(v) // TILE * tiles_along(lens.width) + int(u) // TILE
                 sightings += 1
                 against += (f32(clearance[tile]) - f32(1)) * f32(TILE) * depth > radius * max(lens.fx, lens.fy)

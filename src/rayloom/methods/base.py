@@ -111,7 +111,9 @@ class Method(nn.Module):
         samples, density, values = march(rays, self.lattice(), self.field, self.settings.cutoff, self.stride)
         if torch.is_grad_enabled():  # Ask again, with gradients, where they are worth having.
             weighty = (composite(samples, density, values[:, :0])[0] > self.settings.negligible).nonzero()[:, 0]
-            again = self.field(samples.points[weighty], rays.directions[samples.owners[weighty]])
+            again = self.field(
+                samples.points.index_select(0, weighty), rays.directions.index_select(0, samples.owners[weighty])
+            )
             density, values = (
                 old.index_copy(0, weighty, new.float()) for old, new in zip((density, values), again, strict=True)
             )

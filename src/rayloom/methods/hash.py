@@ -42,7 +42,7 @@ class Hash(Method):
         shader_width: Width = 32
         fused: bool = True  # False takes the general path, which gives the same results more slowly.
 
-    rays_at_once, preview_size = 16384, 1024
+    rays_at_once, preview_size, stride = 16384, 1024, 4
 
     def __init__(self, space: Space, settings: Settings) -> None:
         super().__init__(space, settings)
@@ -74,16 +74,17 @@ class Hash(Method):
 
     def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.decoder(self.grid(points))
-        density = logits[:, 0].detach().clamp(-LOGIT_LIMIT, LOGIT_LIMIT).exp()
+        exponent = logits[:, 0].contiguous()
+        density = exponent.detach().clamp(-LOGIT_LIMIT, LOGIT_LIMIT).exp()
         if logits.requires_grad:  # The slope of exp, but no steeper than at a sample that is opaque already.
             slope = density.clamp(max=THICKEST / float(self.lattice().step))
-            density = density + slope * (logits[:, 0] - logits[:, 0].detach())
+            density = density + slope * (exponent - exponent.detach())
         return density, logits.sigmoid()[:, 1:]
 
     def shade(self, sums: Tensor, alpha: Tensor, directions: Tensor) -> Tensor:
         alpha = alpha[:, None]
         centred = 4 * torch.cat([alpha, sums], 1) - 2 * alpha
-        gloss = self.shader(torch.cat([centred, torch.stack(harmonics(*directions.T), 1)], 1))
+        gloss = self.shader(torch.cat([centred, torch.stack(harmonics(*directions.T.contiguous())).T], 1))
         return sums[:, :3] + alpha * gloss[:, :3]
 
     def learning_rate(self, parameter: str, moment: Moment) -> float:

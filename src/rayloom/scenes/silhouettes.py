@@ -54,7 +54,7 @@ class Silhouettes:
         """How many of a choice of photos see each ball, or 0 if a few see that nothing is there."""
         views = _some(len(lenses), _MOST_VIEWS)
         veto = max(1, round(len(views) * (0.1 if self.backdrop else 0.03)))  # One bad outline must not cut a hole.
-        return _carved(lenses[views], self.photos.album.first_tile[views], self._clearance, points, radius, veto, -1)
+        return _carved(lenses[views], self.photos.album.first_tile[views], self._clearance, points, radius, 0, veto, -1)
 
     @cached_property
     def _clearance(self) -> np.ndarray:
@@ -99,18 +99,26 @@ def possible_cells(photos: Photos, outlines: Silhouettes | None, space: Space, c
         possible = outlines.sightings(lenses, points, 3**0.5 / resolution).reshape(half) > 0
     else:
         anything = np.zeros(len(photos.lowest), np.uint8)
-        seen = _carved(lenses, photos.album.first_tile, anything, points, 0, -1, 2).reshape(half)
+        seen = _carved(lenses, photos.album.first_tile, anything, points, 0, 0.7 * space.near, -1, 2).reshape(half)
         possible = chessboard_distance(seen >= min(2, max(1, seen.max()))) <= 1  # A cell is wider than its centre.
     return possible.repeat(2, 0).repeat(2, 1).repeat(2, 2)[: shape[0], : shape[1], : shape[2]]
 
 
 def _carved(
-    lenses: np.ndarray, first_tile: np.ndarray, clearance: np.ndarray, points: np.ndarray, radius: float, *limits: int
+    lenses: np.ndarray,
+    first_tile: np.ndarray,
+    clearance: np.ndarray,
+    points: np.ndarray,
+    radius: float,
+    near: float,
+    *limits: int,
 ) -> np.ndarray:
     seen, real = np.zeros(len(points), np.int32), np.isfinite(points[:, 0])
     places, counts = points[real].astype(np.float32), seen[real]
     in_parallel(
-        lambda at: carve(lenses, first_tile, clearance, places[at], np.float32(radius), *limits, counts[at]),
+        lambda at: carve(
+            lenses, first_tile, clearance, places[at], np.float32(radius), np.float32(near), *limits, counts[at]
+        ),
         spans(len(places), 8 * thread_count()),
     )
     seen[real] = counts

@@ -6,8 +6,9 @@ divides it out. The gains average to 1, so new views, test views among them, get
 
 import numpy as np
 
+from rayloom.kernels.pixels import sum_light
+
 _NOISE = 0.035  # Gains that spread no further than this come from gloss and sampling, and are not applied.
-_CLIPPED = 0.97
 _PRIOR = 10.0  # As if so much light had been seen to match, which keeps a rarely drawn photo near 1.
 
 
@@ -20,12 +21,7 @@ class Exposure:
         pixels /= self.gains.take(photos, 0)
 
     def note(self, photos: np.ndarray, corrected: np.ndarray, rendered: np.ndarray) -> None:
-        """`photos` is sorted."""
-        starts = np.flatnonzero(np.diff(photos, prepend=-1))
-        pixels = corrected * self.gains.take(photos, 0)
-        sound = pixels < _CLIPPED
-        for index, values in enumerate((pixels, rendered)):
-            self.sums[photos[starts], index] += np.add.reduceat(values * sound, starts)
+        sum_light(photos, self.gains, corrected, rendered, self.sums)
 
     def settle(self) -> None:
         """Estimate the gains anew, and let the evidence fade."""

@@ -65,8 +65,8 @@ class Picker:
         return estimate
 
     def state(self) -> dict[str, np.ndarray]:
-        exposure = {"gains": self.exposure.gains, "sums": self.exposure.sums} if self.exposure else {}
-        return {"errors": self.errors, "queue": self.queue, "floor": self.floor} | exposure
+        state: dict[str, np.ndarray] = {"errors": self.errors, "queue": self.queue, "floor": self.floor}
+        return state | {"gains": self.exposure.gains, "sums": self.exposure.sums} if self.exposure else state
 
     def restore_queue(self, queue: np.ndarray) -> None:
         """The one part of the state whose length varies, and whose values index the photos."""
