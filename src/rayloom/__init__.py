@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rayloom.api.demo import demo as demo
     from rayloom.api.describing import info as info
+    from rayloom.api.importing import import_nerf as import_nerf
     from rayloom.api.models import load as load
     from rayloom.api.rendering import render as render
     from rayloom.api.rendering import render_view as render_view
@@ -17,8 +18,12 @@ if TYPE_CHECKING:
     from rayloom.base.errors import RayloomError as RayloomError
     from rayloom.capture.estimate import estimate_poses as estimate_poses
     from rayloom.geometry.cameras import Camera as Camera
+    from rayloom.geometry.space import Space as Space
+    from rayloom.methods.base import Batch as Batch
     from rayloom.methods.base import Method as Method
+    from rayloom.methods.base import Moment as Moment
     from rayloom.rendering.model import Model as Model
+    from rayloom.rendering.rays import Rays as Rays
     from rayloom.scenes.demo import demo_scene as demo_scene
     from rayloom.scenes.readers import load_scene as load_scene
     from rayloom.scenes.scene import Scene as Scene
@@ -28,6 +33,7 @@ _HOMES = {
     "load_scene": "scenes.readers",
     "estimate_poses": "capture.estimate",
     "train": "api.training",
+    "import_nerf": "api.importing",
     "load": "api.models",
     "evaluate": "api.scoring",
     "render": "api.rendering",
@@ -39,7 +45,9 @@ _HOMES = {
     "View": "scenes.scene",
     "Scene": "scenes.scene",
     "Model": "rendering.model",
-    "Method": "methods.base",
+    **dict.fromkeys(["Method", "Batch", "Moment"], "methods.base"),
+    "Space": "geometry.space",
+    "Rays": "rendering.rays",
     "RayloomError": "base.errors",
 }
 __all__ = list(_HOMES)

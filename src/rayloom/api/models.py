@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rayloom.api.machine import computing
 from rayloom.base.errors import RayloomError
 from rayloom.methods.base import Method
 from rayloom.rendering.model import Model
@@ -26,11 +27,28 @@ def kind_of(folder: Path) -> ModelKind | None:
     return next((kind for kind in KINDS if (folder / kind.marker).is_file()), None)
 
 
-def load(path: Place, *, method: str | type[Method] | None = None) -> Model:
-    """Open a model's folder. A run of a method from outside the package opens only if `method` names that."""
+def load(
+    path: Place,
+    *,
+    method: str | type[Method] | None = None,
+    skip: bool | None = None,
+    terminate: bool | None = None,
+    threads: int | None = None,
+) -> Model:
+    """Open a model's folder. A run of a method from outside the package opens only if `method` names that.
+
+    `skip` and `terminate` turn a run's empty-space skipping and early ray termination on or off. If it was trained
+    without skipping, `threads` find its empty space now.
+    """
     folder = Path(path).expanduser()
     if kind := kind_of(folder):
-        return kind.open(folder, method)
+        model = kind.open(folder, method)
+        if skip is not None or terminate is not None:
+            if not isinstance(model, runs.Run):
+                raise RayloomError(f"{folder} is not a run, and only runs have --skip and --terminate. Leave them out.")
+            with computing("auto", threads):
+                model.method.switch(skip, terminate, imported=model.record.imported)
+        return model
     fault = f"has no {' or '.join(kind.marker for kind in KINDS)}" if folder.exists() else "does not exist"
     raise RayloomError(f"{folder} {fault}. Name the folder that `rayloom train` wrote.")
 

@@ -14,7 +14,7 @@ from rayloom.base.errors import RayloomError
 from rayloom.base.files import check_vacant, new_folder, write_atomically
 from rayloom.base.progress import log
 from rayloom.geometry.cameras import Camera, same_place
-from rayloom.rendering.model import Capture, Model
+from rayloom.rendering.model import Capture, Model, shifted
 from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene, View
 from rayloom.training.lpips import load_lpips, lpips_installed
@@ -76,7 +76,7 @@ def _views(model: Model, scene: Scene, split: str) -> Sequence[View]:
             f"The scene has no {split} views for {model.folder}. "
             "Train with --hold-out 8 to keep some back, or score the training views with --split train."
         )
-    return views
+    return [replace(view, camera=shifted(view.camera, capture.shift)) for view in views]
 
 
 def _sized(view: View, cameras: dict[str, Camera]) -> View:

@@ -13,7 +13,7 @@ from rayloom.base.errors import RayloomError
 from rayloom.base.progress import log
 from rayloom.geometry.space import Kind
 from rayloom.methods.base import Method
-from rayloom.methods.registry import checked_settings, find_method
+from rayloom.methods.registry import checked_settings, find_method, find_preset
 from rayloom.rendering.model import Capture
 from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene
@@ -28,6 +28,7 @@ def train(
     out: Place,
     *,
     method: str | type[Method] | None = None,
+    preset: str | None = None,
     seconds: float | None = None,
     steps: int | None = None,
     hold_out: int | None = None,
@@ -45,7 +46,7 @@ def train(
 
     The budget is `seconds` of training or `steps`, as a total; without one it suits the scene. `space` overrules the
     scene type that was found. `resume` goes on with the run in `out`, whose own options fill in those left out here.
-    `on_step(run)` is called after every step. Further keywords are the method's settings.
+    `on_step(run)` is called after every step. Further keywords are the method's settings, and win over a `preset`'s.
     """
     folder = Path(out).expanduser()
     budget = None if seconds is None and steps is None else Budget(seconds, steps)
@@ -55,13 +56,13 @@ def train(
         if resume and (folder / runs.RECORD_FILE).exists():
             locks.enter_context(runs.sole_writer(folder))
             run = runs.open_run(folder, method)
-            _check_unchanged(run, settings, seed, space)
-            split = _read(scene, downscale or run.capture.downscale, hold_out or run.capture.hold_out)
+            _check_unchanged(run, find_preset(type(run.method), preset)(run.space) | settings, seed, space)
+            split = read_scene(scene, downscale or run.capture.downscale, hold_out or run.capture.hold_out)
             session = Session.resume(run, *split, budget)
         else:
             runs.check_free_for_a_run(folder, force=force)
-            plan = Plan(find_method(method or "hash"), settings, budget, seed or 0, space)
-            session = Session.start(folder, *_read(scene, 1 if downscale is None else downscale, hold_out), plan)
+            plan = Plan(find_method(method or "hash"), settings, budget, seed or 0, space, preset)
+            session = Session.start(folder, *read_scene(scene, 1 if downscale is None else downscale, hold_out), plan)
             folder.mkdir(parents=True, exist_ok=True)
             locks.enter_context(runs.sole_writer(folder))
             runs.check_free_for_a_run(folder, force=force)  # Another process may have come first while photos loaded.
@@ -70,7 +71,7 @@ def train(
     return session.run
 
 
-def _read(scene: Scene | Place, downscale: float, hold_out: int | None) -> tuple[Scene, Capture]:
+def read_scene(scene: Scene | Place, downscale: float, hold_out: int | None) -> tuple[Scene, Capture]:
     if isinstance(scene, Scene):
         path, scene = scene.source, scene.downscaled(downscale)
         scene = scene if hold_out is None else scene.holding_out(hold_out)

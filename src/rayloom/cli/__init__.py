@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from rayloom.cli import demo, evaluate, info, poses, render, train
+from rayloom.cli import demo, evaluate, importing, info, poses, render, train
 
 app = App(
     name="rayloom",
@@ -20,6 +20,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "poses": poses.poses,
     "info": info.info,
     "train": train.train,
+    "import": importing.import_nerf,
     "eval": evaluate.evaluate,
     "render": render.render,
 }

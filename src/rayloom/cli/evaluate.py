@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 
 import rayloom
-from rayloom.cli.options import Device, Force, HoldOut, Json, OwnMethod, Threads, show
+from rayloom.cli.options import Device, Force, HoldOut, Json, OwnMethod, Skip, Terminate, Threads, show
 
 
 def evaluate(
@@ -16,6 +16,8 @@ def evaluate(
     split: Literal["test", "train"] = "test",
     out: Path | None = None,
     lpips: Annotated[bool | None, Parameter(negative="--no-lpips")] = None,
+    skip: Skip = None,
+    terminate: Terminate = None,
     method: OwnMethod = None,
     device: Device = "auto",
     threads: Threads = None,
@@ -38,7 +40,7 @@ def evaluate(
         By default, scored if the extra lpips is installed.
     """
     scores = rayloom.evaluate(
-        rayloom.load(model, method=method),
+        rayloom.load(model, method=method, skip=skip, terminate=terminate, threads=threads),
         scene,
         hold_out=hold_out,
         split=split,

@@ -11,6 +11,10 @@ Threads = Annotated[int | None, Parameter(help="CPU threads. By default, one for
 Force = Annotated[bool, Parameter(help="Overwrite what is in the output already.", show_default=False)]
 Json = Annotated[bool, Parameter(name="--json", help="Print the result as one JSON object.", show_default=False)]
 HoldOut = Annotated[int | None, Parameter(help="Keep every K-th view for testing, if the scene has no split.")]
+Skip = Annotated[bool | None, Parameter(negative="--no-skip", help="Leap over empty space. By default, as trained.")]
+Terminate = Annotated[
+    bool | None, Parameter(negative="--no-terminate", help="End rays once they are opaque. By default, as trained.")
+]
 OwnMethod = Annotated[str | None, Parameter(help="module:Name, for a run of a method of your own.")]
 
 

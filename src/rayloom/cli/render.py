@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import rayloom
-from rayloom.cli.options import Device, Force, Json, OwnMethod, Threads, show
+from rayloom.cli.options import Device, Force, Json, OwnMethod, Skip, Terminate, Threads, show
 
 
 def render(
@@ -12,6 +12,8 @@ def render(
     cameras: str = "orbit",
     outputs: str = "rgb",
     frames: int = 60,
+    skip: Skip = None,
+    terminate: Terminate = None,
     method: OwnMethod = None,
     device: Device = "auto",
     threads: Threads = None,
@@ -34,7 +36,7 @@ def render(
         How many frames an orbit has.
     """
     files = rayloom.render(
-        rayloom.load(model, method=method),
+        rayloom.load(model, method=method, skip=skip, terminate=terminate, threads=threads),
         out,
         cameras=cameras,
         outputs=[output.strip() for output in outputs.split(",")],

@@ -14,6 +14,7 @@ def train(
     *settings: Annotated[str, Parameter(allow_leading_hyphen=True)],
     out: Path,
     method: str | None = None,
+    preset: str | None = None,
     seconds: float | None = None,
     steps: int | None = None,
     hold_out: HoldOut = None,
@@ -37,7 +38,9 @@ def train(
     out
         The run folder to make.
     method
-        hash (the default), or module:Name for a method of your own.
+        hash (the default), nerf, or module:Name for a method of your own.
+    preset
+        A named choice of the method's settings. nerf has paper.
     seconds
         Training time in total, without loading and compiling. By default 60 to 180, to suit the scene.
     steps
@@ -55,6 +58,7 @@ def train(
         scene,
         out,
         method=method,
+        preset=preset,
         seconds=seconds,
         steps=steps,
         hold_out=hold_out,

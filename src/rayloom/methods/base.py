@@ -1,7 +1,8 @@
 """What a method is. With only `field` filled in, it is marched, composited and trained like the default one."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rayloom.geometry.space import Space
+from rayloom.geometry.space import Space, Triple
 from rayloom.kernels.marching import Lattice
 from rayloom.rendering.compositing import composite, distortion, per_ray
 from rayloom.rendering.occupancy import Occupancy
@@ -19,6 +20,7 @@ from rayloom.rendering.samplers import Samples, march
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, lt=1)]
+Preset = Callable[[Space], dict[str, Any]]  # The settings that a name stands for, in a scene of this kind.
 
 _WARM_UP_STEPS = 20
 _FIRST_REFRESH = 64  # Before this step the field has not yet told matter from air.
@@ -68,6 +70,9 @@ class Method(nn.Module):
         head_start: bool = True  # Begin with some density round the sparse points, if the scene has any.
         focus: Share = 0.65  # The share of rays that are drawn in proportion to their last error.
 
+    presets: ClassVar[dict[str, Preset]] = {}
+    adam: tuple[float, ...] = ()  # Adam's two betas and its epsilon, if the usual ones will not do.
+    backdrop: Triple | None = None  # A colour to train over, in place of random ones.
     rays_at_once = 4096
     preview_size = 200  # The longest side of the picture that training leaves in the run folder.
     stride = 6  # Samples a ray in the first round of marching.
@@ -78,6 +83,7 @@ class Method(nn.Module):
         self.occupancy = Occupancy(space, settings.cells)
         self.coarseness = 1.0  # Young fields are blurry, so their steps can be so many times as long.
         self.maturity = 1.0  # From 0 to 1. Pulling weight together too early would fix surfaces in the wrong places.
+        self.fenced = False  # Whether rays now enter cells that training skipped, where the field has learnt nothing.
 
     @classmethod
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
@@ -102,13 +108,33 @@ class Method(nn.Module):
 
     # Rendering.
 
+    def switch(self, skip: bool | None, terminate: bool | None, *, imported: bool = False) -> None:
+        """Turn skipping and early termination on or off for a trained field. None leaves one as it is."""
+        settings = self.settings
+        self.fenced = skip is False and settings.skip and not imported
+        if skip and not settings.skip:
+            self.derive_occupancy()
+        if terminate is not None:
+            settings = replace(settings, cutoff=terminate * (settings.cutoff or self.Settings.cutoff or 0.005))
+        self.settings = settings if skip is None else replace(settings, skip=skip)
+
+    def derive_occupancy(self) -> None:
+        self.occupancy.derive(self.density, self.settings.faintest * self.settings.samples)
+
     def lattice(self) -> Lattice:
         lattice = self.occupancy.lattice((self.coarseness if self.training else 1) / self.settings.samples)
         return lattice if self.settings.skip else lattice._replace(gaps=np.zeros(lattice.gaps.shape, np.uint8))
 
+    def fenced_in(self, points: Tensor, density: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        return density * self.occupancy.holds(points) if self.fenced else density, values
+
     def trace(self, rays: Rays) -> Trace:
         """The general path: sampler -> field -> composite -> shade."""
-        samples, density, values = march(rays, self.lattice(), self.field, self.settings.cutoff, self.stride)
+
+        def field(points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+            return self.fenced_in(points, *self.field(points, directions))
+
+        samples, density, values = march(rays, self.lattice(), field, self.settings.cutoff, self.stride)
         if torch.is_grad_enabled():  # Ask again, with gradients, where they are worth having.
             weighty = (composite(samples, density, values[:, :0])[0] > self.settings.negligible).nonzero()[:, 0]
             again = self.field(
@@ -131,14 +157,19 @@ class Method(nn.Module):
 
     def loss(self, batch: Batch) -> tuple[Tensor, Outcome]:
         """Summed, not averaged, over the rays."""
-        rendered, samples, weights = self.trace(batch.rays)
-        colours = rendered.over(batch.backgrounds)
+        trace = self.trace(batch.rays)
+        colours = trace.rendered.over(batch.backgrounds)
         loss = functional.huber_loss(colours, batch.targets, reduction="sum", delta=self.settings.huber)
+        return loss + self.penalty(trace), Outcome(colours.detach(), len(trace.weights))
+
+    def penalty(self, trace: Trace) -> Tensor:
+        """The part of the loss that is about where along its ray the weight lies."""
+        (_, samples, weights), loss = trace, torch.zeros(())
         if self.settings.distortion:
             loss = loss + self.maturity * self.settings.distortion * distortion(samples, weights)
         if self.settings.crowding:
             loss = loss + self.settings.crowding * weights @ (1 - samples.paths / self.settings.elbow_room).relu()
-        return loss, Outcome(colours.detach(), len(weights))
+        return loss
 
     def backward(self, batch: Batch) -> Outcome:
         """Add the gradient of the loss to every parameter's `grad`."""

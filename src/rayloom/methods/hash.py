@@ -95,7 +95,7 @@ class Hash(Method):
         return self._fused.density(points) if self._fused else super().density(points)
 
     def render_rays(self, rays: Rays) -> Rendered:
-        if self._fused and not torch.is_grad_enabled():
+        if self._fused and not (torch.is_grad_enabled() or self.fenced):
             return self._fused.render(rays, self.lattice(), self.settings.cutoff)
         return super().render_rays(rays)
 

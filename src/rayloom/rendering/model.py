@@ -1,5 +1,6 @@
 """What every command that takes a MODEL relies on, whether that is a run or was made from one."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Protocol
 
@@ -19,6 +20,11 @@ def _view_name(name: str) -> str:
 NamedCameras = dict[Annotated[str, AfterValidator(_view_name)], Annotated[Camera, Stored()]]
 
 
+def shifted(camera: Camera, shift: float) -> Camera:
+    """`camera` with its rays so many focal lengths further up and to the left."""
+    return replace(camera, cx=camera.cx + shift * camera.fx, cy=camera.cy + shift * camera.fy) if shift else camera
+
+
 class Capture(BaseModel):
     """The cameras that a model was made from, in the input's frame, and where their photos were."""
 
@@ -27,6 +33,7 @@ class Capture(BaseModel):
     scene: Path | None = None
     downscale: Annotated[float, Field(ge=1)] = 1
     hold_out: int | None = None
+    shift: Annotated[float, Field(ge=0, le=1)] = 0  # The model expects the scene's cameras `shifted`, as these are.
     train: Annotated[NamedCameras, Field(min_length=1)]
     test: NamedCameras
 
@@ -34,6 +41,10 @@ class Capture(BaseModel):
     def of(cls, scene: Scene, path: Path | None, downscale: float = 1, hold_out: int | None = None) -> "Capture":
         train, test = ({view.name: view.camera for view in views} for views in (scene.train, scene.test))
         return cls(scene=path, downscale=downscale, hold_out=hold_out, train=train, test=test)
+
+    def shifted(self, shift: float) -> "Capture":
+        train, test = ({name: shifted(c, shift) for name, c in cameras.items()} for cameras in (self.train, self.test))
+        return self.model_copy(update={"shift": self.shift + shift, "train": train, "test": test})
 
 
 class Model(Renderer, Protocol):

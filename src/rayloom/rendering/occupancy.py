@@ -15,6 +15,7 @@ from rayloom.rendering.parallel import infer_in_parallel
 Density = Callable[[Tensor], Tensor]  # Points in the grid (n, 3) -> density (n,)
 
 _PROBES_AT_ONCE = 16384
+_GROWTHS = 4
 _JITTERS = 4099  # A prime, so that the pattern of probes does not line up with the rows of the grid.
 
 
@@ -39,6 +40,12 @@ class Occupancy(nn.Module):
     def occupied_share(self) -> float:
         return float(np.mean(self.gaps.numpy() == 0))
 
+    def holds(self, points: Tensor) -> Tensor:
+        """Whether each point of the grid lies in an occupied cell."""
+        cells = (points * self.resolution).floor().long()
+        nearest = cells.clamp(min=0).minimum(torch.tensor(self.shape) - 1)
+        return (self.gaps[nearest.unbind(1)] == 0) & (cells == nearest).all(1)
+
     def occupy(self, occupied: np.ndarray) -> None:
         self.gaps.numpy()[:] = chessboard_distance(occupied)
 
@@ -49,8 +56,22 @@ class Occupancy(nn.Module):
 
     def refresh(self, density: Density, threshold: float, keep: float, rng: np.random.Generator) -> None:
         """Probe the occupied cells and their neighbours once. Their old peaks fade to the share `keep`."""
+        mean = self._probe(self.gaps.numpy() <= 1, density, keep, rng)
+        # A young field is faint everywhere. Never asking more than its mean keeps the grid from emptying.
+        self.occupy(self.peaks.numpy() >= min(threshold, 0.999 * mean))
+
+    def derive(self, density: Density, threshold: float) -> None:
+        """Find where a finished field is empty. Cells on a surface are only partly full, so those get more probes."""
+        rng, peaks = np.random.default_rng(0), self.peaks.numpy()
+        threshold = min(threshold, 0.999 * self._probe(peaks >= 0, density, 0, rng))
+        for _ in range(_GROWTHS):
+            self._probe(chessboard_distance(peaks >= threshold) == 1, density, 1, rng)
+        self.occupy(peaks >= threshold)
+
+    def _probe(self, which: np.ndarray, density: Density, keep: float, rng: np.random.Generator) -> float:
+        """Ask at a random point in each of these cells, and return the mean of their new peaks."""
         peaks, jitter = self.peaks.numpy().ravel(), rng.random((_JITTERS, 3), np.float32)
-        cells = np.flatnonzero((self.gaps.numpy().ravel() <= 1) & (peaks >= 0))
+        cells = np.flatnonzero(which.ravel() & (peaks >= 0))
 
         def probe(span: slice) -> float:
             chosen = cells[span]
@@ -60,5 +81,4 @@ class Occupancy(nn.Module):
             return float(found.sum())
 
         total = sum(infer_in_parallel(probe, spans(len(cells), len(cells) // _PROBES_AT_ONCE + thread_count())))
-        # A young field is faint everywhere. Never asking more than its mean keeps the grid from emptying.
-        self.occupy(self.peaks.numpy() >= min(threshold, 0.999 * total / max(1, len(cells))))
+        return total / max(1, len(cells))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rayloom.base.threads import over_spans
 from rayloom.kernels import compositing, marching
@@ -16,6 +17,8 @@ from rayloom.rendering.rays import Rays
 Field = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 _RAYS_FOR_A_THREAD = 256
+_SMALLEST_ROUND = 128  # Asking a field about fewer samples takes no less time.
+_FLOOR = 1e-5  # Of a coarse weight, so that a ray that met nothing is still sampled.
 
 
 class Samples(NamedTuple):
@@ -39,7 +42,8 @@ def march(rays: Rays, lattice: Lattice, field: Field, cutoff: float, stride: int
     rounds: list[tuple[np.ndarray, ...]] = []
     lit, taken = np.arange(len(light)), 0
     while len(lit) or not rounds:
-        most = max(stride, taken // 2)  # Long rays take ever more at once: few rounds, and a bounded share wasted.
+        # Long rays take ever more at once: few rounds, and a bounded share wasted.
+        most = max(stride, taken * stride // 12, _SMALLEST_ROUND // max(1, len(lit)))
         owners, points, *along = _next_samples(marchers, lattice, lit, most)
         with torch.no_grad():
             answer = field(torch.from_numpy(points), rays.directions.index_select(0, torch.from_numpy(owners)))
@@ -58,6 +62,73 @@ def march(rays: Rays, lattice: Lattice, field: Field, cutoff: float, stride: int
     return Samples(starts, rays_of, points_at, lengths, paths, distances), found[0], found[1]
 
 
+class Course(NamedTuple):
+    """The stretches of some rays that are worth sampling, joined end to end. A *place* on them runs from 0 to 1."""
+
+    met: Tensor  # For each ray that was offered, whether it has any such stretch.
+    rays: Rays  # Those that do.
+    lengths: Tensor  # Of their courses, in the grid.
+    locate: Callable[[Tensor, Tensor], Samples]  # From places and the lengths that they stand for, both (rays, n).
+
+    def samples(self, places: Tensor) -> Samples:
+        """A sample at each of the sorted `places` (rays, n), standing for the stretch up to the next one."""
+        return self.locate(places, places.diff(append=places.new_ones(len(places), 1)) * self.lengths[:, None])
+
+    def for_all_rays(self, values: Tensor) -> Tensor:
+        """`values` of the rays that have a course, among zeros for the others."""
+        return values.new_zeros(len(self.met), *values.shape[1:]).index_put_((self.met,), values)
+
+
+def through_cells(rays: Rays, lattice: Lattice) -> Course:
+    """Each ray's way through the occupied cells, to the nearest step of the lattice."""
+    step, ends = float(lattice.step), ray_lengths(rays, lattice)
+    most = int(ends.numpy().max(initial=0) / step) + 2
+    owners, _, _, stops = _next_samples(_launched(rays, lattice), lattice, np.arange(len(ends)), most)
+    counts = torch.from_numpy(np.bincount(owners, minlength=len(ends)))
+    met = counts > 0
+    rays, counts, ends = rays.pick(met), counts[met, None], ends[met, None]
+    firsts = counts.cumsum(0) - counts
+
+    def locate(places: Tensor, lengths: Tensor) -> Samples:
+        steps = places * counts
+        whole = steps.long().minimum(counts - 1)
+        paths = torch.from_numpy(stops).take(firsts + whole) + (steps - whole - 0.5) * step
+        return samples_at(rays, lattice, paths.clamp(-rays.offsets[:, None] * step, ends), lengths)
+
+    return Course(met, rays, counts[:, 0] * step, locate)
+
+
+def between(rays: Rays, near: float, far: float) -> Course:
+    """Each ray between two distances, even outside the grid. Only for an object, whose grid is its field."""
+    windows = torch.tensor([near, far]).expand(len(rays.origins), 2) if rays.windows is None else rays.windows
+    windows = windows.clamp(near, far)
+    met = windows[:, 0] < windows[:, 1]
+    rays, (nearest, farthest) = rays.pick(met), windows[met].split(1, 1)
+
+    def locate(places: Tensor, lengths: Tensor) -> Samples:
+        distances = nearest.lerp(farthest, places)
+        points = rays.origins[:, None] + distances[..., None] * rays.directions[:, None]
+        return _packed(points.view(-1, 3), lengths, distances, distances)
+
+    return Course(met, rays, (farthest - nearest)[:, 0], locate)
+
+
+def stratified(rays: int, count: int, dice: torch.Generator | None) -> Tensor:
+    """(rays, count) places, one in each of `count` equal bins: at random, or without `dice` in its middle."""
+    within = torch.rand(rays, count, generator=dice) if dice else torch.full((rays, count), 0.5)
+    return (torch.arange(count) + within) / count
+
+
+def resampled(places: Tensor, weights: Tensor, count: int, dice: torch.Generator | None) -> Tensor:
+    """`count` new places a ray, as dense round each of the old `places` as that has weight, by inverting the CDF."""
+    edges = functional.pad(functional.pad((places[:, 1:] + places[:, :-1]) / 2, (1, 0)), (0, 1), value=1)
+    totals = functional.pad((weights + _FLOOR).cumsum(1), (1, 0))
+    wanted = stratified(len(places), count, dice) * totals[:, -1:]
+    bins = (torch.searchsorted(totals, wanted, right=True) - 1).clamp(max=places.shape[1] - 1)
+    within = (wanted - totals.gather(1, bins)) / totals.diff().gather(1, bins)
+    return edges.gather(1, bins).lerp(edges.gather(1, bins + 1), within)
+
+
 def ray_lengths(rays: Rays, lattice: Lattice) -> Tensor:
     """How far each ray runs through the grid, from its first sample on."""
     lengths = np.empty(len(rays.origins), np.float32)
@@ -67,13 +138,15 @@ def ray_lengths(rays: Rays, lattice: Lattice) -> Tensor:
 
 def samples_at(rays: Rays, lattice: Lattice, paths: Tensor, lengths: Tensor) -> Samples:
     """Samples at the sorted `paths` (rays, n), occupied or not. Every ray must meet the grid."""
-    count, each = paths.shape
-    points, distances = np.empty((count * each, 3), np.float32), np.empty(count * each, np.float32)
+    points, distances = np.empty((paths.numel(), 3), np.float32), np.empty(paths.numel(), np.float32)
     marching.place_samples(_launched(rays, lattice), lattice, paths.contiguous().numpy(), points, distances)
+    return _packed(torch.from_numpy(points), lengths, paths, torch.from_numpy(distances))
+
+
+def _packed(points: Tensor, lengths: Tensor, paths: Tensor, distances: Tensor) -> Samples:
+    count, each = paths.shape
     starts, owners = torch.arange(count + 1) * each, torch.arange(count).repeat_interleave(each)
-    return Samples(
-        starts, owners, torch.from_numpy(points), lengths.ravel(), paths.ravel(), torch.from_numpy(distances)
-    )
+    return Samples(starts, owners, points, lengths.ravel(), paths.ravel(), distances.ravel())
 
 
 def _launched(rays: Rays, lattice: Lattice) -> np.ndarray:

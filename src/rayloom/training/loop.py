@@ -56,7 +56,7 @@ class Step(NamedTuple):
 class Trainer:
     def __init__(self, method: Method, picker: Picker, seed: int, tally: Tally) -> None:
         self.method, self.picker, self.seed, self.tally = method, picker, seed, tally
-        self.optimiser = Optimiser(method)
+        self.optimiser = Optimiser(method, method.adam)
 
     def run(self, budget: Budget) -> Iterator[Step]:
         """Train until the budget is spent. The caller may save or stop between any two steps, on the same clock."""

@@ -53,6 +53,10 @@ class RunRecord(BaseModel):
     shrink: Annotated[float, Field(ge=1)] = 1  # The photos were made so many times smaller for training.
     capture: Capture
 
+    @property
+    def imported(self) -> bool:
+        return self.training_file is None and self.tally.steps == 0
+
 
 @dataclass(frozen=True, eq=False)
 class Run:
@@ -118,8 +122,8 @@ def describe_run(folder: Path) -> dict[str, Any]:
         "method": record.method,
         "steps": tally.steps,
         "seconds": tally.seconds,
-        "budget": str(record.budget),
-        "progress": record.budget.progress(tally),
+        "budget": "none: imported" if record.imported else str(record.budget),
+        "progress": 1.0 if record.imported else record.budget.progress(tally),
         "seed": record.seed,
         "scene": record.capture.scene and str(record.capture.scene),
         "train_views": len(record.capture.train),

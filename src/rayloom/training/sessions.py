@@ -18,7 +18,7 @@ from rayloom.base.threads import thread_count
 from rayloom.geometry.cameras import Camera, same_place
 from rayloom.geometry.space import Kind
 from rayloom.methods.base import Method
-from rayloom.methods.registry import checked_settings, name_of
+from rayloom.methods.registry import checked_settings, find_preset, name_of
 from rayloom.rendering.frames import render_frame
 from rayloom.rendering.model import Capture
 from rayloom.scenes.framing import frame_scene
@@ -50,6 +50,7 @@ class Plan:
     budget: Budget | None
     seed: int = 0
     kind: Kind | None = None
+    preset: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,12 +62,14 @@ class Session:
     @classmethod
     def start(cls, folder: Path, scene: Scene, capture: Capture, plan: Plan) -> "Session":
         checked_settings(plan.method, plan.settings)  # A typing error should not have to wait for the photos.
+        preset = find_preset(plan.method, plan.preset)
         shrink = choose_shrink(scene.train, _effort(plan.budget or Budget(DEFAULT_SECONDS["unbounded"])))
         photos = _photos(scene, shrink)
         framing = frame_scene(scene, photos, plan.kind)
         space, backdrop = framing.space, framing.outlines.backdrop if framing.outlines else None
         budget = plan.budget or Budget(DEFAULT_SECONDS[space.kind])
-        settings = checked_settings(plan.method, plan.method.defaults(space, _effort(budget)) | dict(plan.settings))
+        chosen = plan.method.defaults(space, _effort(budget)) | preset(space) | dict(plan.settings)
+        settings = checked_settings(plan.method, chosen)
         torch.default_generator.manual_seed(plan.seed)
         method = plan.method(space, settings)
         method.occupancy.confine(possible_cells(photos, framing.outlines, space, settings.cells))
@@ -106,7 +109,7 @@ class Session:
 
     @classmethod
     def _of(cls, run: Run, photos: Photos, history: History) -> "Session":
-        picker = Picker(photos, run.space, run.method.settings.focus, run.record.backdrop)
+        picker = Picker(photos, run.space, run.method.settings.focus, run.record.backdrop or run.method.backdrop)
         return cls(run, Trainer(run.method, picker, run.record.seed, run.record.tally), history)
 
     @property

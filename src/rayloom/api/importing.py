@@ -1,0 +1,106 @@
+"""`import_nerf`."""
+
+import dataclasses
+import math
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from rayloom.api.machine import Device, computing
+from rayloom.api.models import Place
+from rayloom.api.training import read_scene
+from rayloom.base.errors import RayloomError
+from rayloom.base.progress import log
+from rayloom.geometry.space import Space
+from rayloom.methods.base import Method
+from rayloom.methods.nerf_weights import Weights
+from rayloom.rendering.frames import camera_rays
+from rayloom.rendering.model import shifted
+from rayloom.rendering.parallel import infer_in_parallel
+from rayloom.scenes.framing import frame_scene
+from rayloom.scenes.photos import Photos
+from rayloom.scenes.scene import Scene, View
+from rayloom.scenes.sizing import choose_shrink
+from rayloom.training import runs
+from rayloom.training.loop import Budget, Tally
+from rayloom.training.metrics import ground_truth
+from rayloom.training.runs import Run, RunRecord
+
+# The authors' code sends rays through pixels' corners. It is often run at half or quarter size.
+_SHIFTS = (0, 0.5, 1, 2)
+_TRIAL_VIEWS, _TRIAL_RAYS = 6, 2048
+_POOR_DECIBELS = 18
+
+
+def import_nerf(
+    weights: Place,
+    scene: Scene | Place,
+    out: Place,
+    *,
+    hold_out: int | None = None,
+    force: bool = False,
+    device: Device = "auto",
+    threads: int | None = None,
+) -> Run:
+    """Make a run in the folder `out` from a classic NeRF's `weights`, and the `scene` that they were trained on."""
+    folder, source = Path(out).expanduser(), Weights.read(Path(weights).expanduser())
+    runs.check_free_for_a_run(folder, force=force)
+    with computing(device, threads):
+        scene, capture = read_scene(scene, 1, hold_out)
+        method = source.method(_space(scene))
+        log.info("Finding where the field is empty.")
+        method.derive_occupancy()
+        shift = _shift(method, scene)
+    record = RunRecord(
+        method="nerf",
+        settings=dataclasses.asdict(method.settings),
+        seed=0,
+        budget=Budget(steps=1),
+        tally=Tally(),
+        space=method.space,
+        capture=capture.shifted(shift),
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    with runs.sole_writer(folder):
+        runs.check_free_for_a_run(folder, force=force)
+        runs.save_run(folder, record, runs.arrays_of(method), None)
+        for outdated in (runs.LOG_FILE, runs.PREVIEW_FILE, runs.CURVE_FILE):
+            (folder / outdated).unlink(missing_ok=True)
+    return Run(folder, record, method)
+
+
+def _space(scene: Scene) -> Space:
+    """The object's bounds along the world's axes."""
+    shrink = choose_shrink(scene.train, 1)
+    framing = frame_scene(scene, Photos.load([view.downscaled(shrink) for view in scene.train]))
+    if (space := framing.space).kind != "object":
+        raise RayloomError(f"Weights can be imported only for an object, as in the Blender set, not {framing.summary}.")
+    corners = space.to_world(list(product(*((0, side) for side in space.extent))))
+    return Space.around(corners.min(0), corners.max(0), space.pixel_size / space.scale, space.background)
+
+
+def _shift(method: Method, scene: Scene) -> float:
+    """How far from the pixels' centres the weights were trained, in focal lengths, by what fits the training photos."""
+    views = scene.train[:: math.ceil(len(scene.train) / _TRIAL_VIEWS)]
+    focal = float(np.median([view.camera.fx for view in views]))
+    errors = np.mean(infer_in_parallel(lambda view: _errors(method, view, focal), views), 0)
+    pixels, decibels = _SHIFTS[errors.argmin()], -10 * math.log10(errors.min() + 1e-10)
+    if decibels < _POOR_DECIBELS:
+        log.warning("These weights score only %.1f dB on the training photos. Are they of this scene?", decibels)
+        return 0
+    if pixels:
+        log.info("The weights fit rays %g px up and left of the pixels' centres. The run's cameras follow.", pixels)
+    return pixels / focal
+
+
+def _errors(method: Method, view: View, focal: float) -> list[float]:
+    truth = ground_truth(view.pixels(), method.space.background).reshape(-1, 3)
+    chosen = np.random.default_rng(0).integers(len(truth), size=_TRIAL_RAYS)
+    errors = []
+    for pixels in _SHIFTS:
+        rays = camera_rays(shifted(view.camera, pixels / focal), method.space.field_from_world)
+        colours = method.render_rays(rays.pick(torch.from_numpy(chosen))).over(torch.tensor(method.space.background))
+        errors.append(float(np.square(colours.numpy() - truth[chosen] / 255).mean()))
+    return errors

@@ -1,0 +1,234 @@
+"""NeRF (Mildenhall et al. 2020). Sections, equations and figures are that paper's.
+
+A network maps a position to density, and with a direction to colour. A coarse one is asked all along each ray, and
+tells a fine one where to look. The defaults suit a CPU, and `paper` has the published settings.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rayloom.base.errors import RayloomError
+from rayloom.fields.encodings import positional_encoding
+from rayloom.fields.mlp import MLP, ROWS_AT_ONCE, Linear, Precision, dtype_of, in_blocks
+from rayloom.geometry.space import Space
+from rayloom.methods.base import Batch, Method, Moment, Outcome, Positive, Preset, Share, Trace, Weight
+from rayloom.rendering.parallel import backward_in_parallel
+from rayloom.rendering.rays import Rays, Rendered
+from rayloom.rendering.samplers import Course, between, resampled, stratified, through_cells
+
+Octaves = Annotated[int, Field(ge=0, le=16)]
+Count = Annotated[int, Field(ge=1, le=1024)]
+
+_REFRESH_EVERY = 64  # Steps between two looks at where the field is empty.
+_DENSE_RAYS_AT_ONCE = 256
+_SAMPLES_IN_A_PIECE = 4 * ROWS_AT_ONCE
+
+
+class Network(nn.Module):
+    """Figure 7. Density branches off before the direction comes in, so all views share one shape."""
+
+    def __init__(self, settings: "Nerf.Settings") -> None:
+        super().__init__()
+        width, self.dtype = settings.width, dtype_of(settings.precision)
+        self.view_dependence = settings.view_dependence
+        self.position = positional_encoding(3, settings.position_octaves * settings.encoding)
+        self.direction = positional_encoding(3, settings.direction_octaves * settings.encoding)
+        self.trunk = MLP(self.position.width, width, settings.depth, rejoin=5)
+        self.to_density = Linear(width, 1)
+        self.bottleneck = Linear(width, width)
+        self.shader = MLP(width + self.direction.width * self.view_dependence, width // 2, 1)
+        self.to_colour = Linear(width // 2, 3)
+        nn.init.constant_(self.to_density.bias, 0.1)  # A ReLU that starts below zero everywhere would never learn.
+
+    def forward(self, points: Tensor, directions: Tensor | None = None) -> Tensor:
+        """(n, 4): density and colour before their activations. Without directions, (n, 1): density alone."""
+        features = self.trunk(self.position(points, self.dtype))
+        density = self.to_density(features)
+        if directions is None:
+            return density.float()
+        features = self.bottleneck(features)
+        if self.view_dependence:
+            features = torch.cat([features, self.direction(directions, self.dtype)], 1)
+        return torch.cat([density, self.to_colour(self.shader(features))], 1).float()
+
+
+def paper(space: Space) -> dict[str, Any]:
+    """Section 5.3 and appendix A, and the authors' configurations: for LLFF if the scene is real, else for Blender."""
+    real = space.kind != "object"
+    networks = {"depth": 8, "width": 256, "position_octaves": 10, "direction_octaves": 4, "activation": "relu"}
+    sampling = {"coarse_samples": 64, "fine_samples": 128, "batch": (4096 if real else 1024) * (64 + 192)}
+    descent = {"learning_rate": 5e-4, "decay": 0.1 ** (0.8 if real else 1), "beta2": 0.999, "epsilon": 1e-7}
+    photos = {"noise": float(real), "random_background": False}
+    later_ideas = {"skip": False, "cutoff": 0, "warm_up": 0, "focus": 0, "distortion": 0, "crowding": 0}
+    return {**networks, **sampling, **descent, **photos, **later_ideas, "cells": 2**22}  # The grid is for `--skip`.
+
+
+class Nerf(Method):
+    @dataclass(frozen=True)
+    class Settings(Method.Settings):
+        # The ablations of table 2.
+        encoding: bool = True
+        view_dependence: bool = True
+        hierarchical: bool = True  # False leaves one network, which is asked as often as the two together were.
+        # The networks.
+        depth: Annotated[int, Field(ge=1, le=16)] = 4
+        width: Annotated[int, Field(ge=8, le=1024)] = 128
+        position_octaves: Octaves = 10
+        direction_octaves: Octaves = 4
+        activation: Literal["relu", "softplus"] = "softplus"  # Of density. It cannot die, as a ReLU can.
+        precision: Precision = "auto"
+        # Sampling. `near` and `far`, in the input's units, replace the scene's bounds when nothing is skipped.
+        coarse_samples: Count = 8
+        fine_samples: Count = 12
+        near: Positive | None = None
+        far: Positive | None = None
+        cutoff: Share = 0.02
+        # Training.
+        batch: Annotated[int, Field(ge=64, le=2**24)] = 2**14
+        learning_rate: Positive = 0.005
+        warm_up: Annotated[int, Field(ge=0)] = 50  # Steps.
+        decay: Annotated[float, Field(gt=0, le=1)] = 0.05  # The last learning rate, as a share of the first.
+        beta2: Share = 0.99
+        epsilon: Positive = 1e-12
+        noise: Weight = 0.0  # The deviation of the noise that training adds to density, before its activation.
+        random_background: bool = True  # Behind transparent photos. False is the scene's own: white.
+        faintest: Positive = 0.015
+        head_start: bool = False
+        # These have no part in this method, so they cannot be changed.
+        huber: Annotated[float, Field(ge=1, le=1)] = 1
+        negligible: Annotated[float, Field(ge=0, le=0)] = 0
+        growth: Annotated[float, Field(ge=1, le=1)] = 1
+
+    presets: ClassVar[dict[str, Preset]] = {"paper": paper}
+    rays_at_once, stride = 32768, 1
+
+    size: Tensor  # The networks see a point of the grid at corner + point * size.
+    corner: Tensor
+
+    def __init__(self, space: Space, settings: Settings) -> None:
+        super().__init__(space, settings)
+        near, far = settings.near, settings.far
+        if (near or far) and not (near and far and near < far and space.kind == "object"):
+            raise RayloomError("--near and --far go together, the smaller first, and only for an object.")
+        self.coarse = Network(settings) if settings.hierarchical else None
+        self.fine = Network(settings)
+        self.adam = (0.9, settings.beta2, settings.epsilon)
+        self.backdrop = None if settings.random_background else space.background
+        # A forward-facing scene's grid is its frustum with z linear in disparity. As a cube, that is appendix C's NDC.
+        extent = torch.tensor(space.extent)
+        self.register_buffer("size", 2 / (extent if space.kind == "forward" else torch.ones(3)))
+        self.register_buffer("corner", -self.size * extent / 2)
+
+    @classmethod
+    def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
+        """Waves no shorter than a few pixels, and a network that the time can train."""
+        octaves = min(10, max(4, round(math.log2(1.5 / space.pixel_size))))
+        chosen = {"position_octaves": octaves, "width": 128 if seconds >= 200 else 64}
+        if space.kind == "object":
+            return chosen
+        against_floaters = {name: value for name, value in super().defaults(space, seconds).items() if name != "huber"}
+        return against_floaters | chosen | {"coarse_samples": 16, "fine_samples": 16, "samples": 192}
+
+    # The field.
+
+    def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        return self.ask(self.fine, points, directions)
+
+    def density(self, points: Tensor) -> Tensor:
+        return self._activated(in_blocks(self.fine, self.corner + points * self.size)[:, 0])
+
+    def ask(
+        self, network: Network, points: Tensor, directions: Tensor, dice: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor]:
+        raw = in_blocks(network, self.corner + points * self.size, directions)
+        noise = self.settings.noise * torch.randn(len(raw), generator=dice) if dice and self.settings.noise else 0
+        return self._activated(raw[:, 0] + noise), raw[:, 1:].sigmoid()
+
+    def _activated(self, raw: Tensor) -> Tensor:
+        """Density for one unit of the grid, from the networks' for one of their own."""
+        density = raw.relu() if self.settings.activation == "relu" else 20 * functional.softplus(raw - 3)
+        return density * self.size.min()
+
+    # Rendering.
+
+    def course(self, rays: Rays) -> Course:
+        settings, scale = self.settings, self.space.scale
+        if settings.near and not settings.skip:
+            return between(rays, settings.near * scale, settings.far * scale)
+        return through_cells(rays, self.lattice()._replace(step=1 / self.lattice().resolution))
+
+    def passes(self, course: Course, dice: torch.Generator | None = None) -> list[Trace]:
+        """Section 5.2: the coarse pass, then the fine one. With `dice` the samples are random, as training needs."""
+        coarse, fine, rays = self.settings.coarse_samples, self.settings.fine_samples, course.rays
+
+        def trace(network: Network, places: Tensor) -> Trace:  # Equation 3.
+            samples = course.samples(places)
+            answer = self.ask(network, samples.points, rays.directions[samples.owners], dice)
+            return self.composite(rays, samples, *self.fenced_in(samples.points, *answer))
+
+        if self.coarse is None:
+            return [trace(self.fine, stratified(len(rays.origins), 2 * coarse + fine, dice))]
+        places = stratified(len(rays.origins), coarse, dice)  # Equation 2.
+        first = trace(self.coarse, places)
+        more = resampled(places, first.weights.detach().view_as(places), fine, dice)  # Equation 5.
+        return [first, trace(self.fine, torch.cat([places, more], 1).sort().values)]
+
+    def render_rays(self, rays: Rays) -> Rendered:
+        if self.settings.skip:
+            return self._rendered(rays)
+        starts = range(0, max(1, len(rays.origins)), _DENSE_RAYS_AT_ONCE)
+        parts = [self._rendered(rays.pick(slice(start, start + _DENSE_RAYS_AT_ONCE))) for start in starts]
+        return Rendered(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _rendered(self, rays: Rays) -> Rendered:
+        if not (self.settings.skip or self.settings.cutoff):  # The paper's way.
+            course = self.course(rays)
+            return Rendered(*map(course.for_all_rays, self.passes(course)[-1].rendered))
+        # KiloNeRF's way (Reiser et al. 2021): even steps, front to back, with the fine network alone. The light that
+        # a ray has left when it is ended would have met more of the same surface, not the background.
+        rgb, alpha, nearness = self.trace(rays).rendered
+        gain = torch.where(alpha >= 1 - self.settings.cutoff, 1 / alpha, 1)
+        return Rendered(rgb * gain[:, None], alpha * gain, nearness * gain)
+
+    # Training.
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Outcome]:
+        """Equation 6: the squared error of both passes."""
+        # Threads cannot share PyTorch's generator and still repeat exactly. A batch's offsets are as random.
+        dice = torch.Generator().manual_seed(int(batch.rays.offsets[0] * 2**24))
+        course, loss, asked = self.course(batch.rays), torch.zeros(()), 0
+        for trace in self.passes(course, dice):
+            colours = Rendered(*map(course.for_all_rays, trace.rendered)).over(batch.backgrounds)
+            loss = loss + functional.mse_loss(colours, batch.targets, reduction="sum")
+            asked += len(trace.weights)
+        return loss + self.penalty(trace), Outcome(colours.detach(), asked)
+
+    def backward(self, batch: Batch) -> Outcome:
+        """The gradient of the mean loss. Each thread takes a few rays at a time, whose activations fit in its cache."""
+
+        def learn(some: slice) -> tuple[Tensor, Outcome]:
+            loss, outcome = self.loss(Batch(batch.rays.pick(some), batch.targets[some], batch.backgrounds[some]))
+            return loss / batch.targets.numel(), outcome
+
+        pieces = self.settings.batch // _SAMPLES_IN_A_PIECE
+        outcomes = backward_in_parallel(learn, len(batch.targets), pieces, list(self.parameters()))
+        colours = torch.cat([batch.targets[:0], *(outcome.colours for outcome in outcomes)])
+        return Outcome(colours, sum(outcome.samples for outcome in outcomes))
+
+    def prepare(self, moment: Moment) -> None:
+        settings, self.maturity = self.settings, min(1, moment.progress / 0.4)
+        if settings.skip and moment.step > _REFRESH_EVERY and moment.step % _REFRESH_EVERY == 0:
+            self.occupancy.refresh(self.density, settings.faintest * settings.samples, 0.7, moment.rng)
+
+    def batch_samples(self, moment: Moment) -> float:
+        return self.settings.batch
+
+    def learning_rate(self, parameter: str, moment: Moment) -> float:
+        warm = min(1, (moment.step + 1) / (self.settings.warm_up + 1))
+        return self.settings.learning_rate * warm * self.settings.decay**moment.progress
