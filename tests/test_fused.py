@@ -12,7 +12,15 @@ from rayloom.methods.base import Batch
 from rayloom.methods.hash import Hash
 
 SMALL = Hash.Settings(
-    samples=48, cells=20**3, coarsest=3, finest=40, table_bits=11, distortion=0.05, crowding=0.1, batch=64
+    samples=48,
+    cells=20**3,
+    coarsest=3,
+    finest=40,
+    table_bits=11,
+    distortion=0.05,
+    sparsity=0.002,
+    crowding=0.1,
+    batch=64,
 )
 
 

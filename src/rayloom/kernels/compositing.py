@@ -14,6 +14,10 @@ from rayloom.base.jit import device, kernel
 
 f32 = np.float32
 
+HAZE = (
+    0.15  # The sparsity loss is flat beyond this thickness: pressing on solid samples makes surfaces thicker.
+)
+
 
 @device
 def absorb(light: Any, thickness: Any) -> tuple[Any, Any]:
@@ -38,6 +42,12 @@ def separation(path: Any, alpha: Any, moment: Any, weight_behind: Any, moment_be
     `alpha` and `moment` sum weight and weight * path over the whole ray; the last two sum them behind this sample.
     """
     return path * (alpha - f32(2) * weight_behind) - (moment - f32(2) * moment_behind)
+
+
+@device
+def cauchy_slope(thickness: Any, step: Any) -> Any:
+    """The derivative by thickness of SNeRG's sparsity loss, log(1 + 2 density^2)."""
+    return f32(4) * thickness / (step * step + f32(2) * thickness * thickness) if thickness < HAZE else f32(0)
 
 
 @kernel

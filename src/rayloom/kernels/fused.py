@@ -17,7 +17,7 @@ from rayloom.base.jit import device, i64, kernel, stage
 from rayloom.base.memory import aligned_zeros
 from rayloom.geometry.harmonics import HARMONICS, harmonics
 from rayloom.kernels import network
-from rayloom.kernels.compositing import absorb, absorb_backward, separation
+from rayloom.kernels.compositing import absorb, absorb_backward, cauchy_slope, separation
 from rayloom.kernels.hashgrid import FEATURES, Levels, look_up
 from rayloom.kernels.marching import MARCHER, Lattice, advance, coordinate, distance, go_on, launch
 from rayloom.kernels.network import Matrices
@@ -52,6 +52,7 @@ class Loss(NamedTuple):
     cutoff: np.float32
     huber: np.float32
     distortion: np.float32
+    sparsity: np.float32
     negligible: np.float32
     crowding: np.float32
     elbow_room: np.float32
@@ -160,7 +161,7 @@ def _absorb_samples(work: Workspace, lattice: Lattice, cutoff: Any, training: bo
 
 
 @device
-def _shade(work: Workspace, shader: Matrices, directions: np.ndarray, rgb: np.ndarray) -> None:
+def shade(work: Workspace, shader: Matrices, directions: np.ndarray, rgb: np.ndarray) -> None:
     inputs, residual = work.shader[0], work.shader[-1]
     for ray in range(len(rgb)):
         sums = load(work.sums, (ray, 0), CHANNELS)
@@ -200,7 +201,7 @@ def _trace_packet(
         lit = _absorb_samples(work, lattice, cutoff, training, work.samples[start:stop], work.decoder[-1][start:stop])
         taken += stop - start
     if taken or training:
-        _shade(work, parameters.shader, directions, rgb)
+        shade(work, parameters.shader, directions, rgb)
     else:
         rgb[:] = 0
     return taken
@@ -232,7 +233,7 @@ def render_rays(
 
 
 @device
-def _shade_backward(work: Workspace, into: Gradients, huber: Any, rgb: Any, targets: Any, backgrounds: Any) -> None:
+def shade_backward(work: Workspace, into: Gradients, huber: Any, rgb: Any, targets: Any, backgrounds: Any) -> None:
     """Lay `rgb` over the backgrounds, and take the Huber loss's gradient back to the composited channels."""
     residual = work.shader[-1]
     for ray in range(len(rgb)):
@@ -267,6 +268,7 @@ def _composite_backward(work: Workspace, lattice: Lattice, loss: Loss, rows: int
         d_weight = total(d_sums * channels) + f32(2) * loss.distortion * lattice.step * apart
         d_weight += loss.crowding * max(f32(0), f32(1) - sample.index * lattice.step / loss.elbow_room)
         d_thickness, ray.behind = absorb_backward(sample.passed, sample.weight, d_weight, ray.behind)
+        d_thickness += loss.sparsity * cauchy_slope(sample.thickness, lattice.step)
         d_logits = sample.weight * d_sums * channels * (1 - channels)
         store(outputs, (row, 0), with_first(d_logits, d_thickness * min(sample.thickness, f32(THICKEST))))
 
@@ -335,7 +337,7 @@ def learn_rays(
             start >= 0,
             rgb[at],
         )
-        _shade_backward(work, into, loss.huber, rgb[at], targets[at], backgrounds[at])
+        shade_backward(work, into, loss.huber, rgb[at], targets[at], backgrounds[at])
         _composite_backward(work, lattice, loss, rows)
         weighty = _keep_weighty(work, loss.negligible, rows, points)
         _decode_backward(work, into, weighty, kept)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rayloom.geometry.space import Space, Triple
+from rayloom.kernels.compositing import HAZE
 from rayloom.kernels.marching import Lattice
 from rayloom.rendering.compositing import composite, distortion, per_ray
 from rayloom.rendering.occupancy import Occupancy
@@ -47,6 +48,7 @@ class Trace(NamedTuple):
     rendered: Rendered
     samples: Samples
     weights: Tensor
+    density: Tensor
 
 
 class Method(nn.Module):
@@ -65,6 +67,7 @@ class Method(nn.Module):
         negligible: Share = 0.003  # A sample of less weight is rendered, but learns nothing.
         huber: Positive = 0.1  # A colour error beyond this counts linearly.
         distortion: Weight = 0.0  # The penalty for spreading weight along a ray.
+        sparsity: Weight = 0.0  # SNeRG's Cauchy penalty on haze, which makes bakes smaller.
         crowding: Weight = 0.0  # Against floaters: the penalty for weight at a ray's start...
         elbow_room: Positive = 0.1  # ...which fades to nothing over this length of the grid.
         head_start: bool = True  # Begin with some density round the sparse points, if the scene has any.
@@ -148,7 +151,7 @@ class Method(nn.Module):
     def composite(self, rays: Rays, samples: Samples, density: Tensor, values: Tensor) -> Trace:
         weights, sums = composite(samples, density, values)
         alpha, nearness = per_ray(samples, weights), per_ray(samples, weights / samples.distances)
-        return Trace(Rendered(self.shade(sums, alpha, rays.directions), alpha, nearness), samples, weights)
+        return Trace(Rendered(self.shade(sums, alpha, rays.directions), alpha, nearness), samples, weights, density)
 
     def render_rays(self, rays: Rays) -> Rendered:
         return self.trace(rays).rendered
@@ -164,9 +167,12 @@ class Method(nn.Module):
 
     def penalty(self, trace: Trace) -> Tensor:
         """The part of the loss that is about where along its ray the weight lies."""
-        (_, samples, weights), loss = trace, torch.zeros(())
+        (_, samples, weights, density), loss = trace, torch.zeros(())
         if self.settings.distortion:
             loss = loss + self.maturity * self.settings.distortion * distortion(samples, weights)
+        if self.settings.sparsity:
+            haze = density.minimum(HAZE / samples.lengths)
+            loss = loss + self.settings.sparsity * (2 * haze.square()).log1p().sum()
         if self.settings.crowding:
             loss = loss + self.settings.crowding * weights @ (1 - samples.paths / self.settings.elbow_room).relu()
         return loss

@@ -27,6 +27,14 @@ Width = Annotated[int, Field(ge=8, le=256, multiple_of=8)]
 Resolution = Annotated[int, Field(ge=1, le=16384)]
 
 
+def deferred_shading(shader: TinyNetwork, sums: Tensor, alpha: Tensor, directions: Tensor) -> Tensor:
+    """Each ray's composited diffuse colour, plus the gloss that `shader` makes of its sums and its direction."""
+    alpha = alpha[:, None]
+    centred = 4 * torch.cat([alpha, sums], 1) - 2 * alpha
+    gloss = shader(torch.cat([centred, torch.stack(harmonics(*directions.T.contiguous())).T], 1))
+    return sums[:, :3] + alpha * gloss[:, :3]
+
+
 class Hash(Method):
     @dataclass(frozen=True)
     class Settings(Method.Settings):
@@ -82,10 +90,7 @@ class Hash(Method):
         return density, logits.sigmoid()[:, 1:]
 
     def shade(self, sums: Tensor, alpha: Tensor, directions: Tensor) -> Tensor:
-        alpha = alpha[:, None]
-        centred = 4 * torch.cat([alpha, sums], 1) - 2 * alpha
-        gloss = self.shader(torch.cat([centred, torch.stack(harmonics(*directions.T.contiguous())).T], 1))
-        return sums[:, :3] + alpha * gloss[:, :3]
+        return deferred_shading(self.shader, sums, alpha, directions)
 
     def learning_rate(self, parameter: str, moment: Moment) -> float:
         share = 1 if parameter == "grid.table" else self.settings.network_rate / self.settings.learning_rate
