@@ -17,7 +17,7 @@ from rayloom.kernels.pixels import rays_through
 from rayloom.scenes import sizing
 from rayloom.scenes.images import resized
 from rayloom.scenes.masks import MaskImage
-from rayloom.training.metrics import ground_truth
+from rayloom.training.metrics import ground_truth, psnr
 
 QUICK = {"steps": 200, "batch": 8192, "table_bits": 14}
 BALLS = [((0, 0, 0), 0.5), ((0.7, -0.3, -0.2), 0.3), ((-0.5, 0.6, 0.1), 0.25)]
@@ -202,7 +202,8 @@ def test_every_seed_learns_a_small_subject_on_white(score, seed):
     opaque = retouched(scene, lambda _, view: replace(view, image=ground_truth(view.image)))
     decibels, run = score(opaque, seed=seed, steps=100, batch=4096)
     assert run.space.kind == "object"
-    assert decibels > 31  # A white picture scores 21.
+    blank = np.mean([psnr(np.full((48, 64, 3), 255, np.uint8), ground_truth(view.image)) for view in scene.test])
+    assert decibels > blank + 8
 
 
 def test_exposure_and_white_balance_are_evened_out(score, room_psnr):

@@ -14,9 +14,7 @@ from rayloom.base.jit import device, kernel
 
 f32 = np.float32
 
-HAZE = (
-    0.15  # The sparsity loss is flat beyond this thickness: pressing on solid samples makes surfaces thicker.
-)
+HAZE = 0.15  # The sparsity loss is flat beyond this thickness: pressing on solid samples makes surfaces thicker.
 
 
 @device

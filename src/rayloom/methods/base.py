@@ -15,6 +15,7 @@ from rayloom.kernels.compositing import HAZE
 from rayloom.kernels.marching import Lattice
 from rayloom.rendering.compositing import composite, distortion, per_ray
 from rayloom.rendering.occupancy import Occupancy
+from rayloom.rendering.parallel import backward_in_parallel
 from rayloom.rendering.rays import Rays, Rendered
 from rayloom.rendering.samplers import Samples, march
 
@@ -31,6 +32,9 @@ class Batch(NamedTuple):
     rays: Rays
     targets: Tensor  # (n, 3): the photos' pixels, laid over...
     backgrounds: Tensor  # (n, 3): ...these colours, over which the rendered rays must be laid too.
+
+    def pick(self, which: slice) -> "Batch":
+        return Batch(self.rays.pick(which), self.targets[which], self.backgrounds[which])
 
 
 class Outcome(NamedTuple):
@@ -76,6 +80,9 @@ class Method(nn.Module):
     presets: ClassVar[dict[str, Preset]] = {}
     adam: tuple[float, ...] = ()  # Adam's two betas and its epsilon, if the usual ones will not do.
     backdrop: Triple | None = None  # A colour to train over, in place of random ones.
+    # If set, each thread trains on its own pieces of a batch, which is faster. The loss must then be a sum over rays
+    # that changes no state, and draws nothing from PyTorch's shared generator.
+    samples_in_a_piece: int | None = None
     rays_at_once = 4096
     preview_size = 200  # The longest side of the picture that training leaves in the run folder.
     stride = 6  # Samples a ray in the first round of marching.
@@ -179,9 +186,14 @@ class Method(nn.Module):
 
     def backward(self, batch: Batch) -> Outcome:
         """Add the gradient of the loss to every parameter's `grad`."""
-        loss, outcome = self.loss(batch)
-        loss.backward()
-        return outcome
+        if self.samples_in_a_piece is None:
+            loss, outcome = self.loss(batch)
+            loss.backward()
+            return outcome
+        pieces, parameters = self.settings.batch // self.samples_in_a_piece, list(self.parameters())
+        outcomes = backward_in_parallel(lambda at: self.loss(batch.pick(at)), len(batch.targets), pieces, parameters)
+        colours = torch.cat([batch.targets[:0], *(outcome.colours for outcome in outcomes)])
+        return Outcome(colours, sum(outcome.samples for outcome in outcomes))
 
     def prepare(self, moment: Moment) -> None:
         """Called before every step."""

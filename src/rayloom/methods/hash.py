@@ -50,7 +50,7 @@ class Hash(Method):
         shader_width: Width = 32
         fused: bool = True  # False takes the general path, which gives the same results more slowly.
 
-    rays_at_once, preview_size, stride = 16384, 1024, 4
+    samples_in_a_piece, rays_at_once, preview_size, stride = 2**16, 16384, 1024, 4
 
     def __init__(self, space: Space, settings: Settings) -> None:
         super().__init__(space, settings)

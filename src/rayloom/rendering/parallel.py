@@ -40,20 +40,25 @@ def backward_in_parallel(
     """
 
     @torch.enable_grad()
-    def learn(share: slice) -> tuple[list[Tensor], list[Result]]:
-        sums: list[Tensor] = []
+    def learn(share: slice) -> tuple[list[Tensor | None], list[Result]]:
+        sums: list[Tensor | None] = [None] * len(parameters)
         results = []
         for span in spans(share.stop - share.start, max(1, pieces // threads)):
             loss, result = work(slice(share.start + span.start, share.start + span.stop))
-            gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
-            sums = list(map(Tensor.add_, sums, gradients) if sums else gradients)
+            sums = list(map(_added, sums, torch.autograd.grad(loss, parameters, allow_unused=True)))
             results.append(result)
         return sums, results
 
-    threads = thread_count()
+    threads, parameters = thread_count(), [parameter for parameter in parameters if parameter.requires_grad]
     with torch_threads(1):  # OpenMP's threads would wait for more work by spinning, on the cores that ours need.
         shares = in_parallel(learn, spans(count, threads))
         for sums, _ in shares:
             for parameter, gradient in zip(parameters, sums, strict=True):
-                parameter.grad = gradient.contiguous() if parameter.grad is None else parameter.grad.add_(gradient)
+                parameter.grad = _added(parameter.grad, gradient)
     return [result for _, results in shares for result in results]
+
+
+def _added(total: Tensor | None, more: Tensor | None) -> Tensor | None:
+    if more is None:
+        return total
+    return more.clone(memory_format=torch.contiguous_format) if total is None else total.add_(more)

@@ -75,7 +75,8 @@ class _TableUpdate:
 
     def __call__(self, count: int, rate: float) -> None:
         grid, descent = self._grid, self._choice.descent(rate, self._grid.decay)
-        pulls, grid.pending = grid.pending or [], []
+        # Threads hand in their pulls in any order, and the order of a sum shows in its rounding.
+        pulls, grid.pending = sorted(grid.pending or [], key=lambda pull: pull[0][:8].tobytes()), []
         if grid.table.grad is None and thread_count() <= len(grid.spans):
             in_parallel(partial(self._update_level, pulls, descent), reversed(range(len(grid.spans))))
         else:  # The loss used the table directly, or there are more threads than levels.
