@@ -127,6 +127,16 @@ def test_parallel_cameras_are_forward_facing_also_with_placeholder_bounds(score,
     assert decibels > 28
 
 
+@pytest.mark.parametrize("bars", [np.s_[:10], np.s_[:, :20]])
+def test_black_bars_do_not_pass_for_a_studio_backdrop(bars):
+    def letterbox(_, view):
+        image = view.image[..., :3].copy()
+        image[bars] = image[::-1, ::-1][bars] = 0
+        return replace(view, image=image)
+
+    assert rayloom.info(retouched(room(), letterbox))["type"] == "unbounded"
+
+
 def test_sparse_points_set_the_bounds():
     points = np.random.default_rng(0).normal(size=(500, 3)) * 0.3 + (0.5, 0, 0)
     facts = rayloom.info(replace(room(), points=points))

@@ -22,6 +22,8 @@ _ADVICE = "Walk round the subject, or sideways past it, and take 20 photos or mo
 _CORE_QUANTILES = (0.23, 0.77)
 _CORE_VIEWS = 1.4  # The core is at least so many times as wide as a photo, where that meets the scene.
 _SHELL = 0.22
+_NEAR_PLANE = 0.8  # Of the way to the nearest points, which may miss thin things in front of them.
+_DEPTH_FOR_DRIFT = 1.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +107,7 @@ def _forward(rig: Rig, photos: Photos, points: np.ndarray, insist: bool) -> Spac
     axis = rig.forward.mean(0)
     if np.linalg.norm(axis) > 0.5 and (insist or (rig.forward @ unit(axis)).min() > _WIDEST_TURN):
         rotation = frame_along(axis, rig.right.mean(0))
-        near = 0.8 * np.quantile((points - rig.centre) @ rotation[2], 0.01)
+        near = _NEAR_PLANE * np.quantile((points - rig.centre) @ rotation[2], 0.01)
         local_from_world = similarity(1 / max(near, 1e-9), rig.centre, rotation)  # The near plane is z = 1.
         positions, rays = transformed(local_from_world, rig.positions), _rim_rays(photos, local_from_world)
         if abs(positions[:, 2]).max() < 0.6 and rays[..., 2].min() > 0.25 and (insist or rig.radius < near):
@@ -121,7 +123,7 @@ def _frustum_round(positions: np.ndarray, rays: np.ndarray, local_from_world: np
     corners = np.concatenate([at_near, at_infinity]).reshape(-1, 2)
     low, high = corners.min(0), corners.max(0)
     # Over the whole depth a ray drifts sideways by its camera's offset. That drift is all that photos tell depth by.
-    sides = np.append(high - low, 1.25 * abs(at_near - at_infinity).max())
+    sides = np.append(high - low, _DEPTH_FOR_DRIFT * abs(at_near - at_infinity).max())
     scale = 1 / sides.max()
     return Space(
         "forward",

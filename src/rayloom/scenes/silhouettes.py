@@ -16,6 +16,7 @@ Box = tuple[np.ndarray, np.ndarray]  # Its lowest corner and its highest.
 
 _MOST_VIEWS = 128  # Further outlines cut off almost nothing more.
 _FAINT = 2  # Alpha up to this is the rounding error of nothing.
+_LEAST_CLEAR = 0.05  # Of all tiles. Undistorting a photo leaves less than this transparent.
 _BACKDROP_TOLERANCE = 6
 _SEARCH_CELLS = 48
 
@@ -29,14 +30,16 @@ class Silhouettes:
     @classmethod
     def find(cls, photos: Photos) -> "Silhouettes | None":
         """The outlines of an object that is cut out, or stands before one plain colour. None for other photos."""
-        rims = np.concatenate([_rim(photos.image(view)) for view in _some(len(photos), 32)]).astype(int)
-        rims = rims[(rims != MASKED).any(1)]
-        if not len(rims):
+        rims = np.concatenate([_rim(photos.image(view)) for view in _some(len(photos), 32)], axis=1).astype(int)
+        usable = (rims != MASKED).any(2)
+        clear = photos.highest[:, 3] <= _FAINT
+        if clear.mean() > _LEAST_CLEAR and np.mean(usable & (rims[..., 3] <= _FAINT)) > 0.02:
+            return cls(photos, ~clear)
+        if not usable.any() or photos.cameras[0].projection == "fisheye":  # An image circle is no outline.
             return None
-        if np.mean(rims[:, 3] <= _FAINT) > 0.2:
-            return cls(photos, photos.highest[:, 3] > _FAINT)
-        colour = np.median(rims[:, :3], 0)
-        if np.mean(abs(rims[:, :3] - colour).max(1) <= _BACKDROP_TOLERANCE / 2) < 0.75:
+        colour = np.median(rims[usable][:, :3], 0)
+        plain = (abs(rims[..., :3] - colour).max(2) <= _BACKDROP_TOLERANCE / 2) & (rims[..., 3] == 255)
+        if plain.mean() < 0.7 or np.sort(plain.mean(1))[1] < 0.5:  # One side may hold a stand. Black bars leave two.
             return None
         differs = np.maximum(photos.highest[:, :3] - colour, colour - photos.lowest[:, :3]).max(1) > _BACKDROP_TOLERANCE
         return cls(photos, differs, triple(colour / 255))
@@ -132,7 +135,9 @@ def _hit_share(box: Box, origins: np.ndarray, directions: np.ndarray) -> float:
 
 
 def _rim(image: np.ndarray) -> np.ndarray:
-    return np.concatenate([image[0], image[-1], image[:, 0], image[:, -1]])
+    """(4, 16, 4): pixels from the middle third of each edge."""
+    middle = np.linspace(1 / 3, 2 / 3, 16)
+    return np.array([edge[(middle * len(edge)).astype(int)] for edge in (image[0], image[-1], image[:, 0], image[:, -1])])
 
 
 def _some(count: int, most: int) -> np.ndarray:
