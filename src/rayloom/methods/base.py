@@ -99,7 +99,7 @@ class Method(nn.Module):
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
         """The settings that should differ for this scene and for so many seconds of training on two cores."""
         if space.kind == "object":
-            return {"distortion": 0.02}
+            return {"distortion": 0.03}
         elbow_room = 1.5 * space.near if space.kind == "unbounded" else space.extent[2] / 3
         return {"distortion": 0.015, "crowding": 0.004, "elbow_room": elbow_room, "huber": 0.2, "cutoff": 0.01}
 
