@@ -15,6 +15,7 @@ from rayloom.geometry.lenses import direction_through, project
 f32 = np.float32
 
 TILE = 8
+_BAND = 4
 _CLIPPED = 0.97
 MASKED = (1, 0, 0, 0)  # A pixel that says nothing. Transparent pixels are all zeros, so none of them looks like this.
 
@@ -48,25 +49,42 @@ def frame_rays(lenses: np.ndarray, first: int, origins: np.ndarray, directions: 
 
 
 @kernel
+def band_rays(lenses: np.ndarray, first: int, pixels: np.ndarray, origins: np.ndarray, directions: np.ndarray) -> None:
+    """Like `frame_rays`, but column by column within bands of a few rows. `pixels` gets their numbers, row by row.
+
+    Any short run of these rays is a compact patch, which meets fewer cells than a strip and ends more nearly together.
+    """
+    lens = lenses[0]
+    top = first // (_BAND * lens.width) * _BAND
+    column, row = divmod(first - top * lens.width, min(_BAND, lens.height - top))
+    for ray in range(len(origins)):
+        _aim(lens, column, top + row, ray, origins, directions)
+        pixels[ray], row = (top + row) * lens.width + column, row + 1
+        if row == _BAND or top + row == lens.height:
+            column, row = column + 1, 0
+            if column == lens.width:
+                top, column = top + _BAND, 0
+
+
+@kernel
 def develop(
     lenses: np.ndarray,
     scale: float,
     background: np.ndarray,
+    pixels: np.ndarray,
     directions: np.ndarray,
-    colours: np.ndarray,
-    alpha: np.ndarray,
-    rgb: np.ndarray,
-    nearness: np.ndarray,
+    rendered: tuple[np.ndarray, ...],
+    frame: tuple[np.ndarray, ...],
 ) -> None:
-    """Round premultiplied `colours` over a background to 8 bits, and restate `nearness` for z in the world."""
-    forward = lenses[0].forward
-    for ray in range(len(rgb)):
-        cosine = f32(0)
+    """Put rays' colour, alpha and nearness into a flat `frame`: in 8 bits over a background, and for z in the world."""
+    forward, (colours, alpha, nearness), (frame_rgb, frame_alpha, frame_nearness) = lenses[0].forward, rendered, frame
+    for ray in range(len(pixels)):
+        pixel, cosine = pixels[ray], f32(0)
         for i in range(3):
             colour = colours[ray, i] + (f32(1) - alpha[ray]) * background[i]
-            rgb[ray, i] = np.int32(min(max(colour, f32(0)), f32(1)) * f32(255) + f32(0.5))
+            frame_rgb[pixel, i] = np.int32(min(max(colour, f32(0)), f32(1)) * f32(255) + f32(0.5))
             cosine += directions[ray, i] * forward[i]
-        nearness[ray] *= f32(scale) / cosine
+        frame_alpha[pixel], frame_nearness[pixel] = alpha[ray], nearness[ray] * f32(scale) / cosine
 
 
 @kernel

@@ -13,6 +13,7 @@ from rayloom.kernels import pixels
 from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.rendering.rays import Rays, Renderer
 
+_PATCH = 32  # Rays that a renderer may take together.
 _LEAST_ALPHA = 1 / 510  # Below it the 8-bit alpha is 0, and a pixel has no depth.
 
 
@@ -31,7 +32,10 @@ class Frame:
 
 def camera_rays(camera: Camera, field_from_world: np.ndarray, span: slice = slice(None)) -> Rays:
     """The rays through the centres of a run of pixels, which are numbered row by row."""
-    return _rays(pack_lenses([camera.moved(field_from_world)]), range(camera.width * camera.height)[span])
+    numbers = range(camera.width * camera.height)[span]
+    rays = _blank_rays(len(numbers))
+    pixels.frame_rays(pack_lenses([camera.moved(field_from_world)]), numbers.start, *rays.arrays()[:2])
+    return rays
 
 
 def render_frame(renderer: Renderer, camera: Camera) -> Frame:
@@ -41,18 +45,16 @@ def render_frame(renderer: Renderer, camera: Camera) -> Frame:
     background, scale = np.array(space.background, np.float32), space.scale
 
     def render_span(span: slice) -> None:
-        rays = _rays(lenses, range(count)[span])
-        colours, alpha[span], nearness[span] = (part.contiguous().numpy() for part in renderer.render_rays(rays))
-        pixels.develop(
-            lenses, scale, background, rays.directions.numpy(), colours, alpha[span], rgb[span], nearness[span]
-        )
+        rays, numbers = _blank_rays(span.stop - span.start), np.empty(span.stop - span.start, np.uint32)
+        pixels.band_rays(lenses, span.start, numbers, rays.origins.numpy(), rays.directions.numpy())
+        rendered = tuple(part.float().contiguous().numpy() for part in renderer.render_rays(rays))
+        pixels.develop(lenses, scale, background, numbers, rays.directions.numpy(), rendered, (rgb, alpha, nearness))
 
-    infer_in_parallel(render_span, spans(count, max(-(-count // renderer.rays_at_once), thread_count())))
+    infer_in_parallel(render_span, spans(count, max(-(-count // renderer.rays_at_once), thread_count()), _PATCH))
     shape = camera.height, camera.width
     return Frame(rgb.reshape(*shape, 3), alpha.reshape(shape), nearness.reshape(shape))
 
 
-def _rays(lenses: np.ndarray, numbers: range) -> Rays:
-    origins, directions = np.empty((2, len(numbers), 3), np.float32)
-    pixels.frame_rays(lenses, numbers.start, origins, directions)
-    return Rays(*map(torch.from_numpy, (origins, directions, np.full(len(numbers), 0.5, np.float32))))
+def _blank_rays(count: int) -> Rays:
+    origins, directions = np.empty((2, count, 3), np.float32)
+    return Rays(*map(torch.from_numpy, (origins, directions, np.full(count, 0.5, np.float32))))
