@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -68,3 +69,14 @@ def data():
     if "RAYLOOM_DATA" not in os.environ:
         pytest.skip("RAYLOOM_DATA names no folder of public scenes")
     return Path(os.environ["RAYLOOM_DATA"])
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Headless Chromium, drawing WebGL in software."""
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("There is no chromium or google-chrome on the PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--enable-unsafe-swiftshader"])

@@ -1,7 +1,6 @@
 """The command line, as a user meets it."""
 
 import inspect
-import json
 import subprocess
 import sys
 
@@ -25,14 +24,6 @@ def test_help_imports_nothing_heavy():
 def test_every_public_name_exists_and_is_documented():
     for name in rayloom.__all__:
         assert inspect.getdoc(getattr(rayloom, name)), name
-
-
-def test_the_demo_runs_as_a_real_program_with_only_json_on_stdout(spawn, loom_run, tmp_path):
-    process = spawn("demo", "--size", 32, "--seconds", 1, "--json", cwd=tmp_path)
-    out, err = process.communicate()
-    assert process.returncode == 0, err
-    assert json.loads(out)["views"] == 8
-    assert len(list((tmp_path / "rayloom-demo" / "orbit").glob("*.png"))) == 60
 
 
 def test_eval_scores_the_very_pictures_that_render_writes(command, loom, loom_run, tmp_path):

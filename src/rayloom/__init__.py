@@ -7,9 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rayloom.api.baking import bake as bake
     from rayloom.api.demo import demo as demo
     from rayloom.api.describing import info as info
     from rayloom.api.importing import import_nerf as import_nerf
+    from rayloom.api.making import make as make
     from rayloom.api.models import load as load
     from rayloom.api.rendering import render as render
     from rayloom.api.rendering import render_view as render_view
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from rayloom.scenes.scene import View as View
 
 _HOMES = {
+    "make": "api.making",
     "load_scene": "scenes.readers",
     "estimate_poses": "capture.estimate",
     "train": "api.training",
@@ -38,6 +41,7 @@ _HOMES = {
     "evaluate": "api.scoring",
     "render": "api.rendering",
     "render_view": "api.rendering",
+    "bake": "api.baking",
     "info": "api.describing",
     "demo": "api.demo",
     "demo_scene": "scenes.demo",

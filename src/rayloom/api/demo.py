@@ -3,16 +3,11 @@
 from pathlib import Path
 
 from rayloom.api.machine import Device, computing
+from rayloom.api.making import STAGES, Job, Made, Stage, carry_out
 from rayloom.api.models import Place
-from rayloom.api.rendering import render
-from rayloom.api.scoring import evaluate
-from rayloom.api.training import train
-from rayloom.base.files import check_vacant
-from rayloom.base.progress import log
 from rayloom.scenes.demo import demo_scene
+from rayloom.scenes.nerf_json import TEST_FILE
 from rayloom.scenes.writers import write_blender
-from rayloom.training.loop import Budget
-from rayloom.training.scoring import Scores
 
 
 def demo(
@@ -23,14 +18,12 @@ def demo(
     force: bool = False,
     device: Device = "auto",
     threads: int | None = None,
-) -> Scores:
-    """Ray trace a loom at `size` pixels, train on it, score it and render an orbit: out/{scene,run,eval,orbit}."""
+) -> Made:
+    """`make` on a built-in scene, a loom that is ray traced at `size` pixels. The result is scored as well."""
     folder = Path(out).expanduser()
-    Budget(seconds)
-    check_vacant(folder, force=force)
+    job = Job(folder / "scene", folder / "scene", folder, "A loom", seconds, hold_out=8)
+    tracing = Stage(
+        "scene", "Ray tracing a loom", f"scene/{TEST_FILE}", lambda job, _: write_blender(demo_scene(size), job.scene)
+    )
     with computing(device, threads):
-        log.info("Ray tracing the built-in scene.")
-        write_blender(demo_scene(size), folder / "scene")
-        run = train(folder / "scene", folder / "run", seconds=seconds, force=force)
-        render(run, folder / "orbit", force=force)
-        return evaluate(run, out=folder / "eval", lpips=False, force=force)
+        return carry_out(job, [tracing, *STAGES], f"the loom at {size} pixels", force=force)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rayloom.api.machine import computing
+from rayloom.baking import folder as bakes
 from rayloom.base.errors import RayloomError
 from rayloom.methods.base import Method
 from rayloom.rendering.model import Model
@@ -20,7 +21,10 @@ class ModelKind(NamedTuple):
     describe: Callable[[Path], dict[str, Any]]
 
 
-KINDS = (ModelKind(runs.RECORD_FILE, runs.open_run, runs.describe_run),)
+KINDS = (
+    ModelKind(runs.RECORD_FILE, runs.open_run, runs.describe_run),
+    ModelKind(bakes.RECORD_FILE, bakes.open_baked, bakes.describe_baked),
+)
 
 
 def kind_of(folder: Path) -> ModelKind | None:
@@ -50,7 +54,7 @@ def load(
                 model.method.switch(skip, terminate, imported=model.record.imported)
         return model
     fault = f"has no {' or '.join(kind.marker for kind in KINDS)}" if folder.exists() else "does not exist"
-    raise RayloomError(f"{folder} {fault}. Name the folder that `rayloom train` wrote.")
+    raise RayloomError(f"{folder} {fault}. Name the folder that `rayloom train` or `bake` wrote.")
 
 
 def as_model(model: Model | Place) -> Model:

@@ -88,7 +88,8 @@ def _check_settings(source: Path, size: int, frames: int | None) -> None:
 
 def _originals(source: Path, scene: Path) -> list[Path]:
     def holds_copies(subfolder: Path) -> bool:
-        return subfolder.resolve() == scene.resolve() or folder.finished_report(subfolder) is not None
+        places = subfolder, subfolder / "scene"  # `make` keeps its scene there, and other pictures beside it.
+        return any(place.resolve() == scene.resolve() or folder.finished_report(place) for place in places)
 
     return find_photos(source, skip=holds_copies) if source.is_dir() else [source]
 

@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from rayloom.cli import demo, evaluate, importing, info, poses, render, train
+from rayloom.cli import bake, demo, evaluate, importing, info, make, poses, render, train
 
 app = App(
     name="rayloom",
@@ -17,12 +17,14 @@ app = App(
 )
 _COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo.demo,
+    "make": make.make,
     "poses": poses.poses,
     "info": info.info,
     "train": train.train,
     "import": importing.import_nerf,
     "eval": evaluate.evaluate,
     "render": render.render,
+    "bake": bake.bake,
 }
 for _order, (_name, _command) in enumerate(_COMMANDS.items()):
     app.command(_command, name=_name, sort_key=_order)

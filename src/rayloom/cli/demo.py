@@ -1,7 +1,8 @@
 from pathlib import Path
 
 import rayloom
-from rayloom.cli.options import Device, Force, Json, Threads, show
+from rayloom.cli.make import show_made
+from rayloom.cli.options import Device, Force, Json, Threads
 
 
 def demo(
@@ -14,7 +15,7 @@ def demo(
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """Train on a built-in scene, score it and render an orbit. Nothing is downloaded.
+    """Do what `make` does, on a built-in scene. Nothing is downloaded.
 
     Parameters
     ----------
@@ -25,9 +26,4 @@ def demo(
     size
         The width and height of the scene's pictures.
     """
-    scores = rayloom.demo(out, seconds=seconds, size=size, force=force, device=device, threads=threads)
-    text = (
-        f"{scores.psnr:.1f} dB on {scores.views} views that training never saw.\n"
-        f"Truth, render and error: {scores.pictures}\nAn orbit: {out / 'orbit'}\nThe run: {out / 'run'}"
-    )
-    show({"out": out} | scores.model_dump(mode="json"), as_json, text)
+    show_made(rayloom.demo(out, seconds=seconds, size=size, force=force, device=device, threads=threads), as_json)

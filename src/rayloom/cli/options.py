@@ -15,6 +15,9 @@ Skip = Annotated[bool | None, Parameter(negative="--no-skip", help="Leap over em
 Terminate = Annotated[
     bool | None, Parameter(negative="--no-terminate", help="End rays once they are opaque. By default, as trained.")
 ]
+Codec = Annotated[Literal["png", "jpeg", "h264"], Parameter(help="How to store the voxels. PNG is the largest.")]
+MaxMegabytes = Annotated[float | None, Parameter(help="The page's greatest size. By default 40, and fit for a phone.")]
+Title = Annotated[str | None, Parameter(help="The page's heading. By default, the input's name.")]
 OwnMethod = Annotated[str | None, Parameter(help="module:Name, for a run of a method of your own.")]
 
 

@@ -36,9 +36,9 @@ MARCHER = np.dtype(
         ("legs", "i4"),
     ]
 )
-_MARGIN = f32(5e-3)  # Cells kept clear of a region's faces, so that rounding never carries a point outside.
-_LEAST_SLOPE = f32(1e-9)  # Stands in for a direction's zero component.
-_MOST_LEGS = 8  # Rounding could pass a ray to and fro along a border for ever.
+MARGIN = f32(5e-3)  # Cells kept clear of a region's faces, so that rounding never carries a point outside.
+LEAST_SLOPE = f32(1e-9)  # Stands in for a direction's zero component.
+MOST_LEGS = 8  # Rounding could pass a ray to and fro along a border for ever.
 
 
 class Lattice(NamedTuple):
@@ -50,7 +50,7 @@ class Lattice(NamedTuple):
 
 
 @device
-def _mapped(region: Any, row: int, marcher: Any) -> tuple[Any, Any]:
+def mapped(region: Any, row: int, marcher: Any) -> tuple[Any, Any]:
     """One homogeneous grid coordinate of a ray, as a + b * distance."""
     m, o, d = region.grid_from_field[row], marcher.origin, marcher.direction
     return m[0] * o[0] + m[1] * o[1] + m[2] * o[2] + m[3], m[0] * d[0] + m[1] * d[1] + m[2] * d[2]
@@ -59,17 +59,17 @@ def _mapped(region: Any, row: int, marcher: Any) -> tuple[Any, Any]:
 @device
 def _narrowed(near: Any, far: Any, a: Any, b: Any) -> tuple[Any, Any]:
     """The part of near..far where a + b * distance is positive."""
-    crossing = -a / (b if abs(b) > _LEAST_SLOPE else _LEAST_SLOPE)
-    return (near, min(far, crossing)) if b < -_LEAST_SLOPE else (max(near, crossing), far)
+    crossing = -a / (b if abs(b) > LEAST_SLOPE else LEAST_SLOPE)
+    return (near, min(far, crossing)) if b < -LEAST_SLOPE else (max(near, crossing), far)
 
 
 @device
 def _crossing(region: Any, marcher: Any, near: Any) -> tuple[Any, Any]:
     """The distances at which a ray enters and leaves a region."""
     far = f32(np.inf)
-    w, dw = _mapped(region, 3, marcher)
+    w, dw = mapped(region, 3, marcher)
     for axis in range(3):
-        a, b = _mapped(region, axis, marcher)
+        a, b = mapped(region, axis, marcher)
         near, far = _narrowed(near, far, a - region.low[axis] * w, b - region.low[axis] * dw)
         near, far = _narrowed(near, far, region.high[axis] * w - a, region.high[axis] * dw - b)
     return near, far
@@ -77,24 +77,24 @@ def _crossing(region: Any, marcher: Any, near: Any) -> tuple[Any, Any]:
 
 @stage
 def _begin_leg(marcher: Any, region: Any, resolution: Any, step: Any, near: Any, begin: Any) -> None:
-    w, dw = _mapped(region, 3, marcher)
+    w, dw = mapped(region, 3, marcher)
     w += near * dw
     squares = f32(0)
     for axis in range(3):
-        a, b = _mapped(region, axis, marcher)
+        a, b = mapped(region, axis, marcher)
         marcher.start[axis] = (a + near * b) / w
         marcher.stride[axis] = b - marcher.start[axis] * dw
         squares += marcher.stride[axis] * marcher.stride[axis]
     marcher.legs += 1
     marcher.index, marcher.begin, marcher.end, marcher.next = max(f32(0), np.ceil(begin)), begin, begin, NOWHERE
-    if not (0 < squares < np.inf and marcher.legs <= _MOST_LEGS):  # A NaN anywhere ends up here.
+    if not (0 < squares < np.inf and marcher.legs <= MOST_LEGS):  # A NaN anywhere ends up here.
         return
     scale, steps = step / math.sqrt(squares), f32(np.inf)
     marcher.near, marcher.rate, marcher.bend = near, w * scale, dw * scale
     for axis in range(3):
-        low, high = region.low[axis] * resolution + _MARGIN, region.high[axis] * resolution - _MARGIN
+        low, high = region.low[axis] * resolution + MARGIN, region.high[axis] * resolution - MARGIN
         start, stride = min(max(low, marcher.start[axis] * resolution), high), marcher.stride[axis] * scale * resolution
-        stride = stride if abs(stride) > _LEAST_SLOPE else _LEAST_SLOPE
+        stride = stride if abs(stride) > LEAST_SLOPE else LEAST_SLOPE
         pace = f32(1) / stride
         marcher.start[axis], marcher.stride[axis], marcher.pace[axis] = start - begin * stride, stride, pace
         to_face = ((high if stride > 0 else low) - start) * pace
@@ -163,7 +163,7 @@ def coordinate(marcher: Any, index: Any, axis: int) -> Any:
 
 
 @device
-def _steps_to_face(place: Any, pace: Any, reach: Any) -> Any:
+def steps_to_face(place: Any, pace: Any, reach: Any) -> Any:
     return (np.floor(place) + f32(0.5) - place) * pace + reach * abs(pace)
 
 
@@ -175,9 +175,9 @@ def advance(marcher: Any, gaps: np.ndarray) -> bool:
     gap = gaps[np.uint32(x), np.uint32(y), np.uint32(z)]
     reach = f32(gap) - f32(0.5)  # Negative in an occupied cell, which makes the leap zero without a branch.
     leap = min(
-        _steps_to_face(x, marcher.pace[0], reach),
-        _steps_to_face(y, marcher.pace[1], reach),
-        _steps_to_face(z, marcher.pace[2], reach),
+        steps_to_face(x, marcher.pace[0], reach),
+        steps_to_face(y, marcher.pace[1], reach),
+        steps_to_face(z, marcher.pace[2], reach),
     )
     marcher.index = index + max(f32(1), np.ceil(leap))
     return gap == 0

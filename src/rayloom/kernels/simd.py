@@ -5,6 +5,7 @@ Arithmetic works lane by lane, and a scalar operand takes the vector's own type:
 `load(array, (row, column), lanes)` reads `lanes` neighbours in memory, starting at that element, unchecked.
 """
 
+import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -179,6 +180,59 @@ def where_positive(_: Any, gate: Any, value: Any) -> Typed:
 
 
 @intrinsic
+def choose(_: Any, gate: Any, yes: Any, no: Any) -> Typed:
+    """`yes` in the lanes where `gate` > 0, and `no` elsewhere. Either may be a scalar."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        options = [_spread(context, builder, *pair, gate) for pair in zip(args[1:], (yes, no), strict=True)]
+        return builder.select(builder.fcmp_ordered(">", args[0], args[0].type(None)), *options)
+
+    return gate(gate, yes, no), emit
+
+
+@intrinsic
+def positive_lanes(_: Any, gate: Any) -> Typed:
+    """A bit for each lane where `gate` > 0."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        positive = builder.fcmp_ordered(">", args[0], args[0].type(None))
+        return builder.zext(builder.bitcast(positive, ir.IntType(gate.lanes)), ir.IntType(64))
+
+    return types.int64(gate), emit
+
+
+@intrinsic
+def lowest_lane(_: Any, bits: Any) -> Typed:
+    """The number of the lowest bit that is set. There must be one."""
+    return types.uint64(bits), lambda _, builder, __, args: builder.cttz(args[0], cgutils.true_bit)
+
+
+@intrinsic
+def gather(_: Any, array: Any, indices: Any) -> Typed:
+    """The elements of a contiguous array at int32 `indices`, counted as if it were flat."""
+    vector = VectorType(array.dtype, indices.lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data, result = context.make_array(array)(context, builder, args[0]).data, context.get_value_type(vector)(None)
+        for lane in map(_INT, range(vector.lanes)):
+            element = builder.load(builder.gep(data, [builder.extract_element(args[1], lane)]))
+            result = builder.insert_element(result, element, lane)
+        return result
+
+    return vector(array, indices), emit
+
+
+@intrinsic
+def to_float32(_: Any, vector: Any) -> Typed:
+    floats = VectorType(types.float32, vector.lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return (builder.sitofp if vector.element.signed else builder.uitofp)(args[0], context.get_value_type(floats))
+
+    return floats(vector), emit
+
+
+@intrinsic
 def total(_: Any, vector: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         name, scalar = f"llvm.vector.reduce.fadd.v{vector.lanes}f32", ir.FloatType()
@@ -254,6 +308,9 @@ _extend(operator.and_, _arithmetic("and_"))
 _extend(min, _choice("<"))
 _extend(max, _choice(">"))
 _extend(np.floor, _llvm_function("floor"), arity=1)
+_extend(np.ceil, _llvm_function("ceil"), arity=1)
+_extend(abs, _llvm_function("fabs"), arity=1)
+_extend(operator.neg, lambda builder, _, a: builder.fneg(a), arity=1)
 _extend(np.sqrt, _llvm_function("sqrt"), arity=1)
 
 
@@ -264,3 +321,8 @@ def exp(x: Vector) -> Vector:
     rest = x - n * 0.69314718
     series = 1 + rest * (1 + rest * (1 / 2 + rest * (1 / 6 + rest * (1 / 24 + rest * (1 / 120)))))
     return series * _bits_as_float32((_to_int32(n) + 127) * (1 << 23))
+
+
+@overload(math.exp, inline="always")
+def _overload_exp(x):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202  Numba compares signatures.
+    return (lambda x: exp(x)) if isinstance(x, VectorType) else None

@@ -17,8 +17,8 @@ from rayloom.scenes.reading import NoImagesError, about, posed_view, report_miss
 from rayloom.scenes.scene import Scene, View, check_image_count, view_names
 from rayloom.scenes.transforms import Frame, Transforms, camera_of, intrinsics_of, read_transforms
 
-SINGLE_FILE, TRAIN_FILE = "transforms.json", "transforms_train.json"
-_TEST_FILES = ("transforms_test.json", "transforms_val.json")
+SINGLE_FILE, TRAIN_FILE, TEST_FILE = "transforms.json", "transforms_train.json", "transforms_test.json"
+_TEST_FILES = (TEST_FILE, "transforms_val.json")
 
 
 class _Entry(NamedTuple):

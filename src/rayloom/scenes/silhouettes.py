@@ -137,7 +137,9 @@ def _hit_share(box: Box, origins: np.ndarray, directions: np.ndarray) -> float:
 def _rim(image: np.ndarray) -> np.ndarray:
     """(4, 16, 4): pixels from the middle third of each edge."""
     middle = np.linspace(1 / 3, 2 / 3, 16)
-    return np.array([edge[(middle * len(edge)).astype(int)] for edge in (image[0], image[-1], image[:, 0], image[:, -1])])
+    return np.array(
+        [edge[(middle * len(edge)).astype(int)] for edge in (image[0], image[-1], image[:, 0], image[:, -1])]
+    )
 
 
 def _some(count: int, most: int) -> np.ndarray:

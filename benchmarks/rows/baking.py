@@ -1,0 +1,123 @@
+"""Baking: what it loses, how large and how quick the result is, and what each of its parts gives."""
+
+import shutil
+import statistics
+import time
+from dataclasses import replace
+from functools import partial
+
+from benchmarks.browser import page_picture, texture_reads
+from benchmarks.harness import WORK, data, rayloom, row, scratch, trained
+
+SCENES = ["lego", "mic", "fern", "bonsai"]
+SPARSITY = 2e-5
+
+
+def score(folder):
+    """The mean PSNR of the test views, and the median time of a frame."""
+    from rayloom import load, load_scene, render_view
+    from rayloom.training.metrics import ground_truth, psnr
+
+    model, rows = load(folder), []
+    for view in load_scene(model.capture.scene, hold_out=8).test:
+        began = time.perf_counter()
+        frame = render_view(model, view.camera)
+        rows.append((time.perf_counter() - began, psnr(frame.rgb, ground_truth(view.pixels(), model.space.background))))
+    return statistics.fmean(decibels for _, decibels in rows), statistics.median(seconds for seconds, _ in rows)
+
+
+def bake(scene, codec):
+    run, folder = trained(scene), scratch(f"{scene}-baked-{codec}")
+    if not (WORK / "warm-up").exists():  # A first small bake compiles the kernels.
+        rayloom("bake", run, "--out", WORK / "warm-up", "--max-mb", 0.2, "--seconds", 0.1)
+    baking = rayloom("bake", run, "--out", folder, "--codec", codec)
+    (before, run_frame), (after, frame), facts = score(run), score(folder), baking.result
+    return [
+        {
+            "scene": scene,
+            "codec": codec,
+            "run (dB)": round(before, 2),
+            "baked (dB)": round(after, 2),
+            "pictures (MB)": round(facts["megabytes"], 1),
+            "page (MB)": round(facts["page_megabytes"], 1),
+            "textures (MB)": round(facts["texture_megabytes"]),
+            "baking (s)": round(baking.seconds),
+            "memory (GB)": round(baking.gigabytes, 1),
+            "run's frame (ms)": round(1000 * run_frame),
+            "baked frame (ms)": round(1000 * frame),
+        }
+    ]
+
+
+for scene, codec in [("lego", "png"), ("lego", "jpeg"), ("lego", "h264"), *((scene, "png") for scene in SCENES[1:])]:
+    row(f"bake-{scene}-{codec}", needs=[scene])(partial(bake, scene, codec))
+
+
+@row("baking-ablation", needs=["lego"])
+def ablation():
+    """On short runs, one of which has the sparsity loss."""
+    from rayloom import bake, info, train
+
+    plain, sparse = (train(data("lego"), scratch(f"lego-{w}"), steps=1500, sparsity=w) for w in (0, SPARSITY))
+    table = []
+    for name, run, options in [
+        ("every opaque voxel in view, untuned", plain, {"seconds": 0, "visibility": False}),
+        ("+ visibility culling", plain, {"seconds": 0}),
+        (f"+ `--sparsity {SPARSITY}` in training", sparse, {"seconds": 0}),
+        ("+ 10 s of tuning", sparse, {"seconds": 10}),
+    ]:
+        folder = bake(run, scratch("ablation"), **options).folder
+        facts, scores = info(folder), {"run (dB)": score(run.folder)[0], "baked (dB)": score(folder)[0]}
+        sizes = {"blocks": facts["blocks"], "pictures (MB)": round(facts["megabytes"], 1)}
+        table.append({"bake": name} | {key: round(value, 2) for key, value in scores.items()} | sizes)
+    return table
+
+
+@row("page", needs=SCENES)
+def page():
+    """Uses the folders that the rows `bake-*` left. A frame rate is given only if the browser has a GPU."""
+    from playwright.sync_api import sync_playwright
+
+    from rayloom import load, render_view
+    from rayloom.training.metrics import psnr
+
+    table = []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_BROWSER_FLAGS)
+        for folder in sorted(WORK.glob("*-baked-*")):
+            model, tab = load(folder), browser.new_page(viewport={"width": 64, "height": 64})
+            camera = next(iter(model.capture.test.values())).downscaled(4)
+            camera = replace(camera, fy=camera.fx, cx=camera.width / 2, cy=camera.height / 2)
+            tab.goto((folder / "index.html").as_uri(), timeout=0)
+            loaded = tab.evaluate("rayloom.then(() => performance.now())")
+            agreement = psnr(page_picture(tab, model, camera), render_view(model, camera).rgb)
+            table.append(
+                {
+                    "bake": folder.name.replace("-baked-", ", "),
+                    "loading (s)": round(loaded / 1000, 1),
+                    "against the CPU's picture (dB)": round(agreement, 1),
+                    "texture reads a pixel": round(texture_reads(tab, model, camera).mean(), 1),
+                    "frames/s at 1280x720": tab.evaluate(_FRAME_RATE),
+                }
+            )
+            tab.close()
+    return table
+
+
+_BROWSER_FLAGS = ["--enable-gpu", "--enable-unsafe-swiftshader"]
+_FRAME_RATE = """async () => {
+    const [{ orbit, pixels }, gl] = [await rayloom, document.querySelector("canvas").getContext("webgl2")];
+    const name = gl.getParameter(gl.getExtension("WEBGL_debug_renderer_info").UNMASKED_RENDERER_WEBGL);
+    if (/SwiftShader|llvmpipe/.test(name)) return "no GPU";
+    const began = performance.now();
+    for (let frame = 0; frame < 60; frame++) pixels(orbit.camera(1280, 720), 1280, 720, false);
+    return Math.round(60000 / (performance.now() - began));
+}"""
+
+
+@row("make-can", needs=["can.mp4"])
+def make():
+    making = rayloom("make", data("can.mp4"), "--out", scratch("can-made"))
+    stages = {f"{stage} (s)": round(seconds) for stage, seconds in making.result["seconds"].items()}
+    totals = {"in all (s)": round(making.seconds), "memory (GB)": round(making.gigabytes, 1)}
+    return [{"input": "can.mp4"} | stages | totals | {"page (MB)": round(making.result["page_megabytes"], 1)}]

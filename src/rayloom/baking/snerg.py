@@ -1,0 +1,78 @@
+"""The baked form in memory: 8-bit voxels in blocks, and a shader."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayloom.baking.blocks import Blocks
+from rayloom.base.memory import Lender
+from rayloom.base.threads import in_parallel, over_spans, spans
+from rayloom.fields.networks import TinyNetwork
+from rayloom.kernels import voxels as kernels
+from rayloom.kernels.bundles import LANES
+from rayloom.kernels.fused import CHANNELS
+from rayloom.kernels.marching import Lattice
+from rayloom.kernels.voxels import AIR, BLOCK, CORNERS, CUTOFF, FAINTEST, OPAQUE, Grid
+from rayloom.methods.base import Method
+from rayloom.methods.hash import deferred_shading
+from rayloom.rendering.rays import Rays, Rendered
+
+_BLOCKS_AT_ONCE = 8192
+
+
+class Snerg(Method):
+    """Frames come from a kernel of its own. As a `Method` it is also a field, which can be baked again."""
+
+    @dataclass(frozen=True)
+    class Settings(Method.Settings):
+        finest: int = 1
+
+    rays_at_once = 16384
+
+    def __init__(
+        self, blocks: Blocks, step: float, codes: np.ndarray, gain: float, basis: np.ndarray, shader: TinyNetwork
+    ) -> None:
+        """`codes` has a row for each voxel and one for the void. `gain` and `basis` are as in `Grid`."""
+        super().__init__(blocks.space, self.Settings(cells=64, cutoff=CUTOFF, finest=BLOCK * blocks.resolution))
+        self.blocks, self.shader = blocks, shader
+        self.grid = Grid(blocks.lattice(step), blocks.entries, np.float32(gain), basis.astype("f4"), shader.arrays())
+        self.atlas = _atlas(blocks, codes)
+        self._workspaces = Lender(lambda: kernels.new_workspace(self.grid.shader))
+
+    def lattice(self) -> Lattice:
+        return self.grid.lattice
+
+    def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        levels = np.empty((len(points), CHANNELS), np.float32)
+        kernels.look_up(self.grid, self.atlas, points.detach().float().contiguous().numpy(), levels)
+        channels, basis = torch.from_numpy(levels), torch.from_numpy(self.grid.basis)
+        thickness = (channels[:, 0] * float(self.grid.gain) + AIR).clamp(max=OPAQUE).exp()
+        density = thickness * (thickness > FAINTEST) / float(self.grid.lattice.step)
+        return density, channels[:, 1:] @ basis[1:, 1:] + basis[0, 1:]
+
+    def shade(self, sums: Tensor, alpha: Tensor, directions: Tensor) -> Tensor:
+        return deferred_shading(self.shader, sums, alpha, directions)
+
+    def render_rays(self, rays: Rays) -> Rendered:
+        inputs, count = rays.arrays(), len(rays.origins)
+        outputs = np.empty((count, 3), np.float32), np.empty(count, np.float32), np.empty(count, np.float32)
+
+        def render(at: slice) -> None:
+            with self._workspaces.borrowed() as work:
+                kernels.render_rays(self.grid, self.atlas, work, *(array[at] for array in inputs + outputs))
+
+        over_spans(render, count, 8 * LANES)
+        return Rendered(*map(torch.from_numpy, outputs))
+
+
+def _atlas(blocks: Blocks, codes: np.ndarray) -> np.ndarray:
+    """Each block with its neighbours' faces. Those are copied, never stored, so no codec can open a seam."""
+    atlas, rows = np.empty(len(blocks) * CORNERS, np.uint64), codes.view(np.uint64).ravel()
+
+    def fill(span: slice) -> None:
+        rows.take(blocks.owners(span), out=atlas[span.start * CORNERS : span.stop * CORNERS], mode="clip")
+
+    in_parallel(fill, spans(len(blocks), len(blocks) // _BLOCKS_AT_ONCE + 1))
+    return atlas.view(np.uint8).reshape(-1, CHANNELS)

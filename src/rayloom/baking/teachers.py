@@ -1,0 +1,58 @@
+"""What baked voxels are tuned on: the training photos, or else the field's own colours for the same rays."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from rayloom.baking.sightlines import Shot, Sightlines
+from rayloom.geometry.space import Triple
+from rayloom.kernels.pixels import lay_over
+from rayloom.methods.base import Batch, Method
+from rayloom.scenes.photos import Photos
+from rayloom.training.exposure import Exposure
+
+Teacher = Callable[[Shot, np.random.Generator], Batch]
+
+_EXPOSURE_RAYS = 1024  # For each photo.
+
+
+def field_teacher(field: Method) -> Teacher:
+    def teach(shot: Shot, rng: np.random.Generator) -> Batch:
+        backgrounds = torch.from_numpy(rng.random((len(shot.pixels), 3), np.float32))
+        return Batch(shot.rays, field.render_rays(shot.rays).over(backgrounds), backgrounds)
+
+    return teach
+
+
+def photo_teacher(photos: Photos, backdrop: Triple | None, field: Method, sightlines: Sightlines) -> Teacher:
+    """As in training, pixels lie over random colours or the `backdrop`, and are brought to the field's exposure."""
+    exposure = Exposure(len(photos))
+
+    def lesson(shot: Shot, rng: np.random.Generator) -> tuple[Batch, np.ndarray]:
+        backgrounds = rng.random((len(shot.pixels), 3), np.float32)
+        if backdrop:
+            backgrounds[:] = backdrop
+        targets, usable = np.empty_like(backgrounds), np.empty(len(backgrounds), bool)
+        rgba = photos.album.pixels.view(np.uint32).take(shot.pixels).view(np.uint8).reshape(-1, 4)
+        lay_over(rgba, backgrounds, targets, usable)
+        if field.space.kind != "object":
+            exposure.correct(shot.photos, targets)
+        kept = slice(None) if usable.all() else torch.from_numpy(usable)
+        batch = Batch(shot.rays.pick(kept), torch.from_numpy(targets)[kept], torch.from_numpy(backgrounds)[kept])
+        return batch, usable
+
+    if field.space.kind != "object":
+        shot = sightlines.batch(0, min(_EXPOSURE_RAYS * len(photos), 16 * field.rays_at_once))
+        batch, usable = lesson(shot, np.random.default_rng(0))
+        if usable.any():
+            rendered = field.render_rays(batch.rays).over(batch.backgrounds)
+            exposure.note(shot.photos[usable], batch.targets.numpy(), rendered.numpy())
+            exposure.settle()
+    return lambda shot, rng: lesson(shot, rng)[0]
+
+
+def no_teacher(shot: Shot, _: np.random.Generator) -> Batch:
+    """For a pass that only counts what is seen."""
+    black = torch.zeros(len(shot.pixels), 3)
+    return Batch(shot.rays, black, black)

@@ -1,0 +1,118 @@
+"""Voxels that are still floats: filling them from a field, and tuning them and their shader on the training views."""
+
+import copy
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from rayloom.baking.blocks import VOXELS, Blocks
+from rayloom.baking.sightlines import Sightlines
+from rayloom.baking.teachers import Teacher
+from rayloom.base.jit import working_seconds
+from rayloom.base.memory import Lender, aligned_zeros
+from rayloom.base.progress import Report
+from rayloom.base.threads import spans, thread_count
+from rayloom.fields.networks import TinyNetwork, gradient_array
+from rayloom.geometry.harmonics import HARMONICS
+from rayloom.kernels import voxels as kernels
+from rayloom.kernels.fused import CHANNELS
+from rayloom.kernels.network import Matrices
+from rayloom.kernels.pixels import TILE
+from rayloom.kernels.voxels import AIR, BLOCK, ROCK, Grid, Loose, ShaderGradients
+from rayloom.methods.base import Method
+from rayloom.rendering.parallel import infer_in_parallel
+from rayloom.training.optimiser import Optimiser
+
+STEP = 1.75  # Between the samples of a ray, in voxels.
+RATES = np.array([60, *[0.2] * 7], np.float32)
+SHADER_RATE, _HUBER, _WARM_UP_STEPS = 3e-4, np.float32(0.1), 20
+MOST_PASSES = 3.0  # Over all pixels. After that, voxels mostly learn what single photos have to themselves.
+_BLOCKS_AT_ONCE = 256
+_PATCH, _BATCH = TILE * TILE, 8192  # Rays that lie close together, and rays in a thread's task.
+_SHADER_WIDTH = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Draft:
+    blocks: Blocks
+    step: float  # In the grid.
+    voxels: np.ndarray  # (64 blocks + 1, 8): the logarithm of thickness less `AIR`, colour and features. Then the void.
+    seen: np.ndarray  # How many of the pixels that were tuned on each voxel made up.
+    shader: TinyNetwork
+
+
+def draft_of(field: Method, blocks: Blocks, direction: np.ndarray, report: Report) -> Draft:
+    """Ask `field` at each voxel. One without deferred shading gives its colour along `direction`, and no features."""
+    voxels, step = aligned_zeros(len(blocks) * VOXELS + 1, CHANNELS), STEP / (BLOCK * blocks.resolution)
+    along = torch.tensor(direction, dtype=torch.float32)
+
+    def fill(span: slice) -> None:
+        points = torch.from_numpy(blocks.points(span))
+        density, values = field.field(points, along.expand_as(points))
+        rows = torch.from_numpy(voxels[span.start * VOXELS : span.stop * VOXELS])
+        rows[:, 0] = ((density * step).log() - AIR).nan_to_num(0).clamp(0, ROCK - AIR)
+        if values.shape[1] == CHANNELS - 1:
+            rows[:, 1:] = values
+        else:
+            rows[:, 1:4], rows[:, 4:] = values[:, :3], 0.5
+        report(span.start / len(blocks))
+
+    infer_in_parallel(fill, spans(len(blocks), math.ceil(len(blocks) / _BLOCKS_AT_ONCE)))
+    voxels[-1, 1:] = voxels[: -1 : len(voxels) // 10_000 + 1, 1:].mean(0)
+    return Draft(blocks, step, voxels, np.zeros(len(voxels), np.float32), _shader_for(field))
+
+
+def _shader_for(field: Method) -> TinyNetwork:
+    own = getattr(field, "shader", None)
+    if isinstance(own, TinyNetwork) and (len(own.weights[0]), own.weights[-1].shape[1]) == (
+        CHANNELS + HARMONICS,
+        CHANNELS,
+    ):
+        return copy.deepcopy(own)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        shader = TinyNetwork(CHANNELS + HARMONICS, _SHADER_WIDTH, _SHADER_WIDTH, CHANNELS)
+    torch.nn.init.zeros_(shader.weights[-1])
+    return shader
+
+
+def tune(draft: Draft, sightlines: Sightlines, teacher: Teacher, seconds: float, pace: float, report: Report) -> None:
+    """Descend for `seconds` at most. `pace` scales all rates: at 0 nothing changes but `draft.seen`.
+
+    Threads move the shared voxels without locks. They seldom meet, and then only lose one small step.
+    """
+    blocks, shader, optimiser = draft.blocks, draft.shader, Optimiser(draft.shader)
+    identity = np.eye(CHANNELS, dtype=np.float32)
+    grid = Grid(blocks.lattice(draft.step), blocks.entries, np.float32(1), identity, shader.arrays())
+    loose = Loose(blocks.owners(), draft.voxels, draft.seen)
+    workspaces = Lender(lambda: kernels.new_workspace(grid.shader, kernels.MOST_ROUNDS))
+    # A patch is spread until its rays are about a voxel apart. Any closer, they would all say the same.
+    pixels_a_voxel = (BLOCK * blocks.resolution * blocks.space.pixel_size) ** -2
+    tiles = 2 ** min(max(round(math.log2(pixels_a_voxel)), 0), 4)
+
+    def learn(task: tuple[int, float, Matrices]) -> Matrices:
+        number, rate, transposed = task
+        batch = teacher(sightlines.batch(number, _BATCH, _PATCH, tiles), np.random.default_rng(number))
+        arrays = *batch.rays.arrays(), batch.targets.numpy(), batch.backgrounds.numpy()
+        into, colours = ShaderGradients(transposed, tuple(map(np.zeros_like, grid.shader))), np.empty_like(arrays[-1])
+        with workspaces.borrowed() as work:
+            kernels.learn_rays(grid, loose, work, into, RATES * np.float32(rate), _HUBER, *arrays, colours)
+        return into.d_shader
+
+    def step(count: int, rate: float) -> None:
+        transposed = tuple(matrix.T.copy() for matrix in grid.shader)
+        tasks = [(count * each + task, rate, transposed) for task in range(each)]
+        for gradients in infer_in_parallel(learn, tasks):
+            for matrix, gradient in zip(shader.parameters(), gradients, strict=True):
+                gradient_array(matrix)[:] += gradient
+        optimiser.step(count + 1, lambda _: SHADER_RATE * rate * min(1, (count + 1) / _WARM_UP_STEPS))
+
+    began, steps, each = working_seconds(), 0, 3 * thread_count()
+    most_steps = MOST_PASSES * sightlines.pixels / (each * _BATCH)
+    while (progress := max(steps / most_steps, (working_seconds() - began) / seconds)) < 1 or not steps:
+        step(steps, pace * max(0, 1 - progress))
+        report(progress)
+        steps += 1
+    np.clip(draft.voxels[:, 0], 0, ROCK - AIR, out=draft.voxels[:, 0])

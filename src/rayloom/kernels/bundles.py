@@ -1,0 +1,141 @@
+"""The marcher of `marching.py` for a *bundle* of neighbouring rays, one in each lane of a vector.
+
+It takes the same samples. The rays of a bundle nearly always cross the same regions, so it marches those that are in
+one region to the ends of their legs, and then turns to the next.
+A *gate* is a vector that is positive in the lanes that it lets through. `min` of two gates means both.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rayloom.base.jit import device
+from rayloom.geometry.space import NOWHERE
+from rayloom.kernels.marching import LEAST_SLOPE, MARGIN, Lattice, mapped, steps_to_face
+from rayloom.kernels.simd import HAS_AVX512, Vector, choose, load, on_stack, positive_lanes, splat
+
+f32 = np.float32
+
+LANES = 32 if HAS_AVX512 else 16  # Two registers or more, since each step waits for the one before.
+
+Triple = tuple[Vector, Vector, Vector]
+
+
+class Bundle(NamedTuple):
+    origin: Triple
+    direction: Triple
+    closest: Vector  # The distances between which the rays are sampled.
+    far: Vector
+
+
+class Legs(NamedTuple):
+    """The fields of these names in `MARCHER`."""
+
+    start: Triple
+    stride: Triple
+    pace: Triple
+    begin: Vector
+    end: Vector
+    near: Vector
+    rate: Vector
+    bend: Vector
+    next: Vector
+
+
+@device
+def bundled(
+    lattice: Lattice, origins: np.ndarray, directions: np.ndarray, offsets: np.ndarray
+) -> tuple[Bundle, Vector]:
+    """Up to `LANES` rays as vectors, and their offsets. Spare lanes repeat the last ray."""
+    rows = on_stack(9, LANES, np.float32)
+    for lane in range(LANES):
+        ray = np.uint64(min(lane, len(origins) - 1))
+        for axis in range(3):
+            rows[axis, lane], rows[3 + axis, lane] = origins[ray, axis], directions[ray, axis]
+        rows[6, lane] = offsets[ray]
+    origin = load(rows, (0, 0), LANES), load(rows, (1, 0), LANES), load(rows, (2, 0), LANES)
+    direction = load(rows, (3, 0), LANES), load(rows, (4, 0), LANES), load(rows, (5, 0), LANES)
+    closest, far = splat(lattice.near, LANES), splat(np.inf, LANES)
+    if origins.shape[1] == 5:
+        for lane in range(LANES):
+            ray = np.uint64(min(lane, len(origins) - 1))
+            rows[7, lane], rows[8, lane] = origins[ray, 3], origins[ray, 4]
+        closest, far = max(load(rows, (7, 0), LANES), closest), load(rows, (8, 0), LANES)
+    return Bundle(origin, direction, closest, far), load(rows, (6, 0), LANES)
+
+
+@device
+def _sloped(slope: Vector) -> Vector:
+    return choose(abs(slope) - LEAST_SLOPE, slope, LEAST_SLOPE)
+
+
+@device
+def _narrowed(near: Vector, far: Vector, a: Vector, b: Vector) -> tuple[Vector, Vector]:
+    slope = _sloped(b)
+    crossing = -a / slope
+    return choose(slope, max(near, crossing), near), choose(slope, far, min(far, crossing))
+
+
+@device
+def enter(bundle: Bundle, lattice: Lattice) -> tuple[Vector, Vector]:
+    """The first region of each ray, or `NOWHERE`, and its distance."""
+    first, nearest = splat(NOWHERE, LANES), bundle.far
+    for number in range(len(lattice.regions)):
+        region, near, far = lattice.regions[number], bundle.closest, splat(np.inf, LANES)
+        w, dw = mapped(region, 3, bundle)
+        for axis in range(3):
+            a, b = mapped(region, axis, bundle)
+            near, far = _narrowed(near, far, a - region.low[axis] * w, b - region.low[axis] * dw)
+            near, far = _narrowed(near, far, region.high[axis] * w - a, region.high[axis] * dw - b)
+        nearer = min(far, nearest) - near
+        first, nearest = choose(nearer, number, first), choose(nearer, near, nearest)
+        if not positive_lanes(nearest - bundle.closest):
+            break
+    return first, nearest
+
+
+@device
+def _heading(bundle: Bundle, region: Any, axis: int, near: Vector, w: Vector, dw: Vector) -> tuple[Vector, Vector]:
+    a, b = mapped(region, axis, bundle)
+    start = (a + near * b) / w
+    return start, b - start * dw
+
+
+@device
+def _course(region: Any, axis: int, resolution: Any, start: Vector, stride: Vector, begin: Vector) -> tuple[Any, ...]:
+    """Along one axis: `start`, `stride` and `pace`, the steps to the region's face, and the region beyond that."""
+    low, high = region.low[axis] * resolution + MARGIN, region.high[axis] * resolution - MARGIN
+    start, stride = min(max(start * resolution, low), high), _sloped(stride * resolution)
+    pace, beyond = 1 / stride, choose(stride, region.beyond[2 * axis + 1], region.beyond[2 * axis])
+    return start - begin * stride, stride, pace, (choose(stride, high, low) - start) * pace, beyond
+
+
+@device
+def begin_legs(bundle: Bundle, region: Any, lattice: Lattice, near: Vector, begin: Vector) -> Legs:
+    w, dw = mapped(region, 3, bundle)
+    w += near * dw
+    x, dx = _heading(bundle, region, 0, near, w, dw)
+    y, dy = _heading(bundle, region, 1, near, w, dw)
+    z, dz = _heading(bundle, region, 2, near, w, dw)
+    length = np.sqrt(dx * dx + dy * dy + dz * dz)
+    scale = lattice.step / length
+    x, dx, pace_x, steps_x, beyond_x = _course(region, 0, lattice.resolution, x, dx * scale, begin)
+    y, dy, pace_y, steps_y, beyond_y = _course(region, 1, lattice.resolution, y, dy * scale, begin)
+    z, dz, pace_z, steps_z, beyond_z = _course(region, 2, lattice.resolution, z, dz * scale, begin)
+    steps, beyond = min(steps_x, steps_y), choose(steps_x - steps_y, beyond_y, beyond_x)
+    steps, beyond = min(steps, steps_z), choose(steps - steps_z, beyond_z, beyond)
+    rate, bend, left = w * scale, dw * scale, bundle.far - near
+    slope = rate + left * bend
+    cut = choose(np.inf - left, steps * slope - left, 0)  # The window ends within this leg.
+    steps, beyond = choose(cut, choose(left, left / slope, 0), steps), choose(cut, NOWHERE, beyond)
+    sound = length * scale  # Not positive if anything is zero, infinite or NaN.
+    end, beyond = begin + choose(sound, steps, 0), choose(sound, beyond, NOWHERE)
+    return Legs((x, y, z), (dx, dy, dz), (pace_x, pace_y, pace_z), begin, end, near, rate, bend, beyond)
+
+
+@device
+def leap(legs: Legs, x: Vector, y: Vector, z: Vector, gap: Vector) -> Vector:
+    """The steps to the next sample worth a look: one, or enough to leave the empty cube that `gap` measures."""
+    reach = gap - 0.5
+    steps = min(steps_to_face(x, legs.pace[0], reach), steps_to_face(y, legs.pace[1], reach))
+    return max(np.ceil(min(steps, steps_to_face(z, legs.pace[2], reach))), 1)
