@@ -18,7 +18,6 @@ from rayloom.fields.encodings import positional_encoding
 from rayloom.fields.mlp import MLP, ROWS_AT_ONCE, Linear, Precision, dtype_of, in_blocks
 from rayloom.geometry.space import Space
 from rayloom.methods.base import Batch, Method, Moment, Outcome, Positive, Preset, Share, Trace, Weight
-from rayloom.rendering.parallel import backward_in_parallel
 from rayloom.rendering.rays import Rays, Rendered
 from rayloom.rendering.samplers import Course, between, resampled, stratified, through_cells
 
@@ -27,7 +26,6 @@ Count = Annotated[int, Field(ge=1, le=1024)]
 
 _REFRESH_EVERY = 64  # Steps between two looks at where the field is empty.
 _DENSE_RAYS_AT_ONCE = 256
-_SAMPLES_IN_A_PIECE = 4 * ROWS_AT_ONCE
 
 
 class Network(nn.Module):
@@ -95,7 +93,7 @@ class Nerf(Method):
         warm_up: Annotated[int, Field(ge=0)] = 50  # Steps.
         decay: Annotated[float, Field(gt=0, le=1)] = 0.05  # The last learning rate, as a share of the first.
         beta2: Share = 0.99
-        epsilon: Positive = 1e-12
+        epsilon: Positive = 1e-12  # Adam's, for the gradient of the mean loss.
         noise: Weight = 0.0  # The deviation of the noise that training adds to density, before its activation.
         random_background: bool = True  # Behind transparent photos. False is the scene's own: white.
         faintest: Positive = 0.015
@@ -106,7 +104,7 @@ class Nerf(Method):
         growth: Annotated[float, Field(ge=1, le=1)] = 1
 
     presets: ClassVar[dict[str, Preset]] = {"paper": paper}
-    rays_at_once, stride = 32768, 1
+    samples_in_a_piece, rays_at_once, stride = 4 * ROWS_AT_ONCE, 32768, 1
 
     size: Tensor  # The networks see a point of the grid at corner + point * size.
     corner: Tensor
@@ -118,7 +116,8 @@ class Nerf(Method):
             raise RayloomError("--near and --far go together, the smaller first, and only for an object.")
         self.coarse = Network(settings) if settings.hierarchical else None
         self.fine = Network(settings)
-        self.adam = (0.9, settings.beta2, settings.epsilon)
+        rays = settings.batch / (2 * settings.coarse_samples + settings.fine_samples)
+        self.adam = (0.9, settings.beta2, settings.epsilon * 3 * rays)  # Our loss is a sum, and the paper's a mean.
         self.backdrop = None if settings.random_background else space.background
         # A forward-facing scene's grid is its frustum with z linear in disparity. As a cube, that is appendix C's NDC.
         extent = torch.tensor(space.extent)
@@ -208,18 +207,6 @@ class Nerf(Method):
             loss = loss + functional.mse_loss(colours, batch.targets, reduction="sum")
             asked += len(trace.weights)
         return loss + self.penalty(trace), Outcome(colours.detach(), asked)
-
-    def backward(self, batch: Batch) -> Outcome:
-        """The gradient of the mean loss. Each thread takes a few rays at a time, whose activations fit in its cache."""
-
-        def learn(some: slice) -> tuple[Tensor, Outcome]:
-            loss, outcome = self.loss(Batch(batch.rays.pick(some), batch.targets[some], batch.backgrounds[some]))
-            return loss / batch.targets.numel(), outcome
-
-        pieces = self.settings.batch // _SAMPLES_IN_A_PIECE
-        outcomes = backward_in_parallel(learn, len(batch.targets), pieces, list(self.parameters()))
-        colours = torch.cat([batch.targets[:0], *(outcome.colours for outcome in outcomes)])
-        return Outcome(colours, sum(outcome.samples for outcome in outcomes))
 
     def prepare(self, moment: Moment) -> None:
         settings, self.maturity = self.settings, min(1, moment.progress / 0.4)
