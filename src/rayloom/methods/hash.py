@@ -65,7 +65,8 @@ class Hash(Method):
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
         """More time buys finer cells, shorter steps and larger tables, until the photos have no more to show."""
         time, real = min(seconds, 3600) / 30, space.kind != "object"
-        finest = min((1500 if real else 760) * time**0.17, (1 if real else 1.5) / space.pixel_size)
+        detail, cells_a_pixel = {"object": (760, 1.5), "forward": (1000, 0.9), "unbounded": (1500, 1)}[space.kind]
+        finest = min(detail * time**0.17, cells_a_pixel / space.pixel_size)
         samples = max(96, min((420 if real else 330) * time**0.2, finest / 2))
         table_bits = 17 + sum(seconds > least for least in (10, 100, 600))
         return super().defaults(space, seconds) | {
@@ -77,7 +78,9 @@ class Hash(Method):
             "cells": round(min((samples / 2) ** 3 * math.prod(space.extent), 2**21 * max(0.1, time) ** 0.5)) + 64,
             "table_bits": table_bits,
             "batch": 2 ** max(15, table_bits - 3),  # Every step passes over the whole table.
-            "decay": round(0.02 / max(1, time), 5),
+            # Forward-facing captures have few photos, whose flaws would be learnt by heart.
+            "decay": round((0.06 if space.kind == "forward" else 0.02) / max(1, time), 5),
+            "focus": 0.3 if space.kind == "forward" else 0.65,
         }
 
     def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
