@@ -83,6 +83,7 @@ def test_a_methods_settings_are_flags(command, loom_folder, tmp_path):
         ("train {scene} --out {out} --seed -1", "--seed"),
         ("train {scene} --out {out} --downscale 0", "--downscale"),
         ("train {scene} stray --out {out}", "stray"),
+        ("train {scene} --out {out} --no-resume", "no flag"),
         ("eval {scene}", "has no run.json"),
         ("render {run} --out {out} --cameras drone", "--cameras"),
         ("render {run} --out {out} --outputs smell", "--outputs"),

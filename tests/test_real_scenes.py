@@ -137,6 +137,43 @@ def test_black_bars_do_not_pass_for_a_studio_backdrop(bars):
     assert rayloom.info(retouched(room(), letterbox))["type"] == "unbounded"
 
 
+@pytest.mark.parametrize("lost", [np.s_[:], np.s_[:, 16:]])
+def test_one_failed_cut_out_cuts_no_hole(score, cut_out_psnr, lost):
+    image = cut_out().train[3].image.copy()
+    image[lost] = 0
+    scene = retouched(cut_out(), lambda index, view: replace(view, image=image) if index == 3 else view)
+    assert score(scene)[0] > cut_out_psnr - 3
+
+
+def test_ground_under_a_transparent_sky_is_not_an_object():
+    cameras = [camera for camera in around() if 0 < camera.position[2] < 1]
+    assert rayloom.info(shoot(cameras, [*BALLS, ((0, 0, -30.5), 30)]))["type"] == "unbounded"
+
+
+def test_rays_start_in_front_of_what_a_long_walk_passes():
+    wall = [((x, 3, z), 1) for x in range(-30, 31) for z in (-0.7, 0.7)]
+    cameras = [Camera.centred(look_at((x, 0, 0), (x, 1, 0)), 64, 48, 1) for x in np.linspace(-29, 29, 120)]
+    assert rayloom.info(shoot(cameras, [*wall, ((0, 0, 0), 40)]))["near"] < 2
+
+
+def test_rays_start_in_front_of_what_a_close_up_shows():
+    assert rayloom.info(shoot(around(30, 5) + around(3, 1.1)))["near"] < 0.6
+
+
+def test_masks_that_hide_everything_are_refused(score):
+    with pytest.raises(RayloomError, match="no pixel"):
+        score(retouched(room(), lambda _, view: replace(view, masks=[MaskImage(np.zeros((48, 64), np.uint8))])))
+
+
+def test_masking_part_of_a_test_view_does_not_flatter_its_scores(score):
+    run, half = score(room(), steps=10)[1], np.zeros((48, 64), np.uint8)
+    half[:, :32] = 255
+    masked = replace(room(), test=[replace(view, masks=[MaskImage(half)]) for view in room().test])
+    whole, part = (rayloom.evaluate(run, scene, lpips=False) for scene in (room(), masked))
+    assert part.ssim == pytest.approx(whole.ssim, abs=0.12)
+    assert part.psnr == pytest.approx(whole.psnr, abs=1.5)
+
+
 def test_sparse_points_set_the_bounds():
     points = np.random.default_rng(0).normal(size=(500, 3)) * 0.3 + (0.5, 0, 0)
     facts = rayloom.info(replace(room(), points=points))

@@ -1,6 +1,7 @@
 import json
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -59,6 +60,16 @@ def test_a_seeded_run_repeats_exactly_interrupted_or_not(loom, tmp_path, fused, 
         rayloom.train(loom, tmp_path / "cut", on_step=stop_at(70), **options)
     assert rayloom.info(tmp_path / "cut")["steps"] == 70
     assert_identical(whole, rayloom.train(loom, tmp_path / "cut", resume=True, threads=threads))
+
+
+def test_runs_in_two_threads_are_those_that_run_alone(loom, tmp_path):
+    def train(name):
+        return rayloom.train(loom, tmp_path / name, steps=np.int64(15), seed=np.int64(1), threads=1, **QUICK)
+
+    alone = train("alone")
+    with ThreadPoolExecutor(2) as pool:
+        for run in pool.map(train, "ab"):
+            assert_identical(run, alone)
 
 
 def test_another_seed_gives_another_field(loom, tmp_path):

@@ -64,6 +64,8 @@ def _scene(model: Model, scene: Scene | Place | None, hold_out: int | None) -> S
 
 def _views(model: Model, scene: Scene, split: str) -> Sequence[View]:
     capture = model.capture
+    if split not in ("test", "train"):
+        raise RayloomError(f"--split takes test or train, not {split!r}.")
     if split == "train":
         views = [_sized(view, capture.train) for view in scene.train if view.name in capture.train]
     else:

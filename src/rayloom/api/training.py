@@ -61,7 +61,9 @@ def train(
             session = Session.resume(run, *split, budget)
         else:
             runs.check_free_for_a_run(folder, force=force)
-            plan = Plan(find_method(method or "hash"), settings, budget, seed or 0, space, preset)
+            if resume:
+                log.info("%s holds no run yet, so one is begun.", folder)
+            plan = Plan(find_method(method or "hash"), settings, budget, int(seed or 0), space, preset)
             session = Session.start(folder, *read_scene(scene, 1 if downscale is None else downscale, hold_out), plan)
             folder.mkdir(parents=True, exist_ok=True)
             locks.enter_context(runs.sole_writer(folder))

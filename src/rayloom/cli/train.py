@@ -1,3 +1,4 @@
+import inspect
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -88,6 +89,8 @@ def _parsed(tokens: Sequence[str]) -> dict[str, Any]:
             name, equals, value = token[2:].partition("=")
             negated = name.startswith("no-") and not equals
             key = name.removeprefix("no-" * negated).replace("-", "_")
+            if key in inspect.signature(rayloom.train).parameters:
+                raise rayloom.RayloomError(f"There is no flag {token}. See --help.")
             settings[key], waiting = value if equals else not negated, None if equals or negated else key
         elif waiting:
             settings[waiting], waiting = token, None

@@ -79,7 +79,7 @@ class Space:
             "type": self.kind,
             "centre": self.centre.tolist(),
             "size": (sides / self.scale).tolist(),
-            "near": None if self.kind == "object" else near / self.scale,
+            "near": None if self.kind == "object" else float(near / self.scale),
             "far": None if self.kind == "object" else "infinity",
         }
 

@@ -100,7 +100,7 @@ class Method(nn.Module):
         """The settings that should differ for this scene and for so many seconds of training on two cores."""
         if space.kind == "object":
             return {"distortion": 0.03}
-        elbow_room = 1.5 * space.near if space.kind == "unbounded" else space.extent[2] / 3
+        elbow_room = max(0.1, 1.5 * space.near) if space.kind == "unbounded" else space.extent[2] / 3
         return {"distortion": 0.015, "crowding": 0.004, "elbow_room": elbow_room, "huber": 0.2, "cutoff": 0.01}
 
     # The field.

@@ -40,6 +40,8 @@ class Capture(BaseModel):
     @classmethod
     def of(cls, scene: Scene, path: Path | None, downscale: float = 1, hold_out: int | None = None) -> "Capture":
         train, test = ({view.name: view.camera for view in views} for views in (scene.train, scene.test))
+        if path and str(path) != str(path).encode(errors="replace").decode():  # JSON cannot hold such a name.
+            path = None
         return cls(scene=path, downscale=downscale, hold_out=hold_out, train=train, test=test)
 
     def shifted(self, shift: float) -> "Capture":

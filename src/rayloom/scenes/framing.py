@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 
 from rayloom.base.errors import RayloomError
 from rayloom.geometry.cameras import Camera, unit
 from rayloom.geometry.rigs import Rig, frame_along
-from rayloom.geometry.space import THINNEST, Kind, Space, similarity, transformed, triple
+from rayloom.geometry.space import THINNEST, Kind, Space, Triple, similarity, transformed, triple
 from rayloom.kernels.pixels import rays_through
 from rayloom.scenes.photos import Photos
 from rayloom.scenes.scene import Scene
@@ -42,6 +42,8 @@ class Framing:
 
 def frame_scene(scene: Scene, photos: Photos, kind: Kind | None = None) -> Framing:
     """`kind` overrules the choice of type."""
+    if kind not in (None, *get_args(Kind)):
+        raise RayloomError(f"--space takes {', '.join(get_args(Kind))}, not {kind!r}.")
     rig = Rig.of(photos.cameras)
     _check_parallax(rig)
     outlines, focus = Silhouettes.find(photos) if kind in (None, "object") else None, rig.focus()
@@ -54,7 +56,7 @@ def frame_scene(scene: Scene, photos: Photos, kind: Kind | None = None) -> Frami
         return Framing(_box_round(points, rig, photos), f"it was asked for; bounds from {source}", None, points)
     if kind != "unbounded" and (space := _forward(rig, photos, points, insist=kind == "forward")):
         return Framing(space, f"all cameras face one way from close together; depths from {source}", None, points)
-    reason = f"the photos are opaque, and the cameras turn or travel far; bounds from {source}"
+    reason = f"the scene fills the photos, and the cameras turn or travel far; bounds from {source}"
     return Framing(_unbounded(rig, photos, points), reason, None, points)
 
 
@@ -81,7 +83,7 @@ def _box_round(points: np.ndarray, rig: Rig, photos: Photos) -> Space:
     local_from_world = similarity(1, rig.centre, frame_along(rig.up()))
     low, high = np.quantile(transformed(local_from_world, points), [0.02, 0.98], axis=0)
     margin = 0.15 * max((high - low).max(), rig.radius)
-    space = Space.around(low - margin, high + margin, _sight(photos.cameras, points).pixel, _mean_colour(photos))
+    space = Space.around(low - margin, high + margin, _sight(photos.cameras, points).pixel, _background(photos))
     return replace(space, field_from_world=space.field_from_world @ local_from_world)
 
 
@@ -130,7 +132,7 @@ def _frustum_round(positions: np.ndarray, rays: np.ndarray, local_from_world: np
         similarity(scale, (*low, 1)) @ local_from_world,
         triple(np.maximum(sides * scale, 2 * THINNEST)),
         pixel_size=scale / float(np.median([camera.fx for camera in photos.cameras])),
-        background=_mean_colour(photos),
+        background=_background(photos),
         apex=triple(-np.append(low, 1) * scale),
     )
 
@@ -138,6 +140,8 @@ def _frustum_round(positions: np.ndarray, rays: np.ndarray, local_from_world: np
 def _unbounded(rig: Rig, photos: Photos, points: np.ndarray) -> Space:
     """The core holds the middle of the points, and the shell the rest of the world."""
     closest, distance, pixel = _sight(photos.cameras, points)
+    if (focus := rig.focus()) is not None:  # Close-ups may have no points of their own.
+        closest = min(closest, 0.7 * np.linalg.norm(rig.positions - focus, axis=1).min())
     view = pixel * np.median([max(camera.width, camera.height) for camera in photos.cameras])
     rotation = frame_along(rig.up())
     low, high = np.quantile((points - rig.centre) @ rotation.T, _CORE_QUANTILES, axis=0)
@@ -149,28 +153,29 @@ def _unbounded(rig: Rig, photos: Photos, points: np.ndarray) -> Space:
         similarity(scale, rig.centre + corner @ rotation, rotation),
         triple(sides * scale + 2 * _SHELL),
         pixel_size=pixel * scale,
-        near=float(np.clip(0.7 * closest, 0.05 * distance, 0.35 * distance)) * scale,
-        background=_mean_colour(photos),
+        near=float(np.clip(0.75 * closest, 0.03 * distance, 0.35 * distance)) * scale,
+        background=_background(photos),
         shell=_SHELL,
     )
 
 
 class _Sight(NamedTuple):
-    closest: float  # Few cameras face much that is nearer.
+    closest: float  # No camera faces much that is nearer.
     distance: float  # From a typical camera to the points that it faces.
     pixel: float  # The width of a pixel there.
 
 
 def _sight(cameras: Sequence[Camera], points: np.ndarray) -> _Sight:
-    rows = []
-    for camera in cameras[:: len(cameras) // 64 + 1]:
+    rows, points = [], points[:: len(points) // 3000 + 1]
+    for camera in cameras[:: len(cameras) // 1000 + 1]:
         offsets = points - camera.position
         distances = np.linalg.norm(offsets, axis=1)
         cosine = np.cos(np.arctan(np.hypot(camera.width / camera.fx, camera.height / camera.fy) / 2))
         faced = distances[offsets @ camera.forward > cosine * distances]
-        closest, distance = np.quantile(faced if len(faced) else distances, [0.03, 0.5])
+        faced = np.sort(faced if len(faced) else distances)
+        closest, distance = faced[min(2 + len(faced) // 200, len(faced) // 2)], faced[len(faced) // 2]
         rows.append((closest, distance, distance / camera.fx))
-    return _Sight(float(np.quantile(rows, 0.1, axis=0)[0]), *np.median(rows, 0)[1:].tolist())
+    return _Sight(float(np.min(rows, 0)[0]), *np.median(rows, 0)[1:].tolist())
 
 
 def _rim_rays(photos: Photos, local_from_world: np.ndarray) -> np.ndarray:
@@ -183,6 +188,9 @@ def _rim_rays(photos: Photos, local_from_world: np.ndarray) -> np.ndarray:
     return directions.reshape(-1, 9, 3).astype(float)
 
 
-def _mean_colour(photos: Photos) -> tuple[float, float, float]:
+def _background(photos: Photos) -> Triple:
+    """White if the photos are transparent anywhere. Else their mean colour, which hides a gap best."""
+    if np.any((photos.lowest[:, 3] < 255) & ~photos.masked):
+        return 1, 1, 1
     pixels = photos.album.pixels[:: len(photos.album.pixels) // 10_000 + 1]
     return triple(np.average(pixels[:, :3], axis=0, weights=pixels[:, 3] + 1e-9).round() / 255)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rayloom.base.progress import progress_bar
+from rayloom.base.errors import RayloomError
+from rayloom.base.progress import log, progress_bar
 from rayloom.base.threads import in_parallel
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.lenses import pack_lenses
@@ -18,7 +19,8 @@ class Photos:
     cameras: Sequence[Camera]
     album: Album
     lowest: np.ndarray  # (tiles, 4) uint8: the least of each channel within a tile.
-    highest: np.ndarray  # The greatest. A masked pixel may hide anything, so it counts as opaque here.
+    highest: np.ndarray  # The greatest.
+    masked: np.ndarray  # (tiles,) bool: whether any of its pixels is.
 
     @classmethod
     def load(cls, views: Sequence[View]) -> "Photos":
@@ -26,8 +28,9 @@ class Photos:
         first_pixel = np.cumsum([0, *(camera.width * camera.height for camera in cameras)])
         first_tile = np.cumsum([0, *(np.prod(tile_shape(camera)) for camera in cameras)])
         album = Album(np.empty((first_pixel[-1], 4), np.uint8), first_pixel, first_tile)
+        tiles = first_tile[-1]
         photos = cls(
-            cameras, album, np.full((first_tile[-1], 4), 255, np.uint8), np.zeros((first_tile[-1], 4), np.uint8)
+            cameras, album, np.full((tiles, 4), 255, np.uint8), np.zeros((tiles, 4), np.uint8), np.zeros(tiles, bool)
         )
         with progress_bar("Loading") as report:
 
@@ -36,6 +39,7 @@ class Photos:
                 report(index / len(views))
 
             in_parallel(load_one, range(len(views)))
+        photos._check(views)
         return photos
 
     def __len__(self) -> int:
@@ -63,7 +67,20 @@ class Photos:
         tidy_photo(image, self.tiles_of(index, self.lowest), highest)
         if (mask := view.mask()) is not None:
             rows, columns = np.nonzero(~mask)
-            image[rows, columns], highest[rows // TILE, columns // TILE, 3] = MASKED, 255
+            image[rows, columns], self.tiles_of(index, self.masked)[rows // TILE, columns // TILE] = MASKED, True
+
+    def _check(self, views: Sequence[View]) -> None:
+        """Among photos that show something, a wholly transparent one is a failed cut-out, and is masked."""
+        blank = [index for index in range(len(self)) if not self.tiles_of(index, self.highest)[..., 3].any()]
+        if len(blank) == len(self):
+            raise RayloomError("Every training image is blank. Check that the right files were exported.")
+        for index in blank:
+            self.image(index)[:], self.tiles_of(index, self.masked)[:] = MASKED, True
+        if blank:
+            names = ", ".join(views[index].name for index in blank[:20])
+            log.warning("Leaving out %d wholly transparent images: %s.", len(blank), names)
+        if self.masked.all() and not any(self.image(index)[..., 3].any() for index in range(len(self))):
+            raise RayloomError("The masks leave no pixel to train on. Are they inverted?")
 
 
 def tile_shape(camera: Camera) -> tuple[int, int]:

@@ -24,17 +24,27 @@ _SEARCH_CELLS = 48
 @dataclass(frozen=True, eq=False)
 class Silhouettes:
     photos: Photos
-    shown: np.ndarray  # For each tile, whether any of the scene is in it.
+    shown: np.ndarray  # For each tile, whether any of the scene is known to be in it.
     backdrop: Triple | None = None  # The plain colour that outlines the scene, if alpha does not.
 
     @classmethod
     def find(cls, photos: Photos) -> "Silhouettes | None":
         """The outlines of an object that is cut out, or stands before one plain colour. None for other photos."""
+        outlines = cls._by_rims(photos)
+        if outlines is None:
+            return None
+        maps = [photos.tiles_of(view, outlines.shown) for view in _some(len(photos), 32)]
+        # Ground under a blank sky fills a whole edge of most photos, and goes on beyond any box.
+        filled = [any(edge.all() for edge in (tiles[0], tiles[-1], tiles[:, 0], tiles[:, -1])) for tiles in maps]
+        return outlines if np.mean(filled) < 0.6 else None
+
+    @classmethod
+    def _by_rims(cls, photos: Photos) -> "Silhouettes | None":
         rims = np.concatenate([_rim(photos.image(view)) for view in _some(len(photos), 32)], axis=1).astype(int)
         usable = (rims != MASKED).any(2)
         clear = photos.highest[:, 3] <= _FAINT
-        if clear.mean() > _LEAST_CLEAR and np.mean(usable & (rims[..., 3] <= _FAINT)) > 0.02:
-            return cls(photos, ~clear)
+        if np.mean(clear & ~photos.masked) > _LEAST_CLEAR and np.mean(usable & (rims[..., 3] <= _FAINT)) > 0.02:
+            return cls(photos, ~clear & ~photos.masked)
         if not usable.any() or photos.cameras[0].projection == "fisheye":  # An image circle is no outline.
             return None
         colour = np.median(rims[usable][:, :3], 0)
@@ -42,7 +52,7 @@ class Silhouettes:
         if plain.mean() < 0.7 or np.sort(plain.mean(1))[1] < 0.5:  # One side may hold a stand. Black bars leave two.
             return None
         differs = np.maximum(photos.highest[:, :3] - colour, colour - photos.lowest[:, :3]).max(1) > _BACKDROP_TOLERANCE
-        return cls(photos, differs, triple(colour / 255))
+        return cls(photos, differs & ~photos.masked, triple(colour / 255))
 
     def bounds(self, local_from_world: np.ndarray) -> Box:
         """The box round the object, in a frame where it lies within 1 of the origin."""
@@ -56,14 +66,15 @@ class Silhouettes:
     def sightings(self, lenses: np.ndarray, points: np.ndarray, radius: float) -> np.ndarray:
         """How many of a choice of photos see each ball, or 0 if a few see that nothing is there."""
         views = _some(len(lenses), _MOST_VIEWS)
-        veto = max(1, round(len(views) * (0.1 if self.backdrop else 0.03)))  # One bad outline must not cut a hole.
+        fewest = 1 if len(views) < 8 else 2  # One bad outline must not cut a hole.
+        veto = max(fewest, round(len(views) * (0.1 if self.backdrop else 0.03)))
         return _carved(lenses[views], self.photos.album.first_tile[views], self._clearance, points, radius, 0, veto, -1)
 
     @cached_property
     def _clearance(self) -> np.ndarray:
-        clearance = np.zeros(len(self.shown), np.uint8)
+        clearance, possible = np.zeros(len(self.shown), np.uint8), self.shown | self.photos.masked
         for view in _some(len(self.photos), _MOST_VIEWS):
-            self.photos.tiles_of(view, clearance)[:] = chessboard_distance(self.photos.tiles_of(view, self.shown))
+            self.photos.tiles_of(view, clearance)[:] = chessboard_distance(self.photos.tiles_of(view, possible))
         return clearance
 
     def _tightened(self, box: Box, lenses: np.ndarray, rays: tuple[np.ndarray, np.ndarray]) -> Box:
@@ -83,7 +94,7 @@ class Silhouettes:
         """Origins and directions through a choice of the tiles that show something."""
         tiles, first_tile = np.flatnonzero(self.shown), self.photos.album.first_tile
         if not len(tiles):
-            raise RayloomError("Every training image is blank. Check that the right files were exported.")
+            raise RayloomError("Every training image is blank, or masked wherever it is not. Check the files.")
         tiles = tiles[_some(len(tiles), 20_000)]
         views = np.searchsorted(first_tile, tiles, "right") - 1
         rows, columns = np.divmod(tiles - first_tile[views], -(-lenses["width"][views] // TILE))

@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import math
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
@@ -16,6 +17,9 @@ from rayloom.training.optimiser import Optimiser
 from rayloom.training.picker import Picker
 
 _FEWEST_RAYS, _MOST_RAYS = 64, 2**17
+_LONGEST_PAUSE = 5  # A laptop's sleep costs no more of the budget than this.
+
+SEEDING = threading.Lock()  # PyTorch has one generator for all threads. Whoever seeds it holds this while drawing.
 
 
 class Tally(BaseModel):
@@ -40,6 +44,10 @@ class Budget:
             raise RayloomError("Give --seconds or --steps, not both.")
         if not 0 < (self.steps or self.seconds or 0) < math.inf:
             raise RayloomError("--seconds and --steps must be more than 0, and finite.")
+        if self.steps and self.steps != int(self.steps):
+            raise RayloomError(f"--steps must be a whole number, not {self.steps}.")
+        object.__setattr__(self, "steps", self.steps and int(self.steps))  # NumPy's numbers cannot be stored.
+        object.__setattr__(self, "seconds", self.seconds and float(self.seconds))
 
     def __str__(self) -> str:
         return f"{self.steps:,} steps" if self.steps else f"{self.seconds:g} s"
@@ -60,16 +68,19 @@ class Trainer:
 
     def run(self, budget: Budget) -> Iterator[Step]:
         """Train until the budget is spent. The caller may save or stop between any two steps, on the same clock."""
-        origin = working_seconds() - self.tally.seconds
-        while (progress := budget.progress(self.tally)) < 1:
+        tally, before = self.tally, working_seconds()
+        while (progress := budget.progress(tally)) < 1:
             error = self._step(progress)
-            self.tally.seconds = working_seconds() - origin
+            longest = _LONGEST_PAUSE + 10 * tally.seconds / tally.steps
+            before, taken = (now := working_seconds()), now - before
+            tally.seconds += min(taken, longest)
             yield Step(budget.progress(self.tally), error)
 
     def _step(self, progress: float) -> float:
         method, tally = self.method, self.tally
         moment = Moment(tally.steps, progress, np.random.default_rng([self.seed, tally.steps]))
-        torch.default_generator.manual_seed(int(moment.rng.integers(2**63)))
+        with SEEDING:
+            torch.default_generator.manual_seed(int(moment.rng.integers(2**63)))
         if not method.training:
             method.train()
         method.prepare(moment)

@@ -29,21 +29,22 @@ def psnr(a: np.ndarray, b: np.ndarray) -> float:
     return min(10 * math.log10(255**2 / error), MAX_PSNR) if error else MAX_PSNR
 
 
-def ssim(a: np.ndarray, b: np.ndarray) -> float:
+def ssim(a: np.ndarray, b: np.ndarray, mask: np.ndarray | None = None) -> float:
     """dm_pix's form: an 11-tap Gaussian of sigma 1.5 on each channel, wherever it fits without padding.
 
     It fits nowhere in a picture under 11 pixels a side. That is an error, since a smaller window is another metric.
+    With a `mask`, it is the mean over the windows whose centres are True.
     """
     from skimage.metrics import structural_similarity  # Slow to import, and only scoring needs it.
 
     check_pair(a, b, "SSIM", smallest=SSIM_WINDOW)
     # Variances are differences of squares, and scikit-image does not clip them at 0: they err by about 1e-7 in float32.
     x, y = (picture / np.float32(255) for picture in (a, b))
-    return float(
-        structural_similarity(
-            x, y, data_range=1, channel_axis=-1, gaussian_weights=True, sigma=1.5, use_sample_covariance=False
-        )
-    )
+    options = {"gaussian_weights": True, "sigma": 1.5, "use_sample_covariance": False, "full": True}
+    inner = (slice(SSIM_WINDOW // 2, -(SSIM_WINDOW // 2)),) * 2
+    scores = structural_similarity(x, y, data_range=1, channel_axis=-1, **options)[1]
+    chosen = scores[inner] if mask is None else scores[inner][mask[inner]] if mask[inner].any() else scores[mask]
+    return float(chosen.mean(dtype=float))
 
 
 def check_pair(a: np.ndarray, b: np.ndarray, metric: str, smallest: int = 1) -> None:

@@ -7,7 +7,7 @@ before it; the pair before them is deleted after it. So whenever the process die
 import re
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -168,7 +168,8 @@ def save_run(folder: Path, record: RunRecord, field: Arrays, training: Arrays | 
     write_atomically(folder / RECORD_FILE, record.model_dump_json(indent=1).encode(), durable=True)
     for path in folder.iterdir():
         if _LEFTOVER.fullmatch(path.name) and path.name not in (record.field_file, record.training_file):
-            path.unlink()
+            with suppress(PermissionError):  # Windows keeps a file that is being read. The next save takes it.
+                path.unlink()
 
 
 def check_free_for_a_run(folder: Path, *, force: bool) -> None:

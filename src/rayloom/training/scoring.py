@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
+from rayloom.base.errors import RayloomError
 from rayloom.base.jit import working_seconds
 from rayloom.base.progress import progress_bar
 from rayloom.base.threads import in_parallel, thread_count
@@ -56,13 +57,16 @@ def score(renderer: Renderer, views: Sequence[View], lpips: Distance | None, pic
         if pictures and shown is not None:
             write_png(pictures / f"{view.name}.png", shown)
         mask = view.mask()
-        if mask is None or not mask.any():
+        if mask is None:
             decibels = psnr(made, truth)
-        else:  # PSNR leaves masked pixels out. The windowed scores cannot, so they find them equal.
+        else:  # What is masked must not spill into the windows beside it.
             decibels, truth = psnr(made[None, mask], truth[None, mask]), np.where(mask[..., None], truth, made)
         distance = lpips(made, truth) if lpips else None
-        return ViewScore(name=view.name, psnr=decibels, ssim=ssim(made, truth), lpips=distance, seconds=seconds)
+        return ViewScore(name=view.name, psnr=decibels, ssim=ssim(made, truth, mask), lpips=distance, seconds=seconds)
 
+    views = [view for view in views if (mask := view.mask()) is None or mask.any()]
+    if not views:
+        raise RayloomError("The masks leave no pixel to score. Are they inverted?")
     rows: list[ViewScore] = []
     with progress_bar("Scoring") as report:
         while group := views[len(rows) : len(rows) + (1 if lpips else thread_count())]:  # LPIPS has its own threads.

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from rayloom.base.errors import RayloomError
@@ -30,7 +31,7 @@ from rayloom.scenes.sizing import choose_shrink
 from rayloom.training import runs
 from rayloom.training.head_start import give_head_start
 from rayloom.training.history import History
-from rayloom.training.loop import Budget, Tally, Trainer
+from rayloom.training.loop import SEEDING, Budget, Tally, Trainer
 from rayloom.training.picker import Picker
 from rayloom.training.runs import Run, RunRecord
 
@@ -70,10 +71,11 @@ class Session:
         budget = plan.budget or Budget(DEFAULT_SECONDS[space.kind])
         chosen = plan.method.defaults(space, _effort(budget)) | preset(space) | dict(plan.settings)
         settings = checked_settings(plan.method, chosen)
-        torch.default_generator.manual_seed(plan.seed)
-        method = plan.method(space, settings)
+        with SEEDING:
+            torch.default_generator.manual_seed(plan.seed)
+            method = plan.method(space, settings)
+            spent = give_head_start(method, framing.points) if framing.points is not None and settings.head_start else 0
         method.occupancy.confine(possible_cells(photos, framing.outlines, space, settings.cells))
-        spent = give_head_start(method, framing.points) if framing.points is not None and settings.head_start else 0
         record = RunRecord(
             method=name_of(plan.method),
             settings=dataclasses.asdict(settings),
@@ -85,7 +87,8 @@ class Session:
             shrink=shrink,
             capture=capture,
         )
-        log.info("%d training views of %s. Training %s for %s.", len(photos), framing.summary, record.method, budget)
+        log.info("%d training views of %s: %s.", len(photos), framing.summary, framing.reason)
+        log.info("Training %s for %s.", record.method, budget)
         return cls._of(Run(folder, record, method), photos, History([]))
 
     @classmethod
@@ -94,7 +97,11 @@ class Session:
         _check_same_cameras(run, capture)
         if record.training_file is None or not (path := run.folder / record.training_file).exists():
             raise RayloomError(f"{run.folder} renders, but has no training file to resume from. Train anew elsewhere.")
-        record.budget, record.capture = budget or record.budget, capture
+        record.capture = capture
+        if budget and budget.progress(record.tally) < 1:
+            record.budget = budget
+        elif budget and record.budget.progress(record.tally) < 1:
+            raise RayloomError(f"{run.folder} has had more than {budget} already. Leave the budget out, or raise it.")
         history = History.read(run.folder / runs.LOG_FILE, record.tally.steps)
         session, state = cls._of(run, _photos(scene, record.shrink), history), runs.read_tensors(path)
         try:
@@ -130,7 +137,7 @@ class Session:
                     self.history.note(step, self.trainer.tally)
                     report(step.progress, f"{self.history.entries[-1].psnr:.1f} dB")
                     if on_step:
-                        on_step(self.run)
+                        self._call(on_step)
                     if interrupted():
                         break
                     if time.monotonic() - saved > _SAVE_EVERY_SECONDS and step.progress < 0.98:
@@ -141,6 +148,13 @@ class Session:
                 log.warning("Stopped at step %d, and saved in %s. --resume goes on.", self.trainer.tally.steps, folder)
         self.trainer.release()
         self._illustrate()
+
+    def _call(self, on_step: OnStep) -> None:
+        try:
+            on_step(self.run)
+        except Exception:
+            self._save()
+            raise
 
     def _save(self) -> None:
         folder = self.run.folder
@@ -165,7 +179,8 @@ def _photos(scene: Scene, shrink: float) -> Photos:
 
 
 def _same_view(a: Camera, b: Camera) -> bool:
-    return (a.width, a.height) == (b.width, b.height) and same_place(a, b)
+    lenses = [(c.width, c.height, c.fx, c.fy, c.cx, c.cy, sum(c.distortion)) for c in (a, b)]
+    return a.projection == b.projection and np.allclose(lenses[0], lenses[1], rtol=1e-9) and same_place(a, b)
 
 
 def _check_same_cameras(run: Run, capture: Capture) -> None:
