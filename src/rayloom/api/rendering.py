@@ -1,39 +1,68 @@
 """`render` and `render_view`."""
 
 import io
+import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from rayloom.api.machine import Device, computing
 from rayloom.api.models import Place, as_model
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import check_vacant, write_atomically
-from rayloom.base.progress import progress_bar
+from rayloom.base.files import check_unused, check_vacant, write_atomically
+from rayloom.base.memory import available_bytes
+from rayloom.base.progress import Report, progress_bar
 from rayloom.base.threads import thread_count
-from rayloom.geometry.cameras import Camera
+from rayloom.geometry.cameras import Camera, swap_opengl_axes
 from rayloom.rendering.frames import Frame, render_frame
 from rayloom.rendering.model import Model
 from rayloom.rendering.parallel import infer_in_parallel
-from rayloom.rendering.paths import orbit
+from rayloom.rendering.paths import PATHS, fitted
+from rayloom.rendering.pictures import depth_picture, depth_range, normal_picture
+from rayloom.rendering.surfaces import normals_of
+from rayloom.rendering.video import LONGEST_SIDE, video_file
+from rayloom.scenes.camera_files import CameraFile, numbered, read_cameras
 from rayloom.scenes.images import write_png
+from rayloom.scenes.nerf_json import SINGLE_FILE
 from rayloom.scenes.scene import MAX_IMAGES, check_view_name
+from rayloom.scenes.transforms import intrinsics_entry
 
-Cameras = str | Mapping[str, Camera] | Sequence[Camera]
+Cameras = Place | Mapping[str, Camera] | Sequence[Camera]
 
-
-def _write_array(path: Path, array: np.ndarray) -> None:
-    content = io.BytesIO()
-    np.save(content, array)
-    write_atomically(path, content.getvalue())
+_OTHER_FILES = (".avi", ".gif", ".jpeg", ".jpg", ".mkv", ".mov", ".png", ".webm")
+_BYTES_A_PIXEL, _BYTES_FOR_NORMALS = 48, 128
 
 
-_OUTPUTS: dict[str, tuple[str, Callable[[Path, Frame], None]]] = {
-    "rgb": (".png", lambda path, frame: write_png(path, frame.rgb)),
-    "alpha": (".alpha.png", lambda path, frame: write_png(path, np.rint(frame.alpha * 255).astype(np.uint8))),
-    "depth": (".depth.npy", lambda path, frame: _write_array(path, frame.depth)),
+class _Take:
+    """One camera's frame, and what can be made of it."""
+
+    def __init__(self, model: Model, camera: Camera, depths: tuple[float, float]) -> None:
+        self.camera, self.depths, self.background = camera, depths, model.space.background
+        self.frame = render_frame(model, camera)
+
+    @cached_property
+    def normals(self) -> np.ndarray:
+        return normals_of(self.frame.depth, self.camera)
+
+
+class _Output(NamedTuple):
+    infix: str
+    picture: Callable[[_Take], np.ndarray]
+    floats: Callable[[_Take], np.ndarray] | None = None
+
+
+_OUTPUTS = {
+    "rgb": _Output("", lambda take: take.frame.rgb),
+    "rgba": _Output(".rgba", lambda take: take.frame.rgba(take.background)),
+    "alpha": _Output(".alpha", lambda take: np.rint(take.frame.alpha * 255).astype(np.uint8)),
+    "depth": _Output(".depth", lambda take: depth_picture(take.frame, *take.depths), lambda take: take.frame.depth),
+    "normal": _Output(".normal", lambda take: normal_picture(take.frame, take.normals), lambda take: take.normals),
 }
+_CAMERAS = "cameras"  # An output too, but one file for all frames.
 
 
 def render_view(model: Model | Place, camera: Camera, *, device: Device = "auto", threads: int | None = None) -> Frame:
@@ -48,57 +77,158 @@ def render(
     *,
     cameras: Cameras = "orbit",
     outputs: Sequence[str] = ("rgb",),
-    frames: int = 60,
+    frames: int | None = None,
+    size: tuple[int, int] | None = None,
+    fps: float | None = None,
     force: bool = False,
     device: Device = "auto",
     threads: int | None = None,
 ) -> list[Path]:
-    """Write each of `outputs` (rgb, alpha, depth) for each camera into the folder `out`, and return the files.
+    """Render each camera into the folder `out`, or all into the video `out` if it ends in .mp4. Returns the files.
 
-    `cameras` is "test", "train", "orbit" (of so many `frames`), a list of cameras, or cameras by name.
+    `cameras` is "test", "train", "orbit", "spiral" or "tour" (of so many `frames`), a scene's folder or file, a
+    nerfstudio camera path, a list of cameras, or cameras by name. `size` is (width, height). `outputs` are any of
+    rgb, rgba, alpha, depth, normal and cameras.
     """
-    folder = Path(out).expanduser()
-    if not outputs or not set(outputs) <= _OUTPUTS.keys():
-        raise RayloomError(f"--outputs takes {', '.join(_OUTPUTS)}, with commas between, not {','.join(outputs)!r}.")
-    check_vacant(folder, force=force)
-    writers = [_OUTPUTS[output] for output in dict.fromkeys(outputs)]
+    target = Path(out).expanduser()
+    video = target.suffix.lower() == ".mp4"
+    _check_request(target, outputs, video, fps)
+    chosen = [_OUTPUTS[name] for name in dict.fromkeys(outputs) if name != _CAMERAS]
+    videos = [target.with_stem(target.stem + output.infix) for output in chosen if video]
+    listing = [target.with_suffix(".json") if video else target / SINGLE_FILE] * (_CAMERAS in outputs)
+    if video:
+        check_unused([*videos, *listing], force=force)
+    else:
+        check_vacant(target, force=force)
     with computing(device, threads), progress_bar("Rendering") as report:
         opened = as_model(model)
-        shots, written = _named(opened, cameras, frames), []
-        folder.mkdir(parents=True, exist_ok=True)
-
-        def shoot(name: str) -> None:
-            frame = render_frame(opened, shots[name])
-            for suffix, write in writers:
-                write(folder / f"{name}{suffix}", frame)
-            written.append(name)
-            report(len(written) / len(shots))
-
-        names, shared = list(shots), len(shots) % thread_count()  # A thread for each frame, and all for the last few.
-        infer_in_parallel(shoot, names[shared:])
-        for name in names[:shared]:
-            shoot(name)
-    return [folder / f"{name}{suffix}" for name in names for suffix, _ in writers]
+        named, own_fps = _named(opened, cameras, (180 if video else 60) if frames is None else frames)
+        shots = _sized(named, size, video)
+        together = _frames_at_once(shots, _BYTES_FOR_NORMALS if "normal" in outputs else _BYTES_A_PIXEL)
+        depths = depth_range(opened, list(shots.values())) if "depth" in outputs else (1.0, 2.0)
+        job = _Job(opened, shots, chosen, depths, together, report)
+        (target.parent if video else target).mkdir(parents=True, exist_ok=True)
+        files = job.film(videos, fps or own_fps or 30) if video else job.photograph(target)
+        for path in listing:
+            _write_cameras(path, shots)
+    return files + listing
 
 
-def _named(model: Model, cameras: Cameras, frames: int) -> Mapping[str, Camera]:
+class _Job(NamedTuple):
+    model: Model
+    shots: Mapping[str, Camera]
+    outputs: list[_Output]
+    depths: tuple[float, float]
+    together: int  # Frames in memory at once.
+    report: Report
+
+    def photograph(self, folder: Path) -> list[Path]:
+        def shoot(name: str) -> list[Path]:
+            take, files = _Take(self.model, self.shots[name], self.depths), []
+            for infix, picture, floats in self.outputs:
+                files.append(folder / f"{name}{infix}.png")
+                write_png(files[-1], picture(take))
+                if floats:
+                    files.append(folder / f"{name}{infix}.npy")
+                    _write_array(files[-1], floats(take))
+            return files
+
+        written: list[Path] = []
+        self._each(shoot, written.extend)
+        return written
+
+    def film(self, paths: list[Path], fps: float) -> list[Path]:
+        def shoot(name: str) -> list[np.ndarray]:
+            take = _Take(self.model, self.shots[name], self.depths)
+            return [output.picture(take) for output in self.outputs]
+
+        def append(pictures: list[np.ndarray]) -> None:
+            for reel, picture in zip(reels, pictures, strict=True):
+                reel(picture)
+
+        first = next(iter(self.shots.values()))
+        with ExitStack() as stack:
+            reels = [stack.enter_context(video_file(path, first.width, first.height, fps)) for path in paths]
+            self._each(shoot, append)
+        return paths
+
+    def _each(self, shoot: Callable[[str], list], collect: Callable[[list], None]) -> None:
+        """A thread for each frame, or all threads for each when frames are too few or too large to go round."""
+        names = list(self.shots) if self.outputs else []
+        for start in range(0, len(names), self.together):
+            group = names[start : start + self.together]
+            for result in infer_in_parallel(shoot, group) if len(group) >= thread_count() else map(shoot, group):
+                collect(result)
+            self.report((start + len(group)) / len(names))
+
+
+def _check_request(target: Path, outputs: Sequence[str], video: bool, fps: float | None) -> None:
+    if not outputs or not set(outputs) <= {*_OUTPUTS, _CAMERAS}:
+        choices = ", ".join([*_OUTPUTS, _CAMERAS])
+        raise RayloomError(f"--outputs takes {choices}, with commas between, not {','.join(outputs)!r}.")
+    if target.suffix.lower() in _OTHER_FILES and not target.is_dir():
+        raise RayloomError(f"Cannot write {target}. Name a folder for pictures, or a file that ends in .mp4.")
+    if video and "rgba" in outputs:
+        raise RayloomError("An MP4 has no alpha channel. Use --outputs rgb,alpha, or write rgba into a folder.")
+    if fps is not None and not 0.01 <= fps <= 1000:
+        raise RayloomError(f"--fps must be between 0.01 and 1000, not {fps}.")
+
+
+def _named(model: Model, cameras: Cameras, frames: int) -> CameraFile:
     capture = model.capture
+    first = next(iter(capture.train.values()))
     match cameras:
         case "train":
-            return capture.train
+            return CameraFile(capture.train)
         case "test" if not capture.test:
             raise RayloomError(f"{model.folder} has no test views. Train with --hold-out 8, or use --cameras orbit.")
         case "test":
-            return capture.test
-        case "orbit" if not 1 <= frames <= MAX_IMAGES:
-            raise RayloomError(f"--frames must be between 1 and {MAX_IMAGES:,}, not {frames}.")
-        case "orbit":
-            return _named(model, orbit(model.space, list(capture.train.values()), frames), frames)
-        case str():
-            raise RayloomError(f"--cameras takes test, train or orbit, not {cameras!r}.")
+            return CameraFile(capture.test)
+        case str() if cameras in PATHS:
+            if not 1 <= frames <= MAX_IMAGES:
+                raise RayloomError(f"--frames must be between 1 and {MAX_IMAGES:,}, not {frames}.")
+            return CameraFile(numbered(PATHS[cameras](model.space, list(capture.train.values()), frames)))
         case Mapping():
             for name in cameras:
                 check_view_name(name)
-            return cameras
-        case _:
-            return {f"{index:05}": camera for index, camera in enumerate(cameras)}
+            return CameraFile(dict(cameras))
+        case [*listed]:
+            return CameraFile(numbered(listed))
+    path = Path(cameras).expanduser()
+    if not path.exists():
+        raise RayloomError(f"--cameras takes test, train, {', '.join(PATHS)} or a file, and {path} does not exist.")
+    return read_cameras(path, (first.width, first.height), capture.scene)
+
+
+def _sized(cameras: Mapping[str, Camera], size: tuple[int, int] | None, video: bool) -> Mapping[str, Camera]:
+    if not cameras:
+        raise RayloomError("There are no cameras to render. Give one or more.")
+    first = next(iter(cameras.values()))
+    if not (size := size or ((first.width, first.height) if video else None)):
+        return cameras
+    if min(size) < 1 or (video and max(size) > LONGEST_SIDE):
+        raise RayloomError(f"Each side must be 1 or more, and in a video {LONGEST_SIDE} or less. Give another --size.")
+    return {name: fitted(camera, *size) for name, camera in cameras.items()}
+
+
+def _frames_at_once(cameras: Mapping[str, Camera], bytes_a_pixel: int) -> int:
+    largest = max(cameras.values(), key=lambda camera: camera.width * camera.height)
+    room = available_bytes() // (largest.width * largest.height * bytes_a_pixel)
+    if not room:
+        raise RayloomError(f"A frame of {largest.width}x{largest.height} will not fit in memory. Use a smaller --size.")
+    return min(room, 4 * thread_count())
+
+
+def _write_array(path: Path, array: np.ndarray) -> None:
+    content = io.BytesIO()
+    np.save(content, array)
+    write_atomically(path, content.getvalue())
+
+
+def _write_cameras(path: Path, cameras: Mapping[str, Camera]) -> None:
+    frames = [
+        {"file_path": f"{name}.png", "transform_matrix": swap_opengl_axes(camera.world_from_camera).tolist()}
+        | intrinsics_entry(camera)
+        for name, camera in cameras.items()
+    ]
+    write_atomically(path, json.dumps({"frames": frames}, indent=1).encode())

@@ -3,7 +3,7 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,13 +18,19 @@ def _partial_beside(path: Path) -> Path:
 
 def write_atomically(path: Path, content: bytes, *, durable: bool = False) -> None:
     """Replace `path` with `content` in one step. `durable` waits for the disk, so that it survives a power cut too."""
+    with new_file(path) as partial, partial.open("wb") as file:
+        file.write(content)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Yield a file to write, which replaces `path` once the block has succeeded."""
     partial = _partial_beside(path)
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
+        yield partial
         partial.replace(path)
     except OSError as error:
         raise RayloomError(f"Cannot write {path}: {error.strerror}. Make room, or choose another place.") from error
@@ -53,3 +59,12 @@ def check_vacant(folder: Path, *, force: bool, remedy: str = "") -> None:
         raise RayloomError(f"{folder} is a file. Name a folder to write into.")
     if not force and folder.exists() and any(folder.iterdir()):
         raise RayloomError(f"{folder} is not empty. Choose another folder, {remedy}or pass --force to overwrite.")
+
+
+def check_unused(files: Iterable[Path], *, force: bool) -> None:
+    """Refuse to write over any of `files`, unless forced."""
+    for path in files:
+        if path.is_dir():
+            raise RayloomError(f"{path} is a folder. Name a file to write.")
+        if path.exists() and not force:
+            raise RayloomError(f"{path} exists already. Choose another name, or pass --force to overwrite.")

@@ -9,6 +9,7 @@ import torch
 from rayloom.base.threads import spans, thread_count
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.lenses import pack_lenses
+from rayloom.geometry.space import Triple
 from rayloom.kernels import pixels
 from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.rendering.rays import Rays, Renderer
@@ -28,6 +29,14 @@ class Frame:
         """float32 z along the camera's axis, in the input's units, or 0 where nothing is seen."""
         seen = (self.alpha > _LEAST_ALPHA) & (self.nearness != 0)
         return np.divide(self.alpha, self.nearness, out=np.zeros_like(self.alpha), where=seen)
+
+    def rgba(self, background: Triple) -> np.ndarray:
+        """(height, width, 4) uint8 with straight alpha: `rgb` with its `background` taken out again."""
+        rgba, alpha = np.zeros((*self.alpha.shape, 4), np.uint8), self.alpha.clip(0, 1)
+        rgba[..., :3], rgba[..., 3] = self.rgb, alpha * 255 + 0.5
+        partial, behind = (rgba[..., 3] > 0) & (rgba[..., 3] < 255), 255 * np.array(background, np.float32)
+        rgba[partial, :3] = (behind + (self.rgb[partial] - behind) / alpha[partial, None]).clip(0, 255) + 0.5
+        return rgba
 
 
 def camera_rays(camera: Camera, field_from_world: np.ndarray, span: slice = slice(None)) -> Rays:

@@ -1,5 +1,6 @@
 """What goes into a renderer, and what comes out. All of it is float32, in the field's frame."""
 
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -51,3 +52,18 @@ class Renderer(Protocol):
         """How many rays to give `render_rays` in one call."""
 
     def render_rays(self, rays: Rays) -> Rendered: ...
+
+
+@dataclass(frozen=True)
+class Filter:
+    """The base of renderers that work through another, in its space."""
+
+    renderer: Renderer
+
+    @property
+    def space(self) -> Space:
+        return self.renderer.space
+
+    @property
+    def rays_at_once(self) -> int:
+        return self.renderer.rays_at_once

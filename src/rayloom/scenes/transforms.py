@@ -109,19 +109,23 @@ class Transforms(Intrinsics):
 
 
 def read_transforms(path: Path) -> Transforms:
-    with about(path):
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise RayloomError("It is over the limit of 256 MB of JSON. List fewer frames.")
-        text = path.read_text(encoding="utf-8-sig")
-        check_image_count(text.count('"file_path"'))  # Parsing a million frames to count them takes 20 seconds.
-        try:
-            content = json.loads(_STRING_OR_COMMENT.sub(r"\1", text), object_hook=_without_nulls)
-        except (ValueError, RecursionError) as error:
-            raise RayloomError(f"It is not valid JSON: {error}. Correct it, or export it again.") from None
-        if not isinstance(content, dict):
-            raise RayloomError("It must hold one JSON object, with a focal length and frames. Export it again.")
-        with explained("", "Correct it, or export the file again."):
-            return Transforms.model_validate(content)
+    with about(path), explained("", "Correct it, or export the file again."):
+        return Transforms.model_validate(read_json(path))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A user's file, which may have comments. Its errors leave it to the caller to name it."""
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise RayloomError("It is over the limit of 256 MB of JSON. List fewer frames.")
+    text = path.read_text(encoding="utf-8-sig")
+    check_image_count(text.count('"file_path"'))  # Parsing a million frames to count them takes 20 seconds.
+    try:
+        content = json.loads(_STRING_OR_COMMENT.sub(r"\1", text), object_hook=_without_nulls)
+    except (ValueError, RecursionError) as error:
+        raise RayloomError(f"It is not valid JSON: {error}. Correct it, or export it again.") from None
+    if not isinstance(content, dict):
+        raise RayloomError("It must hold one JSON object, with a focal length and frames. Export it again.")
+    return content
 
 
 def intrinsics_of(frame: Frame, shared: Intrinsics) -> Intrinsics:

@@ -1,0 +1,78 @@
+"""Looking at a box from the capture's cameras, and a quick look at where a model's surfaces are."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rayloom.geometry.cameras import Camera
+from rayloom.rendering.boxes import Box
+from rayloom.rendering.frames import render_frame
+from rayloom.rendering.parallel import infer_in_parallel
+from rayloom.rendering.paths import spread_out
+from rayloom.rendering.rays import Filter, Rays, Rendered, Renderer
+from rayloom.rendering.surfaces import SOLID, Firm, offsets_of
+
+
+@dataclass(frozen=True)
+class UpTo(Filter):
+    """Renders what lies in a box or hides it, so that no view shows a side which the capture could not see."""
+
+    box: Box  # In the field's frame.
+
+    def render_rays(self, rays: Rays) -> Rendered:
+        near, far = self.box.crossing(rays)
+        return self.renderer.render_rays(rays.within(torch.zeros_like(near), far.where(near < far, 0)))
+
+
+def framed(camera: Camera, box: Box | None, zoom: float, longest_side: int) -> Camera | None:
+    """A pinhole with up to `zoom` times the camera's pixels each way, cut down to those that show the box, if any."""
+    low, high = np.zeros(2), np.array([camera.width, camera.height], float)
+    if box:
+        corners = (box.corners - camera.position) @ camera.world_from_camera[:3, :3]
+        if (corners[:, 2] > 0).all():
+            pixels = corners[:, :2] / corners[:, 2:] * (camera.fx, camera.fy) + (camera.cx, camera.cy)
+            low, high = np.maximum(low, pixels.min(0)), np.minimum(high, pixels.max(0))
+        if (high <= low).any() or (corners[:, 2] <= 0).all():
+            return None
+    zoom = min(zoom, longest_side / (high - low).max())
+    (width, height), (cx, cy) = np.ceil(zoom * (high - low)), zoom * ((camera.cx, camera.cy) - low)
+    return Camera(camera.world_from_camera, width, height, zoom * camera.fx, zoom * camera.fy, cx, cy)
+
+
+def facing(cameras: Sequence[Camera], box: Box | None, count: int) -> list[Camera]:
+    """Up to `count` of the cameras that have some of the box in view, well apart."""
+    able = [camera for camera in cameras if framed(camera, box, 1, 1)]
+    return [able[index] for index in spread_out(able, count)] if able else []
+
+
+class Glimpse(NamedTuple):
+    """Points on a model's surfaces, a row for each."""
+
+    points: np.ndarray  # In the world.
+    depths: np.ndarray
+    footprints: np.ndarray  # The width there of one of the camera's own pixels.
+    off_centre: np.ndarray  # 0 in the middle of the picture, 1 at the middle of an edge.
+
+
+def glimpse(
+    renderer: Renderer, cameras: Sequence[Camera], box: Box | None = None, views: int = 32, side: int = 128
+) -> Glimpse:
+    """What small pictures from some of the cameras show, within the box if there is one."""
+    firm = Firm(UpTo(renderer, box.moved(renderer.space.field_from_world)) if box else renderer)
+
+    def look(camera: Camera) -> Glimpse:
+        small = framed(camera, box, np.inf, side)
+        assert small
+        frame = render_frame(firm, small)
+        points = camera.position + offsets_of(frame.depth, small)
+        rows, columns = ((frame.alpha >= SOLID) & (box.holds(points) if box else True)).nonzero()
+        depths = frame.depth[rows, columns]
+        off_centre = np.hypot((2 * columns + 1) / small.width - 1, (2 * rows + 1) / small.height - 1)
+        return Glimpse(points[rows, columns], depths, depths / camera.fx, off_centre)
+
+    nothing = Glimpse(np.zeros((0, 3)), *np.zeros((3, 0)))
+    looks = infer_in_parallel(look, facing(cameras, box, views))
+    return Glimpse(*map(np.concatenate, zip(nothing, *looks, strict=True)))
