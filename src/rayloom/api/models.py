@@ -1,6 +1,6 @@
 """Opening any kind of model by what lies in its folder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 from rayloom.api.machine import computing
 from rayloom.baking import folder as bakes
 from rayloom.base.errors import RayloomError
+from rayloom.base.stored import DAMAGED
+from rayloom.editing import stored as edits
 from rayloom.methods.base import Method
+from rayloom.methods.registry import BUILT_IN, name_of
 from rayloom.rendering.model import Model
 from rayloom.training import runs
 
@@ -19,11 +22,22 @@ class ModelKind(NamedTuple):
     marker: str  # The file that gives it away.
     open: Callable[[Path, str | type[Method] | None], Model]
     describe: Callable[[Path], dict[str, Any]]
+    files: Callable[[Path], Iterable[Path]] = lambda _: ()  # What a copy of it inside an edit needs.
+
+
+def _open_edit(folder: Path, method: str | type[Method] | None) -> edits.Edited:
+    def open_source(source: Path) -> Model:
+        if (source / edits.RECORD_FILE).exists():
+            raise RayloomError(f"{source} is an edit inside an edit. {DAMAGED}")
+        return load_among_others(source, method)
+
+    return edits.open_edit(folder, open_source)
 
 
 KINDS = (
-    ModelKind(runs.RECORD_FILE, runs.open_run, runs.describe_run),
-    ModelKind(bakes.RECORD_FILE, bakes.open_baked, bakes.describe_baked),
+    ModelKind(runs.RECORD_FILE, runs.open_run, runs.describe_run, runs.files_to_render),
+    ModelKind(bakes.RECORD_FILE, bakes.open_baked, bakes.describe_baked, bakes.files_to_render),
+    ModelKind(edits.RECORD_FILE, _open_edit, lambda folder: edits.describe_edit(_open_edit(folder, None))),
 )
 
 
@@ -54,7 +68,29 @@ def load(
                 model.method.switch(skip, terminate, imported=model.record.imported)
         return model
     fault = f"has no {' or '.join(kind.marker for kind in KINDS)}" if folder.exists() else "does not exist"
-    raise RayloomError(f"{folder} {fault}. Name the folder that `rayloom train` or `bake` wrote.")
+    raise RayloomError(f"{folder} {fault}. Name the folder that `rayloom train`, `bake` or `edit` wrote.")
+
+
+def load_among_others(path: Place, method: str | type[Method] | None) -> Model:
+    """`load`, where `method` is meant only for a run that needs one."""
+    folder = Path(path).expanduser()
+    built_in = method and (folder / runs.RECORD_FILE).is_file() and runs.read_run(folder)[0].method in BUILT_IN
+    return load(folder, method=None if built_in else method)
+
+
+def own_method(models: Iterable[Model]) -> type[Method] | None:
+    """The method from outside the package that these models need to be opened again, if any."""
+    kinds = {type(model.method) for model in models if isinstance(model, runs.Run)}
+    outside = [kind for kind in kinds if name_of(kind) not in BUILT_IN]
+    if len(outside) > 1:
+        raise RayloomError("Only one method from outside Rayloom can be part of an edit. Bake the others first.")
+    return outside[0] if outside else None
+
+
+def files_of(folder: Path) -> Iterable[Path]:
+    if not (kind := kind_of(folder)):
+        raise RayloomError(f"{folder} no longer holds a model. Load it again from where it is now.")
+    return kind.files(folder)
 
 
 def as_model(model: Model | Place) -> Model:

@@ -57,7 +57,7 @@ def _scene(model: Model, scene: Scene | Place | None, hold_out: int | None) -> S
         return scene if hold_out is None else scene.holding_out(hold_out)
     path = scene or model.capture.scene
     if path is None or (scene is None and not Path(path).exists()):
-        fault = f"{path} is gone" if path else f"{model.folder} was trained from arrays"
+        fault = f"{path} is gone" if path else f"{model.folder} was trained from arrays, or moved by an edit"
         raise RayloomError(f"Scoring needs the photos, but {fault}. Name the scene with --scene.")
     return load_scene(Path(path), downscale=model.capture.downscale, hold_out=hold_out)
 

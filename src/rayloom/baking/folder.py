@@ -134,6 +134,10 @@ def save_bake(folder: Path, bake: Bake) -> None:
             path.unlink()
 
 
+def files_to_render(folder: Path) -> list[Path]:
+    return [folder / RECORD_FILE, *(path for path in folder.iterdir() if re.fullmatch(_PICTURE_FILE, path.name))]
+
+
 def open_baked(folder: Path, _: object = None) -> Baked:
     record = read_record(folder / RECORD_FILE, BakeRecord, FORMAT)
     if (need := record.blocks * (CORNERS + VOXELS) * CHANNELS) > available_bytes():

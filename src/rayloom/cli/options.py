@@ -18,6 +18,10 @@ Terminate = Annotated[
 Codec = Annotated[Literal["png", "jpeg", "h264"], Parameter(help="How to store the voxels. PNG is the largest.")]
 MaxMegabytes = Annotated[float | None, Parameter(help="The page's greatest size. By default 40, and fit for a phone.")]
 Title = Annotated[str | None, Parameter(help="The page's heading. By default, the input's name.")]
+Crop = Annotated[
+    str | None, Parameter(help="What to keep: subject, or a box as x0,y0,z0,x1,y1,z1.", allow_leading_hyphen=True)
+]
+Port = Annotated[int, Parameter(help="The viewer's port on this machine. If it is taken, the next free one is used.")]
 OwnMethod = Annotated[str | None, Parameter(help="module:Name, for a run of a method of your own.")]
 
 

@@ -113,6 +113,10 @@ def open_run(folder: Path, method: str | type[Method] | None = None) -> Run:
     return Run(folder, record, module.eval())
 
 
+def files_to_render(folder: Path) -> list[Path]:
+    return [folder / RECORD_FILE, folder / read_record(folder / RECORD_FILE, RunRecord, FORMAT).field_file]
+
+
 def describe_run(folder: Path) -> dict[str, Any]:
     record = read_run(folder)[0]
     tally = record.tally

@@ -1,0 +1,46 @@
+"""`edit`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rayloom.api.machine import Device, computing
+from rayloom.api.models import Place, as_model, files_of, kind_of, load, own_method
+from rayloom.base.errors import RayloomError
+from rayloom.base.files import check_vacant
+from rayloom.editing.changes import Changes, Crop
+from rayloom.editing.stored import RECORD_FILE, assembly_of, save_edit
+from rayloom.rendering.model import Model
+
+
+def edit(
+    models: Model | Place | Sequence[Model | Place],
+    out: Place,
+    *,
+    crop: Crop | None = None,
+    upright: bool = False,
+    size: float | None = None,
+    scale: float | None = None,
+    turn: float = 0,
+    move: Sequence[float] = (0, 0, 0),
+    force: bool = False,
+    device: Device = "auto",
+    threads: int | None = None,
+) -> Model:
+    """Combine models as they stand, change the whole, and keep it in the folder `out`, which needs no other.
+
+    In this order: `crop` to "subject" or to (x0, y0, z0, x1, y1, z1); stand the subject `upright` on the origin;
+    `scale`, or give the subject's longest side a `size`; `turn` by degrees about the vertical; `move`.
+    """
+    folder, changes = Path(out).expanduser(), Changes(crop, upright, size, scale, turn, move)
+    listed = [models] if isinstance(models, str) or not isinstance(models, Sequence) else list(models)
+    if not listed:
+        raise RayloomError("Name one model or more to edit.")
+    if (kind := kind_of(folder)) and kind.marker != RECORD_FILE:
+        raise RayloomError(f"{folder} holds a model that was not made by editing. Choose another folder.")
+    check_vacant(folder, force=force)
+    with computing(device, threads):
+        assembly = changes.applied_to(assembly_of(map(as_model, listed)))
+        assert assembly.space  # An edit that cannot be opened fails here, before anything is written.
+        method = own_method(part.source for part in assembly.parts)
+        save_edit(folder, assembly, files_of)
+    return load(folder, method=method)

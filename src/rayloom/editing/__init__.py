@@ -1,0 +1,1 @@
+"""From models to another model: cropped, moved, scaled and combined."""

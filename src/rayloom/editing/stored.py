@@ -1,0 +1,109 @@
+"""The folder of an edited model.
+
+It holds a copy of each source in a folder of its own, and edit.json, which says how they are cropped and placed.
+edit.json is written last and the copies that it no longer names are deleted after it, so the folder is always whole.
+"""
+
+import re
+import secrets
+import shutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import AfterValidator, BaseModel, Field
+
+from rayloom.base.files import new_folder, write_atomically
+from rayloom.base.stored import Stored, read_record
+from rayloom.editing.assembly import Assembly, Part
+from rayloom.rendering.boxes import Box
+from rayloom.rendering.model import Capture, Model
+
+FORMAT = 1
+RECORD_FILE = "edit.json"
+_COPY = r"part-[0-9a-f]{8}"
+
+
+def _similarity(rows: list[list[float]]) -> list[list[float]]:
+    if [len(row) for row in rows] != [4] * 4 or rows[3] != [0, 0, 0, 1] or not np.isfinite(rows).all():
+        raise ValueError("it must be a finite 4x4 matrix that ends with 0 0 0 1")
+    linear = np.array(rows)[:3, :3]
+    scale = np.cbrt(np.linalg.det(linear))
+    if not (0 < scale < np.inf and np.allclose(linear @ linear.T / scale**2, np.eye(3), atol=1e-7, rtol=0)):
+        raise ValueError("it may only turn, move and scale evenly")
+    return rows
+
+
+class _PartRecord(BaseModel):
+    folder: Annotated[str, Field(pattern=f"^{_COPY}$")]
+    world_from_source: Annotated[list[list[float]], AfterValidator(_similarity)]
+    crops: list[Annotated[Box, Stored()]]
+
+
+class _EditRecord(BaseModel):
+    format: Literal[1] = 1
+    parts: Annotated[list[_PartRecord], Field(min_length=1)]
+
+
+@dataclass(frozen=True, eq=False)
+class Edited(Assembly):
+    """A `Model` made of others."""
+
+    folder: Path
+
+    def __repr__(self) -> str:
+        return f"Edited({str(self.folder)!r}, parts={len(self.parts)})"
+
+    @cached_property
+    def capture(self) -> Capture:
+        first, *others = self.parts
+        if not others and np.array_equal(first.world_from_source, np.eye(4)):  # The photos' poses still hold.
+            return first.source.capture
+        return Capture(train=self.cameras("train"), test=self.cameras("test"))
+
+
+def assembly_of(models: Iterable[Model]) -> Assembly:
+    """The models together, as they stand. One that was edited gives its parts, so edits never nest."""
+    groups = (model.parts if isinstance(model, Edited) else [Part(model, np.eye(4))] for model in models)
+    return Assembly(tuple(part for group in groups for part in group))
+
+
+def open_edit(folder: Path, open_source: Callable[[Path], Model]) -> Edited:
+    entries = read_record(folder / RECORD_FILE, _EditRecord, FORMAT).parts
+    sources = {name: open_source(folder / name) for name in {entry.folder for entry in entries}}
+    parts = (Part(sources[entry.folder], np.array(entry.world_from_source), tuple(entry.crops)) for entry in entries)
+    return Edited(tuple(parts), folder)
+
+
+def describe_edit(model: Edited) -> dict[str, Any]:
+    def describe(part: Part) -> str:
+        scale = np.linalg.norm(part.world_from_source[:3, 0])
+        return f"{part.source.folder.name}: scale {scale:.4g}, {'cropped' if part.crops else 'whole'}"
+
+    views = {"train_views": len(model.capture.train), "test_views": len(model.capture.test)}
+    return (
+        {"kind": "edit", "format": FORMAT, "parts": list(map(describe, model.parts))} | views | model.space.describe()
+    )
+
+
+def save_edit(folder: Path, assembly: Assembly, files_of: Callable[[Path], Iterable[Path]]) -> None:
+    """`files_of` names the files in a source's folder that it needs to open."""
+    copies = {part.source.folder: f"part-{secrets.token_hex(4)}" for part in assembly.parts}
+    entries = [
+        _PartRecord(
+            folder=copies[part.source.folder], world_from_source=part.world_from_source.tolist(), crops=list(part.crops)
+        )
+        for part in assembly.parts
+    ]
+    with new_folder(folder) as target:
+        for source, name in copies.items():
+            with new_folder(target / name) as copy:
+                for file in files_of(source):
+                    shutil.copyfile(file, copy / file.name)
+        write_atomically(target / RECORD_FILE, _EditRecord(parts=entries).model_dump_json(indent=1).encode())
+    for path in folder.iterdir():
+        if re.fullmatch(_COPY, path.name) and path.name not in copies.values():
+            shutil.rmtree(path)
