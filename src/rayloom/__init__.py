@@ -10,13 +10,16 @@ if TYPE_CHECKING:
     from rayloom.api.baking import bake as bake
     from rayloom.api.demo import demo as demo
     from rayloom.api.describing import info as info
+    from rayloom.api.editing import edit as edit
     from rayloom.api.importing import import_nerf as import_nerf
     from rayloom.api.making import make as make
+    from rayloom.api.meshing import mesh as mesh
     from rayloom.api.models import load as load
     from rayloom.api.rendering import render as render
     from rayloom.api.rendering import render_view as render_view
     from rayloom.api.scoring import evaluate as evaluate
     from rayloom.api.training import train as train
+    from rayloom.api.viewing import view as view
     from rayloom.base.errors import RayloomError as RayloomError
     from rayloom.capture.estimate import estimate_poses as estimate_poses
     from rayloom.geometry.cameras import Camera as Camera
@@ -42,6 +45,9 @@ _HOMES = {
     "render": "api.rendering",
     "render_view": "api.rendering",
     "bake": "api.baking",
+    "mesh": "api.meshing",
+    "edit": "api.editing",
+    "view": "api.viewing",
     "info": "api.describing",
     "demo": "api.demo",
     "demo_scene": "scenes.demo",

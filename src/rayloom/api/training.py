@@ -36,6 +36,8 @@ def train(
     seed: int | None = None,
     space: Kind | None = None,
     resume: bool = False,
+    view: bool = False,
+    port: int = 8080,
     force: bool = False,
     device: Device = "auto",
     threads: int | None = None,
@@ -46,7 +48,8 @@ def train(
 
     The budget is `seconds` of training or `steps`, as a total; without one it suits the scene. `space` overrules the
     scene type that was found. `resume` goes on with the run in `out`, whose own options fill in those left out here.
-    `on_step(run)` is called after every step. Further keywords are the method's settings, and win over a `preset`'s.
+    `view` serves a live view at `port` while it trains. `on_step(run)` is called after every step. Further keywords
+    are the method's settings, and win over a `preset`'s.
     """
     folder = Path(out).expanduser()
     budget = None if seconds is None and steps is None else Budget(seconds, steps)
@@ -69,8 +72,23 @@ def train(
             locks.enter_context(runs.sole_writer(folder))
             runs.check_free_for_a_run(folder, force=force)  # Another process may have come first while photos loaded.
             session.save_anew()
-        session.train(on_step)
+        session.train(_watched(session.run, port, locks, on_step) if view else on_step)
     return session.run
+
+
+def _watched(run: Run, port: int, stack: ExitStack, on_step: OnStep | None) -> OnStep:
+    from rayloom.viewer.live import LiveViewer, TrainingView  # Slow to import.
+
+    viewer = stack.enter_context(LiveViewer(run, port))
+    log.info("Watch at %s.", viewer.url)
+    view = TrainingView(viewer)
+
+    def watch(run: Run) -> None:
+        view.after_step(run)
+        if on_step:
+            on_step(run)
+
+    return watch
 
 
 def read_scene(scene: Scene | Place, downscale: float, hold_out: int | None) -> tuple[Scene, Capture]:

@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from rayloom.cli import bake, demo, evaluate, importing, info, make, poses, render, train
+from rayloom.cli import bake, demo, edit, evaluate, importing, info, make, mesh, poses, render, train, view
 
 app = App(
     name="rayloom",
@@ -25,6 +25,9 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "eval": evaluate.evaluate,
     "render": render.render,
     "bake": bake.bake,
+    "mesh": mesh.mesh,
+    "edit": edit.edit,
+    "view": view.view,
 }
 for _order, (_name, _command) in enumerate(_COMMANDS.items()):
     app.command(_command, name=_name, sort_key=_order)

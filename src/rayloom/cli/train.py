@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 
 import rayloom
-from rayloom.cli.options import Device, Force, HoldOut, Json, Threads, show
+from rayloom.cli.options import Device, Force, HoldOut, Json, Port, Threads, show
 
 
 def train(
@@ -23,6 +23,8 @@ def train(
     seed: int | None = None,
     space: Literal["object", "forward", "unbounded"] | None = None,
     resume: Annotated[bool, Parameter(show_default=False)] = False,
+    view: Annotated[bool, Parameter(show_default=False)] = False,
+    port: Port = 8080,
     device: Device = "auto",
     threads: Threads = None,
     force: Force = False,
@@ -54,6 +56,8 @@ def train(
         Overrule the type of scene that was found.
     resume
         Go on with the run in --out. A larger budget extends it.
+    view
+        Watch in the browser. While one is open, it takes up to a quarter of the time.
     """
     run = rayloom.train(
         scene,
@@ -67,6 +71,8 @@ def train(
         seed=seed,
         space=space,
         resume=resume,
+        view=view,
+        port=port,
         force=force,
         device=device,
         threads=threads,
