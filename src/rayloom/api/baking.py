@@ -6,11 +6,13 @@ from typing import Literal
 from rayloom.api.machine import Device, computing
 from rayloom.api.models import Place, as_model, kind_of
 from rayloom.baking.baker import Recipe, Source, bake_snerg
+from rayloom.baking.edits import blend_of
 from rayloom.baking.folder import RECORD_FILE, Baked, open_baked, save_bake
 from rayloom.baking.pictures import CodecName
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import check_vacant, new_folder, write_atomically
 from rayloom.base.progress import log
+from rayloom.editing.stored import Edited
 from rayloom.geometry.cameras import same_place
 from rayloom.rendering.model import Capture, Model
 from rayloom.scenes.photos import Photos
@@ -61,8 +63,13 @@ def bake(
 
 
 def _source(model: Model, scene: Scene | Place | None, wants_photos: bool) -> Source:
-    if not isinstance(model, Run | Baked):
-        raise RayloomError(f"{model.folder} has no field to bake. Name a run, or a baked folder.")
+    if isinstance(model, Edited):  # Photos would show what was cropped away, and lack what was added.
+        if scene is not None:
+            raise RayloomError(f"{model.folder} is edited, so it is tuned on its own renders. Leave out --scene.")
+        parts = [_with_field(part.source) for part in model.parts]
+        blend = blend_of(model, [part.method for part in parts])
+        return Source(blend, model.capture, None, shrink=min(part.record.shrink for part in parts))
+    model = _with_field(model)
     capture, record, photos = model.capture, model.record, None
     if wants_photos and scene is not None:
         photos = _photos(scene, capture, record.shrink)
@@ -72,6 +79,12 @@ def _source(model: Model, scene: Scene | Place | None, wants_photos: bool) -> So
         except RayloomError as error:
             log.info("Tuning on the model's own renders, since its photos cannot be used. %s", error)
     return Source(model.method, capture, photos, record.backdrop, record.shrink)
+
+
+def _with_field(model: Model) -> Run | Baked:
+    if not isinstance(model, Run | Baked):
+        raise RayloomError(f"{model.folder} has no field to bake. Name a run, or a baked or edited folder.")
+    return model
 
 
 def _photos(scene: Scene | Place, capture: Capture, shrink: float) -> Photos:

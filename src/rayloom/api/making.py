@@ -11,8 +11,11 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel
 
 from rayloom.api.baking import bake
+from rayloom.api.editing import edit
 from rayloom.api.machine import Device, computing
-from rayloom.api.models import Place
+from rayloom.api.meshing import mesh
+from rayloom.api.models import Place, load
+from rayloom.api.rendering import render
 from rayloom.api.scoring import evaluate
 from rayloom.api.training import train
 from rayloom.baking.baker import Recipe
@@ -23,6 +26,8 @@ from rayloom.base.progress import duration, log
 from rayloom.base.stored import read_record
 from rayloom.capture.estimate import estimate_poses
 from rayloom.capture.folder import TRANSFORMS
+from rayloom.editing import stored as edits
+from rayloom.editing.changes import SUBJECT, Crop, box_of
 from rayloom.scenes.llff import POSES_FILE
 from rayloom.scenes.readers import is_scene
 from rayloom.training import runs
@@ -32,8 +37,10 @@ from rayloom.viewer.page import PAGE_FILE
 
 FORMAT = 1
 JOURNAL_FILE = "make.json"
+_FRUITLESS = ", without a product"  # In the journal: the stage is done, though its file is not there.
 _FILES_COMPARED = 50_000
 _TUNING_SECONDS = 20
+_MESH_FILE, _TOUR_FILE, _TOUR_SIDE = "mesh.glb", "tour.mp4", 960
 
 
 @dataclass(frozen=True)
@@ -46,10 +53,15 @@ class Job:
     hold_out: int | None = None
     codec: CodecName = "png"
     max_mb: float | None = None
+    crop: Crop | None = None
 
     @property
     def run(self) -> Path:
         return self.folder / "run"
+
+    @property
+    def cropped(self) -> Path:
+        return self.folder / "cropped"
 
     @property
     def baked(self) -> Path:
@@ -87,16 +99,34 @@ def _train(job: Job, begun: bool) -> None:
     train(job.scene, job.run, seconds=job.seconds, hold_out=job.hold_out, resume=begun, force=True)
 
 
+def _mesh(job: Job, _: bool) -> None:
+    """A scene without a surface, such as smoke, still gets its page and its video."""
+    (job.folder / _MESH_FILE).unlink(missing_ok=True)
+    try:
+        mesh(job.run, job.folder / _MESH_FILE, crop=SUBJECT if job.crop is None else job.crop)
+    except RayloomError as error:
+        log.warning("Going on without a mesh. %s", error)
+
+
 def _bake(job: Job, _: bool) -> None:
     """The page gets a folder to itself, which can be published whole: the baked model's holds cameras and a path."""
     seconds = min(_TUNING_SECONDS, (job.seconds or 60) / 3)
-    bake(job.run, job.baked, codec=job.codec, max_mb=job.max_mb, seconds=seconds, title=job.title, force=True)
+    model = job.run if job.crop is None else job.cropped
+    bake(model, job.baked, codec=job.codec, max_mb=job.max_mb, seconds=seconds, title=job.title, force=True)
     (job.folder / "web").mkdir(exist_ok=True)
     (job.baked / PAGE_FILE).replace(job.folder / "web" / PAGE_FILE)
 
 
+def _tour(job: Job, _: bool) -> None:
+    baked = load(job.baked)
+    first = next(iter(baked.capture.train.values()))
+    shown = first.downscaled(max(1, max(first.width, first.height) / _TOUR_SIDE))
+    render(baked, job.folder / _TOUR_FILE, cameras="tour", size=(shown.width, shown.height), force=True)
+
+
 def _score(job: Job, _: bool) -> None:
-    evaluate(job.baked, job.scene, out=job.folder / "eval", lpips=False, force=True)
+    """A cropped model cannot match the photos, so then the whole run is scored."""
+    evaluate(job.baked if job.crop is None else job.run, job.scene, out=job.folder / "eval", lpips=False, force=True)
 
 
 POSES = Stage(
@@ -109,7 +139,17 @@ POSES = Stage(
 STAGES = [
     POSES,
     Stage("train", "Training", f"run/{runs.RECORD_FILE}", _train, ("seconds", "hold_out")),
+    Stage(
+        "crop",
+        "Cropping",
+        f"cropped/{edits.RECORD_FILE}",
+        lambda job, _: edit(job.run, job.cropped, crop=job.crop, force=True),
+        ("crop",),
+        wanted=lambda job: job.crop is not None,
+    ),
+    Stage("mesh", "Meshing", _MESH_FILE, _mesh, ("crop",)),
     Stage("bake", "Baking the web page", f"web/{PAGE_FILE}", _bake, ("codec", "max_mb", "title")),
+    Stage("tour", "Filming a tour", _TOUR_FILE, _tour),
     Stage("score", "Scoring", "eval/scores.json", _score, wanted=lambda job: job.hold_out is not None),
 ]
 
@@ -123,13 +163,15 @@ def make(
     codec: CodecName = "png",
     max_mb: float | None = None,
     title: str | None = None,
+    crop: Crop | None = None,
     force: bool = False,
     device: Device = "auto",
     threads: int | None = None,
 ) -> Made:
-    """From a video, a folder of photos or a posed scene to `out`/web/index.html, with all that lies between.
+    """From a video, a folder of photos or a posed scene to `out`/web/index.html, mesh.glb and tour.mp4.
 
     `seconds` is the training time, which by default suits the scene. With `hold_out`, the result is also scored.
+    `crop` keeps only the "subject" or a box (x0, y0, z0, x1, y1, z1) in all three.
     Called again, it continues where it stopped, and repeats only what changed options affect. `force` starts afresh.
     """
     source, folder = Path(input).expanduser(), Path(out).expanduser()
@@ -140,7 +182,7 @@ def make(
     posed = is_scene(source) or source.suffix == ".json" or source.name == POSES_FILE
     named = source.resolve().parent if posed and source.is_file() else source.resolve()
     title = (named.stem if named.is_file() else named.name) if title is None else title
-    job = Job(source, source if posed else folder / "scene", folder, title, seconds, hold_out, codec, max_mb)
+    job = Job(source, source if posed else folder / "scene", folder, title, seconds, hold_out, codec, max_mb, crop)
     with computing(device, threads):
         return carry_out(job, STAGES, _fingerprint(source, folder), force=force)
 
@@ -155,7 +197,8 @@ def carry_out(job: Job, stages: Sequence[Stage], fingerprint: str, *, force: boo
         for number, stage in enumerate(stages):
             heading = f"[{number + 1}/{len(stages)}] {stage.title}"
             options = ascii([getattr(job, name) for name in stage.options])
-            if journal.stages.get(stage.name) == options and (job.folder / stage.product).exists():
+            product = job.folder / stage.product
+            if journal.stages.get(stage.name) == options + _FRUITLESS * (not product.exists()):
                 log.info("%s: done before.", heading)
                 continue
             log.info("%s", heading)
@@ -163,7 +206,7 @@ def carry_out(job: Job, stages: Sequence[Stage], fingerprint: str, *, force: boo
             earlier = {before.name: journal.stages[before.name] for before in stages[:number]}
             _note(job.folder, journal, earlier | {stage.name: None})
             stage.work(job, begun)
-            _note(job.folder, journal, earlier | {stage.name: options})
+            _note(job.folder, journal, earlier | {stage.name: options + _FRUITLESS * (not product.exists())})
             seconds[stage.name] = time.monotonic() - began
             log.info("%s took %s.", stage.title, duration(seconds[stage.name]))
     except RayloomError:
@@ -175,6 +218,7 @@ def carry_out(job: Job, stages: Sequence[Stage], fingerprint: str, *, force: boo
 def _check_options(job: Job) -> None:
     """A mistake in a late stage's options should not wait for the early ones."""
     Recipe(job.codec, job.max_mb)
+    box_of(job.crop)
     if job.seconds is not None:
         Budget(job.seconds)
     if job.hold_out is not None and job.hold_out < 2:
@@ -225,6 +269,7 @@ def _fingerprint(source: Path, folder: Path) -> str:
 
 def _made(job: Job, stages: Sequence[Stage], seconds: dict[str, float]) -> Made:
     products = {stage.name: job.folder / stage.product for stage in stages}
+    products = {name: path for name, path in products.items() if path.exists()}
     scores = Scores.model_validate_json(products["score"].read_bytes()) if "score" in products else None
     return Made(
         out=job.folder,

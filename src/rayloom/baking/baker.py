@@ -28,7 +28,8 @@ from rayloom.scenes.photos import Photos
 
 DEFAULT_MEGABYTES = 40
 _PHONE_BLOCKS, _PHONE_ENTRIES = 300_000, 2**24  # 300 and 67 MB of textures.
-_PAGE_BYTES = 60_000  # The page's code and the shader's weights.
+_PAGE_BYTES = 45_000  # The page's code.
+_BYTES_A_WEIGHT = 7  # Of the shader, as text, counted like a picture's bytes.
 _WORKING_BYTES_A_BLOCK = 4500  # Floats for its voxels, their tallies and owners, and room to encode them.
 _SURVEY_SAMPLES_A_BLOCK = 80
 _COUNTING_SECONDS = 8
@@ -84,7 +85,8 @@ def bake_snerg(source: Source, recipe: Recipe) -> Bake:
             tune(draft, sightlines, no_teacher, _COUNTING_SECONDS, 0, report)
     flat = blocks.gaps.ravel()
     gaps = in_parallel(lambda span: CODECS["png"].encode(padded(flat[span])), runs(len(flat), WIDTH * MOST_ROWS))
-    coded = _encode_within(draft, directions, recipe, recipe.picture_bytes - sum(map(len, gaps)))
+    spent = sum(map(len, gaps)) + _BYTES_A_WEIGHT * sum(matrix.size for matrix in draft.shader.arrays())
+    coded = _encode_within(draft, directions, recipe, recipe.picture_bytes - spent)
     tuned_on: Literal["photos", "renders"] = "photos" if photos else "renders"
     named = [
         {picture_name(content, role, number, codec): content for number, content in enumerate(contents)}

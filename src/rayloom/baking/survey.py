@@ -27,7 +27,7 @@ _LEAST_RESOLUTION = 4
 
 def survey(field: Method, sightlines: Sightlines, samples: float, visibility: bool, report: Report) -> np.ndarray:
     """(n, 3): those of about so many `samples` that show in a pixel, or without `visibility` would if uncovered."""
-    lattice, size = _skipping_lattice(field), min(field.rays_at_once, 8192)
+    lattice, size = skipping_lattice(field), min(field.rays_at_once, 8192)
 
     def density(points: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
         return field.density(points), torch.empty(len(points), 0)
@@ -55,7 +55,7 @@ def _least_weights(samples: Samples, weights: Tensor) -> Tensor:
     return torch.where(alpha > _SUBSTANTIAL, (usual / 6).clamp(max=LEAST_WEIGHT), LEAST_WEIGHT)[samples.owners]
 
 
-def _skipping_lattice(field: Method) -> Lattice:
+def skipping_lattice(field: Method) -> Lattice:
     if field.settings.skip:
         return field.lattice()
     if not field.fenced:  # It was trained without skipping, so its empty space is not known yet.

@@ -61,10 +61,10 @@ def draft_of(field: Method, blocks: Blocks, direction: np.ndarray, report: Repor
 
     infer_in_parallel(fill, spans(len(blocks), math.ceil(len(blocks) / _BLOCKS_AT_ONCE)))
     voxels[-1, 1:] = voxels[: -1 : len(voxels) // 10_000 + 1, 1:].mean(0)
-    return Draft(blocks, step, voxels, np.zeros(len(voxels), np.float32), _shader_for(field))
+    return Draft(blocks, step, voxels, np.zeros(len(voxels), np.float32), shader_for(field))
 
 
-def _shader_for(field: Method) -> TinyNetwork:
+def shader_for(field: Method) -> TinyNetwork:
     own = getattr(field, "shader", None)
     if isinstance(own, TinyNetwork) and (len(own.weights[0]), own.weights[-1].shape[1]) == (
         CHANNELS + HARMONICS,

@@ -2,7 +2,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import rayloom
-from rayloom.cli.options import Codec, Device, Force, HoldOut, Json, MaxMegabytes, Threads, Title, show
+from rayloom.cli.options import Codec, Crop, Device, Force, HoldOut, Json, MaxMegabytes, Threads, Title, show
 
 if TYPE_CHECKING:
     from rayloom.api.making import Made
@@ -18,12 +18,13 @@ def make(
     codec: Codec = "png",
     max_mb: MaxMegabytes = None,
     title: Title = None,
+    crop: Crop = None,
     device: Device = "auto",
     threads: Threads = None,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """Turn a video or photos into a web page: poses, training and baking. Run it again to continue.
+    """Turn a video or photos into a web page, a mesh and a video. Run it again to continue.
 
     Parameters
     ----------
@@ -42,6 +43,7 @@ def make(
         codec=codec,
         max_mb=max_mb,
         title=title,
+        crop=crop,
         force=force,
         device=device,
         threads=threads,
@@ -53,7 +55,10 @@ def show_made(made: "Made", as_json: bool) -> None:
     parts = {
         "scene": "the photos and their cameras",
         "run": "the trained model",
+        "cropped": "the part of it that was kept" if "crop" in made.products else None,
         "baked": "the same as voxels, which render faster",
+        "mesh.glb": "a textured mesh of the subject",
+        "tour.mp4": "a flight through the scene",
         "eval": f"{made.psnr or 0:.1f} dB on {made.views} views that training never saw" if made.views else None,
     }
     lines = [f"  {name:10} {text}" for name, text in parts.items() if text and (made.out / name).exists()]
