@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 
@@ -54,6 +54,11 @@ def camera_at(azimuth, elevation, size=(256, 192), focal=230):
 @cache
 def photo(camera):
     return Image.fromarray(trace(camera, SHAPES)).convert("RGB")
+
+
+def symmetric_photo(camera):
+    paint = Material(lambda points: mottled(np.where(points[0] < 0, points * [[-1], [-1], [1]], points)))
+    return Image.fromarray(trace(camera, [replace(shape, material=paint) for shape in SHAPES[:2]])).convert("RGB")
 
 
 RING = [camera_at(15 * step, 35 + 8 * np.sin(step)) for step in range(24)]
@@ -188,6 +193,11 @@ def test_it_tries_harder_when_untagged_photos_of_one_size_come_from_two_lenses(t
     cameras = [*RING[:8], *(camera_at(25 + 25 * step, 45, focal=380) for step in range(3))]
     estimate_poses(save_photos(tmp_path / "photos", map(photo, cameras)), tmp_path / "scene")
     assert_true_and_upright(list(cameras_in(tmp_path / "scene").values()), cameras)
+
+
+def test_a_subject_that_looks_the_same_from_both_sides_does_not_fold_the_walk(tmp_path):
+    estimate_poses(save_photos(tmp_path / "photos", [symmetric_photo(camera) for camera in RING]), tmp_path / "scene")
+    assert_true_and_upright(list(cameras_in(tmp_path / "scene").values()), RING)
 
 
 def test_a_misplaced_camera_is_noticed_by_its_matches():

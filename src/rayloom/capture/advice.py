@@ -83,6 +83,9 @@ def _on_images(report: CaptureReport, shots: Sequence[Shot], solution: Solution)
         yield _TEXTURE
     if reasons & {"too little overlap", "matches no other image"}:
         yield _OVERLAP
+    if solution.leaps:
+        where = shots[solution.leaps[0]].source
+        yield f"The camera seems to leap at {where}, so two sides may be mixed up: put something distinct beside one."
     if "doubtful pose" in reasons:
         yield "Some poses contradict their matches: keep the scene still, and avoid mirrors and repeating patterns."
     if sum(image.blurred for image in report.images) > 0.05 * report.total:

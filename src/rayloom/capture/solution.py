@@ -35,6 +35,8 @@ class Solution:
     placements: dict[int, Placement] = field(default_factory=dict)
     misplaced: list[int] = field(default_factory=list)
     """Images that got a pose which their own matches contradict. They have no placement."""
+    leaps: list[int] = field(default_factory=list)
+    """Images at which the camera seems to jump to another side of a subject that looks the same from there."""
     points: list[tuple[float, float, float]] = field(default_factory=list)
     colours: list[tuple[int, int, int]] = field(default_factory=list)
 

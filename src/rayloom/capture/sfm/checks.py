@@ -1,12 +1,12 @@
 """Second opinions. A mapper drops whatever disagrees with it, so its own error stays small even when it is wrong."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pycolmap
 
 from rayloom.capture.sfm.features import Features
-from rayloom.capture.sfm.pairs import Pair
+from rayloom.capture.sfm.pairs import Links
 from rayloom.capture.shots import Shot
 
 _MIN_AGREEMENT = 0.4
@@ -15,7 +15,7 @@ _FOCALS = np.geomspace(0.35, 4, 120)  # In long sides.
 
 
 def misplaced_images(
-    model: pycolmap.Reconstruction, features: Sequence[Features], links: Mapping[Pair, np.ndarray], tolerance: float
+    model: pycolmap.Reconstruction, features: Sequence[Features], links: Links, tolerance: float
 ) -> list[int]:
     """The images most of whose matches, used by the mapper or not, miss their epipolar lines under the final poses."""
     images = {number - 1: model.image(number) for number in model.reg_image_ids()}
@@ -33,9 +33,7 @@ def misplaced_images(
     return np.flatnonzero(agreeing < _MIN_AGREEMENT * total).tolist()
 
 
-def turning_share(
-    shots: Sequence[Shot], features: Sequence[Features], links: Mapping[Pair, np.ndarray], tolerance: float
-) -> float:
+def turning_share(shots: Sequence[Shot], features: Sequence[Features], links: Links, tolerance: float) -> float:
     """The share of the pairs that a turn of the camera explains, with no step aside."""
 
     def centred(image: int, indices: np.ndarray) -> np.ndarray:

@@ -4,14 +4,14 @@ COLMAP's ids are our indices plus one. It never sees a file, so neither names no
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pycolmap
 
 from rayloom.base.threads import thread_count
 from rayloom.capture.sfm.features import Features
-from rayloom.capture.sfm.pairs import Pair
+from rayloom.capture.sfm.pairs import Links
 from rayloom.capture.shots import MIN_SHOTS, Shot
 
 _USUAL_FOCAL = 0.9  # In long sides: between a phone's main camera and a standard lens.
@@ -22,7 +22,7 @@ _MAX_OFF_CENTRE = 0.03  # In long sides. Real lenses are closer; a fit that is n
 def reconstruct(
     shots: Sequence[Shot],
     features: Sequence[Features],
-    links: Mapping[Pair, np.ndarray],
+    links: Links,
     tolerance: float,
     on_placed: Callable[[], None],
     *,
@@ -41,9 +41,7 @@ def reconstruct(
     return _polished(largest, options, tolerance)
 
 
-def _fill(
-    database: pycolmap.Database, shots: Sequence[Shot], features: Sequence[Features], links: Mapping[Pair, np.ndarray]
-) -> None:
+def _fill(database: pycolmap.Database, shots: Sequence[Shot], features: Sequence[Features], links: Links) -> None:
     cameras: dict[object, int] = {}
     for number, (shot, found) in enumerate(zip(shots, features, strict=True), start=1):
         if (key := (shot.lens, shot.size)) not in cameras:

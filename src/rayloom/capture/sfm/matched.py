@@ -54,7 +54,7 @@ class MatchedShots:
             save_arrays(self._folder / f"matches-{batch[0]}.npz", found)
             self._saved |= found
         self.tried.update(pairs)
-        self.links |= {pair: self._saved[name] for name, pair in named.items() if len(self._saved[name])}
+        self.links.update({pair: self._saved[name] for name, pair in named.items() if len(self._saved[name])})
 
 
 def _find_missing(jobs: Sequence[tuple[Path, Path]], search: Search) -> None:

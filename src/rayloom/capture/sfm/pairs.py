@@ -3,13 +3,15 @@
 pair: (i, j) with i < j. likeness: (n, n), larger where two images probably overlap, -inf on the diagonal.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from rayloom.base.threads import in_parallel
 
 Pair = tuple[int, int]
+Links = Mapping[Pair, np.ndarray]
+"""The matches of the pairs that have some."""
 
 _WORDS, _SAMPLES, _ROUNDS = 64, 30_000, 8
 _LIKENESS_RANKS = (0, 1, 2, 3, 5, 8, 12)  # The later ones are further away, and so tell depth better.

@@ -14,9 +14,10 @@ from rayloom.base.processes import tell_parent
 from rayloom.capture.checkpoints import remembered
 from rayloom.capture.sfm.checks import misplaced_images, turning_share
 from rayloom.capture.sfm.features import Features, Search
+from rayloom.capture.sfm.folds import agrees_with_walk, leaps, near_in_order
 from rayloom.capture.sfm.mapping import reconstruct
 from rayloom.capture.sfm.matched import MatchedShots
-from rayloom.capture.sfm.pairs import further_pairs, likely_pairs, shortcuts
+from rayloom.capture.sfm.pairs import Links, further_pairs, likely_pairs, shortcuts
 from rayloom.capture.shots import Shot
 from rayloom.capture.solution import ONLY_TURNS, Placement, Solution
 
@@ -40,8 +41,8 @@ def solve(shots: list[dict[str, Any]], images: str, work: str) -> dict[str, Any]
 def _best_with(search: Search, shots: Sequence[Shot], images: Path, work: Path) -> Solution:
     matched = MatchedShots(shots, images, work, search)
 
-    def attempt(name: str, shots: Sequence[Shot], *, lenient: bool = False) -> Solution:
-        return remembered(work / f"{name}.json", Solution, lambda: _mapped(shots, matched, lenient))
+    def attempt(name: str, shots: Sequence[Shot], links: Links = matched.links, *, lenient: bool = False) -> Solution:
+        return remembered(work / f"{name}.json", Solution, lambda: _mapped(shots, matched, links, lenient))
 
     matched.match(likely_pairs(matched.likeness), "Matching")
     for title in "Closing loops", "Closing more loops":
@@ -59,6 +60,16 @@ def _best_with(search: Search, shots: Sequence[Shot], images: Path, work: Path) 
             shots = apart
     if _needs_more(best) and best.is_usable:  # Leniency extends a sound model, but also makes one up from nothing.
         best = _better(best, attempt("lenient", shots, lenient=True))
+    if best.leaps:
+        matched.match(near := near_in_order(len(shots)), "Matching neighbours")
+        chain = {pair: matches for pair, matches in matched.links.items() if pair in near}
+        walk = attempt("walk", shots, chain, lenient=True)  # A chain has no other way round a weak link.
+        agreeing = {
+            pair: matches
+            for pair, matches in matched.links.items()
+            if agrees_with_walk(pair, matches, matched.features, walk.placements, matched.tolerance)
+        }
+        best = _better(attempt("unfolded", shots, agreeing, lenient=True), walk, best)
     return best
 
 
@@ -67,8 +78,9 @@ def _focals_differ(solution: Solution, images: set[int]) -> bool:
     return any(abs(focals[index] / np.median(list(focals.values())) - 1) > 0.1 for index in images & focals.keys())
 
 
-def _better(preferred: Solution, other: Solution) -> Solution:
-    return max(preferred, other, key=lambda solution: len(solution.placements))
+def _better(*solutions: Solution) -> Solution:
+    """The one that places the most images, or the first of equals. One without leaps may place somewhat fewer."""
+    return max(solutions, key=lambda solution: len(solution.placements) * (0.8 if solution.leaps else 1))
 
 
 def _needs_more(solution: Solution) -> bool:
@@ -80,8 +92,8 @@ def _unrelated(solution: Solution) -> bool:
     return not any(solution.partners) and bool(np.median(solution.features) > QUICK.most / 2)
 
 
-def _mapped(shots: Sequence[Shot], matched: MatchedShots, lenient: bool) -> Solution:
-    features, links, tolerance = matched.features, matched.links, matched.tolerance
+def _mapped(shots: Sequence[Shot], matched: MatchedShots, links: Links, lenient: bool) -> Solution:
+    features, tolerance = matched.features, matched.tolerance
     stood_still = np.median(matched.likeness.max(1)) > _SAME_PICTURE  # Then no match moves, and none is kept.
     unplaced = Solution(
         features=[len(found.positions) for found in features],
@@ -102,9 +114,11 @@ def _mapped(shots: Sequence[Shot], matched: MatchedShots, lenient: bool) -> Solu
         model.deregister_frame(index + 1)
     images = [image for image in map(model.image, sorted(model.reg_image_ids())) if image.num_points3D]
     points = list(model.points3D.values())
+    placements = {image.image_id - 1: _placement(model, image) for image in images}
     return replace(
         unplaced,
-        placements={image.image_id - 1: _placement(model, image) for image in images},
+        placements=placements,
+        leaps=leaps(placements, links, len(shots)),
         misplaced=misplaced,
         points=[tuple(point.xyz.tolist()) for point in points],
         colours=[_colour(point, features) for point in points],
