@@ -74,3 +74,27 @@ def test_the_switches_are_flags_and_leave_the_run_alone(command, loom_run, tmp_p
     assert dense != usual
     assert dense == pytest.approx(usual, abs=0.1)
     assert (loom_run.folder / "run.json").read_bytes() == before
+
+
+FOG = """
+import torch, rayloom
+
+class {name}(rayloom.Method):
+    def __init__(self, space, settings):
+        super().__init__(space, settings)
+        self.layer = torch.nn.Linear(3, 4)
+
+    def field(self, points, directions):
+        return self.layer(points)[:, {density}].exp(), self.layer(points)[:, 1:].sigmoid()
+"""
+
+
+def test_files_of_one_name_are_told_apart_and_a_run_keeps_to_its_method(loom, tmp_path):
+    for folder, name, density in [("a", "Mist", "0"), ("b", "Mist", ":1"), ("c", "Smog", "0")]:
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "weather.py").write_text(FOG.format(name=name, density=density))
+    rayloom.train(loom, tmp_path / "run", method=f"{tmp_path}/a/weather.py:Mist", steps=1, batch=1024)
+    with pytest.raises(rayloom.RayloomError, match=r"not \(5, 1\)"):
+        rayloom.train(loom, tmp_path / "other", method=f"{tmp_path}/b/weather.py:Mist", steps=1)
+    with pytest.raises(rayloom.RayloomError, match="was trained with"):
+        rayloom.load(tmp_path / "run", method=f"{tmp_path}/c/weather.py:Smog")

@@ -49,7 +49,7 @@ def estimate_poses(
     The scene's images have at most `size` pixels a side. `frames` is how many to take from a video at most; by default
     that follows how far the camera moves. A second call continues an interrupted one.
     """
-    started, source, scene = time.perf_counter(), Path(input), Path(out)
+    started, source, scene = time.perf_counter(), Path(input).expanduser(), Path(out).expanduser()
     with _file_errors_explained(scene), using_threads(threads):
         _check_settings(source, size, frames)
         originals = _originals(source, scene)

@@ -37,6 +37,13 @@ def check_originals_are_safe(source: Path, originals: Sequence[Path], scene: Pat
     images = (scene / IMAGES).resolve()
     if source.resolve() == scene.resolve() or any(path.resolve().is_relative_to(images) for path in originals):
         raise RayloomError(f"Writing to {scene} could replace the originals in {source}. Choose another folder.")
+    earlier = _report_in(scene)
+    ours = {scene / image.file for image in earlier.images if image.file} if earlier else set()
+    inside_source = scene.resolve().is_relative_to(source.resolve()) and not (scene / _WORK).exists()
+    if inside_source and set((scene / IMAGES).glob("[!.]*")) - ours:
+        raise RayloomError(f"Writing to {scene} could replace the photos in {scene / IMAGES}. Choose another folder.")
+    if rivals := sorted([*scene.glob("images_[0-9]*"), *scene.glob("transforms_train.json")]):
+        raise RayloomError(f"{rivals[0]} would be read in place of the new scene. Move it, or choose another folder.")
 
 
 @contextmanager

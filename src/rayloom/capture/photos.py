@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from numbers import Real
@@ -32,12 +33,18 @@ _BYTES_PER_PIXEL = 20  # A photo is decoded, turned, converted and copied before
 
 
 def find_photos(folder: Path, skip: Callable[[Path], bool]) -> list[Path]:
-    """The photos in `folder` and below it, by name, apart from hidden folders and those that `skip` picks."""
-    photos = []
-    for name, subfolders, _ in os.walk(folder):
+    """The photos in and below `folder`, by name, apart from hidden or derived folders and those that `skip` picks."""
+    photos, visited = [], set()
+    for name, subfolders, _ in os.walk(folder, followlinks=True):
         parent = Path(name)
-        subfolders[:] = sorted(each for each in subfolders if not each.startswith(".") and not skip(parent / each))
-        photos += [path for path in files_in(parent, _PHOTO_SUFFIXES) if not path.is_dir()]
+        if parent.resolve() in visited:  # Links may lead in a circle.
+            subfolders.clear()
+            continue
+        visited.add(parent.resolve())
+        wanted = (each for each in subfolders if not _is_derived(parent / each) and not skip(parent / each))
+        subfolders[:] = sorted(wanted, key=_counting_order)
+        files = (path for path in files_in(parent, _PHOTO_SUFFIXES) if not path.is_dir())
+        photos += sorted(files, key=lambda path: _counting_order(path.name))
         check_image_count(len(photos))
     if len(photos) < MIN_SHOTS:
         videos = files_in(folder, _VIDEO_SUFFIXES)
@@ -48,6 +55,19 @@ def find_photos(folder: Path, skip: Callable[[Path], bool]) -> list[Path]:
             f"{folder} has too few photos: {len(photos)}, where poses need at least {MIN_SHOTS}. {remedy}"
         )
     return photos
+
+
+def _is_derived(folder: Path) -> bool:
+    """Hidden, or what data sets keep beside their `images`: smaller copies, masks and depth maps."""
+    beside_images = (
+        re.fullmatch(r"images_\d+|(masks?|depths?)(_\d+)?", folder.name) and (folder.parent / "images").is_dir()
+    )
+    return folder.name.startswith(".") or bool(beside_images)
+
+
+def _counting_order(name: str) -> list[str | int]:
+    """IMG_2 comes before IMG_10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def copy_photos(photos: Sequence[Path], root: Path, folder: Path, longest: int) -> list[Shot]:

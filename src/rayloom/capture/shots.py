@@ -32,7 +32,7 @@ def write_shot(picture: Image.Image, folder: Path, name: str) -> str:
     """Write the pixels alone, as JPEG unless some are transparent, and return the file's name."""
     pixels = np.asarray(picture)
     if (pixels[..., 3:] < 255).any():
-        write_png(folder / f"{name}.png", pixels)
+        write_png(folder / f"{name}.png", pixels * (pixels[..., 3:] > 0))  # What was cut away stays away.
         return f"{name}.png"
     content = io.BytesIO()
     Image.fromarray(pixels[..., :3]).save(content, "JPEG", quality=95, subsampling=0)

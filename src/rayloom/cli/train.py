@@ -82,6 +82,8 @@ def train(
     text = (
         f"Trained {tally.steps:,} steps in {tally.seconds:.0f} s. See {out / 'preview.png'}.\n"
         f"Next: rayloom {'eval RUN, or rayloom ' * bool(run.capture.test)}render RUN --out DIR, with RUN = {out}"
+        + f" --method {method}"
+        * (":" in (method or ""))
     )
     show({"run": out} | tally.model_dump(exclude={"next_rays"}), as_json, text)
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rayloom.base.errors import RayloomError
+from rayloom.base.progress import log
 from rayloom.fields.encodings import positional_encoding
 from rayloom.fields.mlp import MLP, ROWS_AT_ONCE, Linear, Precision, dtype_of, in_blocks
 from rayloom.geometry.space import Space
@@ -165,6 +166,8 @@ class Nerf(Method):
     def passes(self, course: Course, dice: torch.Generator | None = None) -> list[Trace]:
         """Section 5.2: the coarse pass, then the fine one. With `dice` the samples are random, as training needs."""
         coarse, fine, rays = self.settings.coarse_samples, self.settings.fine_samples, course.rays
+        if self.fenced:  # The few samples that training took of the occupied cells would now miss them.
+            coarse, fine = max(coarse, 64), max(fine, 128)
 
         def trace(network: Network, places: Tensor) -> Trace:  # Equation 3.
             samples = course.samples(places)
@@ -210,6 +213,8 @@ class Nerf(Method):
 
     def prepare(self, moment: Moment) -> None:
         settings, self.maturity = self.settings, min(1, moment.progress / 0.4)
+        if settings.skip and settings.near and moment.step == 0:
+            log.warning("--near and --far have no effect without --no-skip.")
         if settings.skip and moment.step > _REFRESH_EVERY and moment.step % _REFRESH_EVERY == 0:
             self.occupancy.refresh(self.density, settings.faintest * settings.samples, 0.7, moment.rng)
 

@@ -1,12 +1,15 @@
 """From a method's name to its class, and from flags to its settings."""
 
 import dataclasses
-import importlib
+import importlib.util
 import sys
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+import torch
 from pydantic import TypeAdapter
 
 from rayloom.base.errors import RayloomError, explained
@@ -47,18 +50,43 @@ def checked_settings(method: type[Method], values: Mapping[str, Any], subject: o
         return TypeAdapter(method.Settings).validate_python(dict(values))
 
 
+def check_fields_shapes(method: Method) -> None:
+    """A wrong shape would broadcast, and fill the memory long before it raised an error."""
+    if type(method).field is not Method.field:
+        with torch.no_grad():
+            density, values = method.field(torch.full((5, 3), 0.01), torch.eye(3)[[0, 1, 2, 0, 1]])
+        if density.shape != (5,) or values.shape[:-1] != (5,):
+            shapes = f"{tuple(density.shape)} and {tuple(values.shape)}"
+            raise RayloomError(
+                f"For 5 points, `field` of {name_of(type(method))} must give (5,) and (5, 3), not {shapes}."
+            )
+
+
 def _imported(path: str) -> object:
     module, _, name = path.rpartition(":")
-    folder = str(Path.cwd())
-    if module.endswith(".py"):
-        file = Path(module).expanduser().resolve()
-        folder, module = str(file.parent), file.stem
-    if not module or module.startswith("."):
+    file = Path(module).expanduser().resolve() if module.endswith(".py") else None
+    if file is None and (not module or module.startswith(".")):
         raise RayloomError(f"There is no method {path!r}. Choose {', '.join(BUILT_IN)}, or module:Name for your own.")
-    sys.path.append(folder)
+    sys.path.append(folder := str(file.parent if file else Path.cwd()))
     try:
-        return getattr(importlib.import_module(module), name, None)
-    except ImportError as error:
-        raise RayloomError(f"Cannot import the method {path}: {error}. Run from the folder that holds it.") from error
+        found = getattr(_run_file(file) if file else importlib.import_module(module), name, None)
+    except (ImportError, FileNotFoundError) as error:
+        raise RayloomError(f"Cannot import the method {path}: {error}. Check the name and the folder.") from error
     finally:
         sys.path.remove(folder)
+    if found is None:
+        raise RayloomError(f"{module} has no {name}.")
+    return found
+
+
+def _run_file(file: Path) -> ModuleType:
+    """Under the file's own name, unless that belongs to another module."""
+    known = importlib.util.find_spec(file.stem) if file.stem.isidentifier() else None
+    if known and known.origin and Path(known.origin).resolve() == file:
+        return importlib.import_module(file.stem)
+    name = f"{file.stem}_{zlib.crc32(bytes(file)):08x}"
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)  # Dataclasses look their module up there.
+    spec.loader.exec_module(module)
+    return module

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import write_atomically
@@ -74,10 +74,9 @@ def read_metadata(path: Path) -> tuple[dict[int, Any], bytes | None]:
 
 def read_rgba(path: Path, *, upright: bool = False) -> np.ndarray:
     with _opened(path) as image:
-        if upright:
-            ImageOps.exif_transpose(image, in_place=True)
-        elif _opens_upright(image) and (orientation := _orientation(image)) in _STORED_FROM_UPRIGHT:
-            return _decoded(image.transpose(_STORED_FROM_UPRIGHT[orientation]))
+        if upright != _opens_upright(image) and (orientation := _orientation(image)) in _STORED_FROM_UPRIGHT:
+            undone = {6: 8, 8: 6}.get(orientation, orientation)  # The other turns and flips undo themselves.
+            return _decoded(image.transpose(_STORED_FROM_UPRIGHT[undone if upright else orientation]))
         return _decoded(image)
 
 

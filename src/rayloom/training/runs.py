@@ -24,7 +24,7 @@ from rayloom.base.files import PARTIAL_SUFFIX, check_vacant, write_atomically
 from rayloom.base.stored import DAMAGED, Stored, read_record
 from rayloom.geometry.space import Space, Triple
 from rayloom.methods.base import Method
-from rayloom.methods.registry import BUILT_IN, checked_settings, find_method
+from rayloom.methods.registry import BUILT_IN, checked_settings, find_method, name_of
 from rayloom.rendering.model import Capture
 from rayloom.rendering.rays import Rays, Rendered
 from rayloom.training.loop import Budget, Tally
@@ -105,6 +105,8 @@ def open_run(folder: Path, method: str | type[Method] | None = None) -> Run:
             "If you trust that code, name it with --method."
         )
     kind = find_method(method or record.method)
+    if name_of(kind).rpartition(":")[2] != record.method.rpartition(":")[2]:  # Its module may have moved.
+        raise RayloomError(f"{folder} was trained with the method {record.method}, not {name_of(kind)}.")
     settings = checked_settings(kind, record.settings, folder / RECORD_FILE, DAMAGED if method is None else "")
     with torch.random.fork_rng(devices=[]):
         module = kind(record.space, settings)

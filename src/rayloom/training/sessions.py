@@ -19,7 +19,7 @@ from rayloom.base.threads import thread_count
 from rayloom.geometry.cameras import Camera, same_place
 from rayloom.geometry.space import Kind
 from rayloom.methods.base import Method
-from rayloom.methods.registry import checked_settings, find_preset, name_of
+from rayloom.methods.registry import check_fields_shapes, checked_settings, find_preset, name_of
 from rayloom.rendering.frames import render_frame
 from rayloom.rendering.model import Capture
 from rayloom.scenes.framing import frame_scene
@@ -74,6 +74,7 @@ class Session:
         with SEEDING:
             torch.default_generator.manual_seed(plan.seed)
             method = plan.method(space, settings)
+            check_fields_shapes(method)
             spent = give_head_start(method, framing.points) if framing.points is not None and settings.head_start else 0
         method.occupancy.confine(possible_cells(photos, framing.outlines, space, settings.cells))
         record = RunRecord(
