@@ -11,13 +11,17 @@ import numpy as np
 import psutil
 import pytest
 import solids
+import viser
 from PIL import Image
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
 import rayloom
 from rayloom.rendering.boxes import Box
 from rayloom.rendering.frames import render_frame
 from rayloom.rendering.paths import fitted, orbit
 from rayloom.training.metrics import psnr
+from rayloom.viewer.live import LiveViewer
 from rayloom.viewer.live_painting import Painter
 
 WIDTH, HEIGHT = 1000, 320
@@ -126,3 +130,12 @@ def test_a_port_that_is_taken_gives_way_to_the_next(loom_run):
         assert second.url != first.url
     with pytest.raises(rayloom.RayloomError, match="--port"):
         rayloom.view(loom_run, port=-1)
+
+
+def test_only_the_viewers_own_page_may_connect(loom_run):
+    with LiveViewer(loom_run, 0) as viewer:
+        address, protocols = viewer.url.replace("http", "ws"), [f"viser-v{viser.__version__}"]
+        with connect(address, origin=viewer.url, subprotocols=protocols, proxy=None) as socket:
+            assert socket.recv(30)
+        with pytest.raises(InvalidStatus, match="403"):
+            connect(address, origin="https://other.example", subprotocols=protocols, proxy=None)

@@ -9,6 +9,8 @@ import pytest
 
 import rayloom
 from rayloom import RayloomError
+from rayloom.api import making
+from rayloom.scenes.writers import write_blender
 
 SMALL = {"seconds": 0.3, "max_mb": 0.3}
 
@@ -77,3 +79,19 @@ def test_a_mistake_is_explained_and_leaves_nothing(command, loom_folder, tmp_pat
     assert (code, out) == (2, "")
     assert message in err.splitlines()[-1]
     assert sorted(tmp_path.rglob("*")) == [mine, mine / "notes.mp4"]
+
+
+def test_make_never_resumes_a_run_of_other_views_or_of_other_input(loom, tmp_path):
+    def train_only(fingerprint, hold_out=None, force=False, scene=tmp_path / "scene"):
+        job = making.Job(scene, scene, tmp_path / "out", "", seconds=0.1, hold_out=hold_out)
+        making.carry_out(
+            job, [making.STAGES[1], making.Stage("bake", "", "make.json", lambda *_: None)], fingerprint, force=force
+        )
+        return rayloom.info(job.run)
+
+    write_blender(rayloom.Scene(loom.train), tmp_path / "scene")
+    assert [train_only("a", hold_out)["test_views"] for hold_out in (None, 8, None)] == [0, 4, 0]
+    with pytest.raises(RayloomError, match="does not exist"):
+        train_only("b", force=True, scene=tmp_path / "late")
+    write_blender(rayloom.Scene(loom.train[:20]), tmp_path / "late")
+    assert train_only("b", scene=tmp_path / "late")["train_views"] == 20

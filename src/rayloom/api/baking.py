@@ -55,7 +55,9 @@ def bake(
     with computing(device, threads):
         model = as_model(model)
         baked = bake_snerg(_source(model, scene, wants_photos=seconds > 0), recipe)
-        page = page_of(baked, (model.capture.scene or model.folder.resolve()).name if title is None else title)
+        named = model.capture.scene or model.folder.resolve()
+        named = named.parent if named.suffix in (".json", ".npy") else named
+        page = page_of(baked, named.name if title is None else title)
         with new_folder(folder) as target:
             save_bake(target, baked)
             write_atomically(target / PAGE_FILE, page)

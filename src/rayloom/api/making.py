@@ -3,6 +3,7 @@
 import hashlib
 import os
 import time
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +21,7 @@ from rayloom.api.scoring import evaluate
 from rayloom.api.training import train
 from rayloom.baking.baker import Recipe
 from rayloom.baking.pictures import CodecName
-from rayloom.base.errors import RayloomError
+from rayloom.base.errors import NoSurfaceError, RayloomError
 from rayloom.base.files import check_vacant, write_atomically
 from rayloom.base.progress import duration, log
 from rayloom.base.stored import read_record
@@ -92,27 +93,34 @@ class Made(BaseModel):
 class _Journal(BaseModel):
     format: Literal[1] = 1
     source: str  # A fingerprint.
-    stages: dict[str, str | None] = {}  # The options that each was finished with, or None if it was only begun.
+    stages: dict[str, str | None] = {}  # The options that each was finished with, or a mark that it was only begun.
 
 
 def _train(job: Job, begun: bool) -> None:
-    train(job.scene, job.run, seconds=job.seconds, hold_out=job.hold_out, resume=begun, force=True)
+    same_views = (
+        begun and (job.run / runs.RECORD_FILE).exists() and runs.read_run(job.run)[0].capture.hold_out == job.hold_out
+    )
+    train(job.scene, job.run, seconds=job.seconds, hold_out=job.hold_out, resume=same_views, force=True)
 
 
-def _mesh(job: Job, _: bool) -> None:
-    """A scene without a surface, such as smoke, still gets its page and its video."""
+def _mesh(job: Job, _: bool) -> str:
+    """Without a mesh there are still a page and a video. Only if it has no surface is it not worth another try."""
     (job.folder / _MESH_FILE).unlink(missing_ok=True)
     try:
         mesh(job.run, job.folder / _MESH_FILE, crop=SUBJECT if job.crop is None else job.crop)
     except RayloomError as error:
         log.warning("Going on without a mesh. %s", error)
+        return _FRUITLESS * isinstance(error, NoSurfaceError)
+    return ""
 
 
 def _bake(job: Job, _: bool) -> None:
     """The page gets a folder to itself, which can be published whole: the baked model's holds cameras and a path."""
     seconds = min(_TUNING_SECONDS, (job.seconds or 60) / 3)
-    model = job.run if job.crop is None else job.cropped
-    bake(model, job.baked, codec=job.codec, max_mb=job.max_mb, seconds=seconds, title=job.title, force=True)
+    model, scene = (job.run, job.scene) if job.crop is None else (job.cropped, None)
+    bake(
+        model, job.baked, scene=scene, codec=job.codec, max_mb=job.max_mb, seconds=seconds, title=job.title, force=True
+    )
     (job.folder / "web").mkdir(exist_ok=True)
     (job.baked / PAGE_FILE).replace(job.folder / "web" / PAGE_FILE)
 
@@ -202,11 +210,13 @@ def carry_out(job: Job, stages: Sequence[Stage], fingerprint: str, *, force: boo
                 log.info("%s: done before.", heading)
                 continue
             log.info("%s", heading)
-            begun, began = stage.name in journal.stages, time.monotonic()
+            # Until the stage has replaced a product of other inputs, there is nothing to go on from.
+            stale = f"begun over {zlib.crc32(product.read_bytes()) if product.exists() else None}"
+            begun, began = journal.stages.get(stage.name, stale) != stale, time.monotonic()
             earlier = {before.name: journal.stages[before.name] for before in stages[:number]}
-            _note(job.folder, journal, earlier | {stage.name: None})
-            stage.work(job, begun)
-            _note(job.folder, journal, earlier | {stage.name: options + _FRUITLESS * (not product.exists())})
+            _note(job.folder, journal, earlier | {stage.name: None if begun else stale})
+            fruitless = stage.work(job, begun) == _FRUITLESS
+            _note(job.folder, journal, earlier | {stage.name: options + _FRUITLESS * fruitless})
             seconds[stage.name] = time.monotonic() - began
             log.info("%s took %s.", stage.title, duration(seconds[stage.name]))
     except RayloomError:

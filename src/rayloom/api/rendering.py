@@ -15,7 +15,7 @@ from rayloom.api.models import Place, as_model
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import check_unused, check_vacant, write_atomically
 from rayloom.base.memory import available_bytes
-from rayloom.base.progress import Report, progress_bar
+from rayloom.base.progress import Report, log, progress_bar
 from rayloom.base.threads import thread_count
 from rayloom.geometry.cameras import Camera, swap_opengl_axes
 from rayloom.rendering.frames import Frame, render_frame
@@ -62,6 +62,7 @@ _OUTPUTS = {
     "depth": _Output(".depth", lambda take: depth_picture(take.frame, *take.depths), lambda take: take.frame.depth),
     "normal": _Output(".normal", lambda take: normal_picture(take.frame, take.normals), lambda take: take.normals),
 }
+_NUMBERED = "[0-9]" * 5 + ".*"
 _CAMERAS = "cameras"  # An output too, but one file for all frames.
 
 
@@ -91,6 +92,7 @@ def render(
     rgb, rgba, alpha, depth, normal and cameras.
     """
     target = Path(out).expanduser()
+    outputs = outputs.split(",") if isinstance(outputs, str) else outputs
     video = target.suffix.lower() == ".mp4"
     _check_request(target, outputs, video, fps)
     chosen = [_OUTPUTS[name] for name in dict.fromkeys(outputs) if name != _CAMERAS]
@@ -103,6 +105,8 @@ def render(
     with computing(device, threads), progress_bar("Rendering") as report:
         opened = as_model(model)
         named, own_fps = _named(opened, cameras, (180 if video else 60) if frames is None else frames)
+        if video and not (fps or 0.01 <= (own_fps or 30) <= 1000):
+            raise RayloomError(f"{cameras} asks for {own_fps:g} frames a second. Choose a rate with --fps.")
         shots = _sized(named, size, video)
         together = _frames_at_once(shots, _BYTES_FOR_NORMALS if "normal" in outputs else _BYTES_A_PIXEL)
         depths = depth_range(opened, list(shots.values())) if "depth" in outputs else (1.0, 2.0)
@@ -111,6 +115,10 @@ def render(
         files = job.film(videos, fps or own_fps or 30) if video else job.photograph(target)
         for path in listing:
             _write_cameras(path, shots)
+    if not video and (old := [p for p in set(target.glob(_NUMBERED)) - set(files) if p.name[:5] not in shots]):
+        log.warning(
+            "%s also holds %d numbered files of an earlier flight, such as %s.", target, len(old), min(old).name
+        )
     return files + listing
 
 

@@ -55,6 +55,10 @@ def train(
     budget = None if seconds is None and steps is None else Budget(seconds, steps)
     if seed is not None and not 0 <= seed < 2**63:
         raise RayloomError(f"--seed must be 0 or more, and under 2^63, not {seed}.")
+    if view:
+        from rayloom.viewer.live import check_port  # Slow to import.
+
+        check_port(port)
     with computing(device, threads), torch.random.fork_rng(devices=[]), torch.enable_grad(), ExitStack() as locks:
         if resume and (folder / runs.RECORD_FILE).exists():
             locks.enter_context(runs.sole_writer(folder))

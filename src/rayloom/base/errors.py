@@ -10,6 +10,10 @@ class RayloomError(Exception):
     """Names the file, the cause and the remedy in a line or two. The command line prints it and exits with 2."""
 
 
+class NoSurfaceError(RayloomError):
+    """The model has nothing solid where something was asked for."""
+
+
 @contextmanager
 def explained(subject: object, remedy: str = "") -> Iterator[None]:
     """Turn a failed pydantic validation into a `RayloomError` about `subject` that names the first bad value."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from rayloom.base.errors import RayloomError
+from rayloom.base.errors import NoSurfaceError
 from rayloom.geometry.cameras import Camera, unit
 from rayloom.geometry.rigs import Rig, frame_along
 from rayloom.rendering.boxes import Box
@@ -36,9 +36,9 @@ def find_subject(renderer: Renderer, cameras: Sequence[Camera], within: Box | No
     bounds = within or (Box.of(space) if space.kind == "object" else None)
     seen = glimpse(renderer, cameras, bounds)
     if len(seen.points) < _FEWEST_POINTS and within:
-        raise RayloomError(f"The model shows nothing solid in the box {within}. Choose another, with `rayloom view`.")
+        raise NoSurfaceError(f"The model shows nothing solid in the box {within}. Choose another, with `rayloom view`.")
     if len(seen.points) < _FEWEST_POINTS:
-        raise RayloomError("The model shows nothing solid. Train it for longer.")
+        raise NoSurfaceError("The model shows nothing solid. Train it for longer.")
     if bounds:
         pieces = _pieces(seen.points, bounds.diagonal / 64)
         sizes = np.bincount(pieces)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rayloom.base.errors import RayloomError
+from rayloom.base.errors import NoSurfaceError, RayloomError
 from rayloom.base.memory import available_bytes
 from rayloom.base.progress import progress_bar
 from rayloom.geometry.cameras import Camera
@@ -42,7 +42,7 @@ class Detail:
 
 def extract_mesh(renderer: Renderer, cameras: Sequence[Camera], box: Box, detail: Detail) -> Mesh:
     """The surfaces in `box` that the capture's `cameras` can see."""
-    nothing = RayloomError(f"The model has no surface in the box {box}. Choose another, with `rayloom view`.")
+    nothing = NoSurfaceError(f"The model has no surface in the box {box}. Choose another, with `rayloom view`.")
     if not len(footprints := glimpse(renderer, cameras, box, views=16, side=64).footprints):
         raise nothing
     pixel = float(np.median(footprints))
