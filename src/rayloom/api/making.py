@@ -106,8 +106,10 @@ def _train(job: Job, begun: bool) -> None:
 def _mesh(job: Job, _: bool) -> str:
     """Without a mesh there are still a page and a video. Only if it has no surface is it not worth another try."""
     (job.folder / _MESH_FILE).unlink(missing_ok=True)
+    # After only seconds a field is haze, which is slow to render and has no detail for fine voxels to find.
+    resolution = round(24 + 16 * job.seconds) if job.seconds and job.seconds < 10 else None
     try:
-        mesh(job.run, job.folder / _MESH_FILE, crop=SUBJECT if job.crop is None else job.crop)
+        mesh(job.run, job.folder / _MESH_FILE, crop=SUBJECT if job.crop is None else job.crop, resolution=resolution)
     except RayloomError as error:
         log.warning("Going on without a mesh. %s", error)
         return _FRUITLESS * isinstance(error, NoSurfaceError)

@@ -34,7 +34,7 @@ _CELLS = 2**20
 _FAINT = 0.02  # A ray with less alpha teaches nothing.
 _TRACE = 1e-9  # Of density, so that empty voxels next to a surface have its colour.
 _LESSONS, _RAYS_A_LESSON = 96, 4096
-_STEPS, _RAYS_A_STEP, _RATE = 2500, 1024, 0.012
+_STEPS_A_LESSON, _RAYS_A_STEP, _RATE = 26, 1024, 0.012
 _SHARED_WIDTH = 64  # One part's shader, half as wide, fits two parts 3 dB worse.
 
 
@@ -130,7 +130,9 @@ class Blend(Method):
 
     def refit(self, sightlines: Sightlines, report: Report) -> None:
         """Learn the maps and the shader from the colours that the parts' own shaders give."""
-        lessons = infer_in_parallel(lambda n: self._lesson(sightlines.batch(n, _RAYS_A_LESSON).rays), range(_LESSONS))
+        count = min(_LESSONS, sightlines.pixels // (3 * _RAYS_A_LESSON) + 4)  # Small photos have less to teach.
+        steps = _STEPS_A_LESSON * count
+        lessons = infer_in_parallel(lambda n: self._lesson(sightlines.batch(n, _RAYS_A_LESSON).rays), range(count))
         shares, alpha, directions, colours = map(torch.cat, zip(*lessons, strict=True))
         if not len(alpha):
             return
@@ -138,15 +140,15 @@ class Blend(Method):
         self.shader = _widened(self.shader, generator)
         optimiser = torch.optim.Adam([self.maps, *self.shader.parameters()], betas=(0.9, 0.99), fused=True)
         with torch.enable_grad(), torch_threads(1):
-            for step in range(_STEPS):
-                optimiser.param_groups[0]["lr"] = _RATE * min((step + 1) / 50, 1 - step / _STEPS)
+            for step in range(steps):
+                optimiser.param_groups[0]["lr"] = _RATE * min((step + 1) / 50, 1 - step / steps)
                 at = torch.randint(len(alpha), (_RAYS_A_STEP,), generator=generator)
                 functional.mse_loss(
                     self.shade(shares[at] @ self.maps, alpha[at], directions[at]), colours[at]
                 ).backward()
                 optimiser.step()
                 optimiser.zero_grad()
-                report(step / _STEPS)
+                report(step / steps)
 
     def _lesson(self, rays: Rays) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         samples, density, shares = march(rays, self.lattice(), self._unmapped, self.settings.cutoff, self.stride)
