@@ -14,16 +14,15 @@ SPARSITY = 2e-5
 
 
 def score(folder):
-    """The mean PSNR of the test views, and the median time of a frame."""
+    """The mean PSNR of the test views."""
     from rayloom import load, load_scene, render_view
     from rayloom.training.metrics import ground_truth, psnr
 
-    model, rows = load(folder), []
-    for view in load_scene(model.capture.scene, hold_out=8).test:
-        began = time.perf_counter()
-        frame = render_view(model, view.camera)
-        rows.append((time.perf_counter() - began, psnr(frame.rgb, ground_truth(view.pixels(), model.space.background))))
-    return statistics.fmean(decibels for _, decibels in rows), statistics.median(seconds for seconds, _ in rows)
+    model = load(folder)
+    return statistics.fmean(
+        psnr(render_view(model, view.camera).rgb, ground_truth(view.pixels(), model.space.background))
+        for view in load_scene(model.capture.scene, hold_out=8).test
+    )
 
 
 def bake(scene, codec):
@@ -31,7 +30,7 @@ def bake(scene, codec):
     if not (WORK / "warm-up").exists():  # A first small bake compiles the kernels.
         rayloom("bake", run, "--out", WORK / "warm-up", "--max-mb", 0.2, "--seconds", 0.1)
     baking = rayloom("bake", run, "--out", folder, "--codec", codec)
-    (before, run_frame), (after, frame), facts = score(run), score(folder), baking.result
+    before, after, facts = score(run), score(folder), baking.result
     return [
         {
             "scene": scene,
@@ -43,14 +42,35 @@ def bake(scene, codec):
             "textures (MB)": round(facts["texture_megabytes"]),
             "baking (s)": round(baking.seconds),
             "memory (GB)": round(baking.gigabytes, 1),
-            "run's frame (ms)": round(1000 * run_frame),
-            "baked frame (ms)": round(1000 * frame),
         }
     ]
 
 
 for scene, codec in [("lego", "png"), ("lego", "jpeg"), ("lego", "h264"), *((scene, "png") for scene in SCENES[1:])]:
     row(f"bake-{scene}-{codec}", needs=[scene])(partial(bake, scene, codec))
+
+
+@row("baked-frames", needs=SCENES)
+def frames():
+    """The median over the test views, for the folders that the rows `bake-*-png` left."""
+    from rayloom import load, render_view
+
+    def milliseconds(model, cameras):
+        times = []
+        for camera in cameras:
+            began = time.perf_counter()
+            render_view(model, camera)
+            times.append(time.perf_counter() - began)
+        return 1000 * statistics.median(times)
+
+    table = []
+    for scene in SCENES:
+        run, baked = load(trained(scene)), load(WORK / f"{scene}-baked-png")
+        cameras = list(run.capture.test.values())[:25]
+        slow, quick = milliseconds(run, cameras), milliseconds(baked, cameras)
+        times = {"run (ms)": round(slow), "baked (ms)": round(quick), "baked frames/s": round(1000 / quick)}
+        table.append({"scene": scene, "size": f"{cameras[0].width}x{cameras[0].height}"} | times)
+    return table
 
 
 @row("baking-ablation", needs=["lego"])
@@ -67,7 +87,7 @@ def ablation():
         ("+ 10 s of tuning", sparse, {"seconds": 10}),
     ]:
         folder = bake(run, scratch("ablation"), **options).folder
-        facts, scores = info(folder), {"run (dB)": score(run.folder)[0], "baked (dB)": score(folder)[0]}
+        facts, scores = info(folder), {"run (dB)": score(run.folder), "baked (dB)": score(folder)}
         sizes = {"blocks": facts["blocks"], "pictures (MB)": round(facts["megabytes"], 1)}
         table.append({"bake": name} | {key: round(value, 2) for key, value in scores.items()} | sizes)
     return table
