@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from rayloom.baking.blocks import MOST_BLOCKS, MOST_ENTRIES, Blocks
+from rayloom.baking.blocks import MOST_BLOCKS, MOST_ENTRIES, MOST_RESOLUTION, Blocks
 from rayloom.baking.coding import THRIFT, Coded, encode
 from rayloom.baking.folder import Bake, BakeRecord, picture_name
 from rayloom.baking.pictures import CODECS, CodecName
@@ -126,7 +126,7 @@ def _choose_blocks(field: Method, sightlines: Sightlines, recipe: Recipe) -> Blo
     # Voxels are somewhat wider than pixels, unless those are so few that finer ones cost next to nothing.
     voxels = max(0.76 / space.pixel_size, min(1.5 / space.pixel_size, 384))
     voxels = min(voxels, max(getattr(settings, "finest", 2 * settings.samples), min(voxels, 128)))
-    finest = min(round(voxels / BLOCK), int((entries / math.prod(space.extent)) ** (1 / 3)))
+    finest = min(round(voxels / BLOCK), int((entries / math.prod(space.extent)) ** (1 / 3)), MOST_RESOLUTION)
     with progress_bar("Finding surfaces") as report:
         samples = _SURVEY_SAMPLES_A_BLOCK * max(10_000, min(most, 10 * finest**2))
         points = survey(field, sightlines, samples, recipe.visibility, report)

@@ -17,7 +17,7 @@ from rayloom.kernels.voxels import BLOCK, CORNERS, SIDE
 
 VOXELS = BLOCK**3
 MOST_BLOCKS = 2_000_000  # Their corners fill 2 GB, and are numbered in 32 bits.
-MOST_ENTRIES = 2**25
+MOST_ENTRIES, MOST_RESOLUTION = 2**25, 2048  # Of the grid of blocks, which becomes a 3D texture.
 
 _VOXEL_PLACES = np.indices((BLOCK,) * 3).reshape(3, -1).T
 _NEIGHBOURS = np.indices((2,) * 3).reshape(3, -1).T

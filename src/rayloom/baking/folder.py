@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from rayloom.baking.blocks import MOST_BLOCKS, MOST_ENTRIES, VOXELS, Blocks, grid_shape
+from rayloom.baking.blocks import MOST_BLOCKS, MOST_ENTRIES, MOST_RESOLUTION, VOXELS, Blocks, grid_shape
 from rayloom.baking.pictures import CODECS, CodecName
 from rayloom.baking.sheets import BLOCKS_A_SHEET, MOST_ROWS, WIDTH, from_sheet, picture_shape, runs
 from rayloom.baking.snerg import Snerg
@@ -49,7 +49,7 @@ class BakeRecord(BaseModel):
     form: Literal["snerg"] = "snerg"
     codec: CodecName
     tuned_on: Literal["photos", "renders", "nothing"]
-    resolution: Annotated[int, Field(ge=1, le=2048)]  # Blocks in one unit of the grid.
+    resolution: Annotated[int, Field(ge=1, le=MOST_RESOLUTION)]  # Blocks in one unit of the grid.
     blocks: Annotated[int, Field(ge=1, le=MOST_BLOCKS)]
     step: Annotated[float, Field(ge=1e-4, le=1)]
     gain: Annotated[float, Field(gt=0, le=100)]
