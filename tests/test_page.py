@@ -68,7 +68,7 @@ def visit(browser):
     def open_page(address, before=""):
         page = context.pages[0] if context.pages else context.new_page()
         if page.url == "about:blank":
-            # The driver remarks on the tests' own reading of pixels.
+            # The software driver remarks on every reading of a canvas, even the browser's own for showing it.
             page.on("console", lambda message: "ReadPixels" in message.text or noise.append(message.text))
             page.on("pageerror", noise.append)
             page.on("request", lambda request: request.is_navigation_request() or noise.append(request.url))

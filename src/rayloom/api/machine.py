@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Literal
 
 from rayloom.base.errors import RayloomError
@@ -13,12 +14,14 @@ from rayloom.rendering.parallel import torch_threads
 Device = Literal["auto", "cpu", "cuda"]
 
 
+@cache  # Once in a process, however many commands `make` calls.
+def _announce_compiling() -> None:
+    log.info("Compiling kernels for this processor. That takes about half a minute, once, outside any budget.")
+
+
 @contextmanager
 def computing(device: Device, threads: int | None) -> Iterator[None]:
     if device not in ("auto", "cpu"):
         raise RayloomError(f"This version of Rayloom computes on the CPU only, not on {device}. Leave out --device.")
-    notice = (
-        "Compiling kernels for this processor. That takes up to half a minute, once, and is not part of any budget."
-    )
-    with using_threads(threads), torch_threads(thread_count()), on_first_compile(lambda: log.info(notice)):
+    with using_threads(threads), torch_threads(thread_count()), on_first_compile(_announce_compiling):
         yield
