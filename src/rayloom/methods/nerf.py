@@ -26,6 +26,7 @@ Octaves = Annotated[int, Field(ge=0, le=16)]
 Count = Annotated[int, Field(ge=1, le=1024)]
 
 _REFRESH_EVERY = 64  # Steps between two looks at where the field is empty.
+_PATIENT_STEPS = 2048  # Thin parts are learnt late, and never if their cells have been emptied by then.
 _DENSE_RAYS_AT_ONCE = 256
 
 
@@ -216,7 +217,8 @@ class Nerf(Method):
         if settings.skip and settings.near and moment.step == 0:
             log.warning("--near and --far have no effect without --no-skip.")
         if settings.skip and moment.step > _REFRESH_EVERY and moment.step % _REFRESH_EVERY == 0:
-            self.occupancy.refresh(self.density, settings.faintest * settings.samples, 0.7, moment.rng)
+            strictness = min(1, moment.step / _PATIENT_STEPS) ** 2
+            self.occupancy.refresh(self.density, strictness * settings.faintest * settings.samples, 0.7, moment.rng)
 
     def batch_samples(self, moment: Moment) -> float:
         return self.settings.batch

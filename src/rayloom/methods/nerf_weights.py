@@ -24,7 +24,7 @@ _LINE = re.compile(r"(\w+)((?:\s+[0-9]{1,5}){1,2})", re.ASCII)
 _LONGEST_LIST = 2**16
 
 # Near and far are those of the Blender scenes. The rest is how a finished field is best marched.
-_SETTINGS = {"near": 2, "far": 6, "skip": True, "cells": 2**22, "samples": 232, "faintest": 0.05, "cutoff": 0.08}
+_SETTINGS = {"near": 2, "far": 6, "skip": True, "cells": 2**22, "samples": 280, "faintest": 0.04, "cutoff": 0.05}
 
 
 @dataclass(frozen=True)
