@@ -16,6 +16,7 @@ from rayloom.base.threads import using_threads
 from rayloom.fields.mlp import in_blocks
 from rayloom.methods.nerf import Nerf, paper
 from rayloom.rendering.samplers import resampled, stratified, through_cells
+from rayloom.training.metrics import ground_truth, psnr
 
 SMALL = {"width": 32, "depth": 3, "batch": 4096, "cells": 32**3, "samples": 64, "precision": "float32"}
 DENSE = {"skip": False, "cutoff": 0}
@@ -180,9 +181,10 @@ def trained(loom_folder, tmp_path_factory):
     return rayloom.train(loom_folder, folder, method="nerf", steps=300, downscale=2, threads=1, **SMALL)
 
 
-def test_it_learns_and_both_ways_of_rendering_agree(trained, tmp_path):
+def test_it_learns_and_both_ways_of_rendering_agree(trained, loom, tmp_path):
     marched = rayloom.evaluate(rayloom.load(trained.folder), out=tmp_path / "a", lpips=False).psnr
-    assert marched > 17
+    photos = [ground_truth(view.pixels()) for view in loom.test]
+    assert marched > 5 + np.mean([psnr(np.full_like(photo, 255), photo) for photo in photos])
     method, rays = rayloom.load(trained.folder).method, random_rays(trained.space, 500)
     method.settings = replace(method.settings, coarse_samples=64)
     with torch.no_grad():
