@@ -145,6 +145,10 @@ def test_one_failed_cut_out_cuts_no_hole(score, cut_out_psnr, lost):
     assert score(scene)[0] > cut_out_psnr - 3
 
 
+def test_an_object_that_nears_the_edges_of_tiny_photos_is_still_one(loom):
+    assert rayloom.info(loom.downscaled(2))["type"] == "object"
+
+
 def test_ground_under_a_transparent_sky_is_not_an_object():
     cameras = [camera for camera in around() if 0 < camera.position[2] < 1]
     assert rayloom.info(shoot(cameras, [*BALLS, ((0, 0, -30.5), 30)]))["type"] == "unbounded"

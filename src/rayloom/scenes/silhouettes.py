@@ -33,9 +33,8 @@ class Silhouettes:
         outlines = cls._by_rims(photos)
         if outlines is None:
             return None
-        maps = [photos.tiles_of(view, outlines.shown) for view in _some(len(photos), 32)]
         # Ground under a blank sky fills a whole edge of most photos, and goes on beyond any box.
-        filled = [any(edge.all() for edge in (tiles[0], tiles[-1], tiles[:, 0], tiles[:, -1])) for tiles in maps]
+        filled = [any(map(outlines._fills, _edges(photos.image(view)))) for view in _some(len(photos), 32)]
         return outlines if np.mean(filled) < 0.6 else None
 
     @classmethod
@@ -53,6 +52,10 @@ class Silhouettes:
             return None
         differs = np.maximum(photos.highest[:, :3] - colour, colour - photos.lowest[:, :3]).max(1) > _BACKDROP_TOLERANCE
         return cls(photos, differs & ~photos.masked, triple(colour / 255))
+
+    def _fills(self, pixels: np.ndarray) -> bool:
+        plain = abs(pixels[:, :3] - 255 * np.array(self.backdrop or -1.0)).max(1) <= _BACKDROP_TOLERANCE
+        return bool(np.mean((pixels[:, 3] > _FAINT) & ~plain) > 0.95)
 
     def bounds(self, local_from_world: np.ndarray) -> Box:
         """The box round the object, in a frame where it lies within 1 of the origin."""
@@ -145,12 +148,14 @@ def _hit_share(box: Box, origins: np.ndarray, directions: np.ndarray) -> float:
     return float(np.mean(np.minimum(low, high).max(1) < np.maximum(low, high).min(1)))
 
 
+def _edges(image: np.ndarray) -> tuple[np.ndarray, ...]:
+    return image[0], image[-1], image[:, 0], image[:, -1]
+
+
 def _rim(image: np.ndarray) -> np.ndarray:
     """(4, 16, 4): pixels from the middle third of each edge."""
     middle = np.linspace(1 / 3, 2 / 3, 16)
-    return np.array(
-        [edge[(middle * len(edge)).astype(int)] for edge in (image[0], image[-1], image[:, 0], image[:, -1])]
-    )
+    return np.array([edge[(middle * len(edge)).astype(int)] for edge in _edges(image)])
 
 
 def _some(count: int, most: int) -> np.ndarray:
