@@ -188,3 +188,17 @@ def test_values_that_would_mislead_a_kernel_are_refused_despite_a_right_checksum
     (copy / "run.json").write_text(json.dumps(record))
     with pytest.raises(RayloomError, match="damaged"):
         rayloom.train(loom_folder, copy, steps=401, resume=True)
+
+
+def test_a_folder_that_was_only_looked_at_is_empty_and_a_busy_file_is_waited_for(loom, tmp_path, monkeypatch):
+    refusals, replace = [PermissionError()] * 2, Path.replace
+
+    def busy_at_first(source, target):
+        if refusals:
+            raise refusals.pop()
+        return replace(source, target)
+
+    (tmp_path / ".DS_Store").touch()
+    monkeypatch.setattr(Path, "replace", busy_at_first)
+    rayloom.train(loom, tmp_path, steps=2, **QUICK)
+    assert rayloom.info(tmp_path)["steps"] == 2

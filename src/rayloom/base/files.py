@@ -3,13 +3,15 @@
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rayloom.base.errors import RayloomError
 
 PARTIAL_SUFFIX = ".partial"
+_CLUTTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # Left by looking at a folder.
 
 
 def _partial_beside(path: Path) -> Path:
@@ -31,11 +33,21 @@ def new_file(path: Path) -> Iterator[Path]:
     partial = _partial_beside(path)
     try:
         yield partial
-        partial.replace(path)
+        _replace(partial, path)
     except OSError as error:
         raise RayloomError(f"Cannot write {path}: {error.strerror}. Make room, or choose another place.") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _replace(source: Path, target: Path) -> None:
+    """Windows refuses for as long as a reader, a virus scanner or a syncing service has the target open."""
+    for pause in (0.02, 0.1, 0.5, 2):
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(pause)
+    source.replace(target)
 
 
 @contextmanager
@@ -57,7 +69,7 @@ def check_vacant(folder: Path, *, force: bool, remedy: str = "") -> None:
     """Refuse to use `folder` for output if something is in it, unless forced."""
     if folder.exists() and not folder.is_dir():
         raise RayloomError(f"{folder} is a file. Name a folder to write into.")
-    if not force and folder.exists() and any(folder.iterdir()):
+    if not force and folder.exists() and any(path.name not in _CLUTTER for path in folder.iterdir()):
         raise RayloomError(f"{folder} is not empty. Choose another folder, {remedy}or pass --force to overwrite.")
 
 
