@@ -11,7 +11,7 @@ from pathlib import Path
 from rayloom.base.errors import RayloomError
 
 PARTIAL_SUFFIX = ".partial"
-_CLUTTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # Left by looking at a folder.
+CLUTTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # Left by looking at a folder.
 
 
 def _partial_beside(path: Path) -> Path:
@@ -69,7 +69,7 @@ def check_vacant(folder: Path, *, force: bool, remedy: str = "") -> None:
     """Refuse to use `folder` for output if something is in it, unless forced."""
     if folder.exists() and not folder.is_dir():
         raise RayloomError(f"{folder} is a file. Name a folder to write into.")
-    if not force and folder.exists() and any(path.name not in _CLUTTER for path in folder.iterdir()):
+    if not force and folder.exists() and any(path.name not in CLUTTER for path in folder.iterdir()):
         raise RayloomError(f"{folder} is not empty. Choose another folder, {remedy}or pass --force to overwrite.")
 
 

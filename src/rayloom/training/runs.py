@@ -20,7 +20,7 @@ from safetensors import SafetensorError
 from safetensors import numpy as tensor_files
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import PARTIAL_SUFFIX, check_vacant, write_atomically
+from rayloom.base.files import CLUTTER, PARTIAL_SUFFIX, check_vacant, write_atomically
 from rayloom.base.stored import DAMAGED, Stored, read_record
 from rayloom.geometry.space import Space, Triple
 from rayloom.methods.base import Method
@@ -181,7 +181,8 @@ def save_run(folder: Path, record: RunRecord, field: Arrays, training: Arrays | 
 def check_free_for_a_run(folder: Path, *, force: bool) -> None:
     """What a process left behind that died before its first save is nobody's work."""
     if not (
-        folder.is_dir() and all(path.name == _LOCK_FILE or _LEFTOVER.fullmatch(path.name) for path in folder.iterdir())
+        folder.is_dir()
+        and all(path.name in (_LOCK_FILE, *CLUTTER) or _LEFTOVER.fullmatch(path.name) for path in folder.iterdir())
     ):
         check_vacant(folder, force=force, remedy="pass --resume to go on, " * (folder / RECORD_FILE).exists())
 
