@@ -6,9 +6,7 @@ before it; those of an earlier bake are deleted after it.
 
 import math
 import re
-import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -23,15 +21,15 @@ from rayloom.baking.snerg import Snerg
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import write_atomically
 from rayloom.base.memory import available_bytes
-from rayloom.base.stored import DAMAGED, Stored, read_record
+from rayloom.base.stored import DAMAGED, Stored, checksum, read_checksummed, read_record
 from rayloom.base.threads import in_parallel
 from rayloom.fields.networks import TinyNetwork
 from rayloom.geometry.harmonics import HARMONICS
 from rayloom.geometry.space import Space, Triple
 from rayloom.kernels.fused import CHANNELS
 from rayloom.kernels.voxels import BLOCK, CORNERS
+from rayloom.methods.stored import StoredMethod
 from rayloom.rendering.model import Capture
-from rayloom.rendering.rays import Rays, Rendered
 
 FORMAT = 1
 RECORD_FILE = "bake.json"
@@ -94,35 +92,15 @@ class Bake(NamedTuple):
     pictures: Mapping[str, bytes]
 
 
-@dataclass(frozen=True, eq=False)
-class Baked:
+class Baked(StoredMethod[BakeRecord, Snerg]):
     """A baked folder. It is a `Model`."""
-
-    folder: Path
-    record: BakeRecord
-    method: Snerg
 
     def __repr__(self) -> str:
         return f"Baked({str(self.folder)!r}, codec={self.record.codec!r}, blocks={self.record.blocks})"
 
-    @property
-    def space(self) -> Space:
-        return self.record.space
-
-    @property
-    def capture(self) -> Capture:
-        return self.record.capture
-
-    @property
-    def rays_at_once(self) -> int:
-        return self.method.rays_at_once
-
-    def render_rays(self, rays: Rays) -> Rendered:
-        return self.method.render_rays(rays)
-
 
 def picture_name(content: bytes, role: str, number: int, codec: str) -> str:
-    return f"{role}-{number}-{zlib.crc32(content):08x}.{CODECS[codec].suffix}"
+    return f"{role}-{number}-{checksum(content)}.{CODECS[codec].suffix}"
 
 
 def save_bake(folder: Path, bake: Bake) -> None:
@@ -203,10 +181,4 @@ def _read_picture(path: Path, codec: str, values: int) -> np.ndarray:
 
 
 def _read_file(path: Path) -> bytes:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise RayloomError(f"Cannot read {path}: {error.strerror}. Copy the whole folder, or bake again.") from error
-    if f"{zlib.crc32(content):08x}" != path.stem[-8:]:
-        raise RayloomError(f"{path} does not match its checksum. {DAMAGED}")
-    return content
+    return read_checksummed(path, "Copy the whole folder, or bake again.")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import zlib
 from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
@@ -43,6 +44,21 @@ class Stored:
 
 class _Versioned(BaseModel):
     format: int
+
+
+def checksum(content: bytes) -> str:
+    return f"{zlib.crc32(content):08x}"
+
+
+def read_checksummed(path: Path, remedy: str = DAMAGED) -> bytes:
+    """Read a file whose stem ends with its `checksum`. `remedy` is for one that cannot be read at all."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise RayloomError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
+    if checksum(content) != path.stem[-8:]:
+        raise RayloomError(f"{path} does not match its checksum. {DAMAGED}")
+    return content
 
 
 def read_record(path: Path, kind: type[Record], newest_format: int) -> Record:

@@ -5,10 +5,8 @@ before it; the pair before them is deleted after it. So whenever the process die
 """
 
 import re
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,12 +19,12 @@ from safetensors import numpy as tensor_files
 
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import CLUTTER, PARTIAL_SUFFIX, check_vacant, write_atomically
-from rayloom.base.stored import DAMAGED, Stored, read_record
+from rayloom.base.stored import DAMAGED, Stored, checksum, read_checksummed, read_record
 from rayloom.geometry.space import Space, Triple
 from rayloom.methods.base import Method
 from rayloom.methods.registry import BUILT_IN, checked_settings, find_method, name_of
+from rayloom.methods.stored import StoredMethod
 from rayloom.rendering.model import Capture
-from rayloom.rendering.rays import Rays, Rendered
 from rayloom.training.loop import Budget, Tally
 
 FORMAT = 1
@@ -58,31 +56,11 @@ class RunRecord(BaseModel):
         return self.training_file is None and self.tally.steps == 0
 
 
-@dataclass(frozen=True, eq=False)
-class Run:
+class Run(StoredMethod[RunRecord, Method]):
     """A trained field. It is a `Model`, and `method` is the PyTorch module."""
-
-    folder: Path
-    record: RunRecord
-    method: Method
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r}, method={self.record.method!r}, steps={self.record.tally.steps})"
-
-    @property
-    def space(self) -> Space:
-        return self.record.space
-
-    @property
-    def capture(self) -> Capture:
-        return self.record.capture
-
-    @property
-    def rays_at_once(self) -> int:
-        return self.method.rays_at_once
-
-    def render_rays(self, rays: Rays) -> Rendered:
-        return self.method.render_rays(rays)
 
 
 def read_run(folder: Path) -> tuple[RunRecord, Arrays]:
@@ -147,12 +125,9 @@ def arrays_of(method: Method) -> Arrays:
 
 def read_tensors(path: Path) -> Arrays:
     try:
-        content = path.read_bytes()
-        if _checksum(content) != path.stem[-8:]:
-            raise RayloomError(f"{path} does not match its checksum. {DAMAGED}")
-        return tensor_files.load(content)
-    except (OSError, SafetensorError) as error:
-        raise RayloomError(f"Cannot read {path}: {getattr(error, 'strerror', error)}. {DAMAGED}") from error
+        return tensor_files.load(read_checksummed(path))
+    except SafetensorError as error:
+        raise RayloomError(f"Cannot read {path}: {error}. {DAMAGED}") from error
 
 
 def check_tensors(path: Path, found: Arrays, wanted: Arrays) -> None:
@@ -199,10 +174,6 @@ def sole_writer(folder: Path) -> Iterator[None]:
 
 def _write_tensors(folder: Path, kind: str, arrays: Arrays) -> str:
     content = tensor_files.save(dict(arrays))
-    name = f"{kind}-{_checksum(content)}.safetensors"
+    name = f"{kind}-{checksum(content)}.safetensors"
     write_atomically(folder / name, content, durable=True)
     return name
-
-
-def _checksum(content: bytes) -> str:
-    return f"{zlib.crc32(content):08x}"
