@@ -21,8 +21,7 @@ def info(
 ) -> dict[str, Any]:
     """Facts about a model's folder or a scene, as plain JSON values. For a scene they include how it is framed."""
     if isinstance(target, Scene):
-        scene = target.downscaled(downscale)
-        scene = scene if hold_out is None else scene.holding_out(hold_out)
+        scene = target.downscaled(downscale).holding_out(hold_out)
     elif kind := kind_of(folder := Path(target).expanduser()):
         return kind.describe(folder)
     else:

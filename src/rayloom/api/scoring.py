@@ -54,7 +54,7 @@ def evaluate(
 
 def _scene(model: Model, scene: Scene | Place | None, hold_out: int | None) -> Scene:
     if isinstance(scene, Scene):
-        return scene if hold_out is None else scene.holding_out(hold_out)
+        return scene.holding_out(hold_out)
     path = scene or model.capture.scene
     if path is None or (scene is None and not Path(path).exists()):
         fault = f"{path} is gone" if path else f"{model.folder} was trained from arrays, or moved by an edit"

@@ -97,8 +97,7 @@ def _watched(run: Run, port: int, stack: ExitStack, on_step: OnStep | None) -> O
 
 def read_scene(scene: Scene | Place, downscale: float, hold_out: int | None) -> tuple[Scene, Capture]:
     if isinstance(scene, Scene):
-        path, scene = scene.source, scene.downscaled(downscale)
-        scene = scene if hold_out is None else scene.holding_out(hold_out)
+        path, scene = scene.source, scene.downscaled(downscale).holding_out(hold_out)
     else:
         path, scene = (
             Path(scene).expanduser().resolve(),

@@ -91,16 +91,6 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Typed:
     return types.none(array, index, vector), emit
 
 
-@intrinsic
-def prefetch(_: Any, array: Any, index: Any) -> Typed:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        read, all_levels, data = _INT(0), _INT(3), _INT(1)
-        address = _address(context, builder, signature, args, ir.IntType(8))
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, read, all_levels, data])
-
-    return types.none(array, index), emit
-
-
 @intrinsic(prefer_literal=True)
 def on_stack(_: Any, rows: Any, columns: Any, element: Any) -> Typed:
     """An uninitialised matrix of constant size that lives until the calling function returns."""

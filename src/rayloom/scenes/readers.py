@@ -45,7 +45,7 @@ def load_scene(path: str | Path, *, downscale: float = 1, hold_out: int | None =
     scene = _read(Path(path).expanduser())
     scene = downscaled_by_copies(scene, downscale) or scene.downscaled(downscale)
     scene = replace(scene, notes=[*scene.notes, *_notes_on_views(scene)])
-    return scene if hold_out is None else scene.holding_out(hold_out)
+    return scene.holding_out(hold_out)
 
 
 def is_scene(folder: Path) -> bool:

@@ -139,8 +139,10 @@ class Scene:
         train, test = ([view.downscaled(factor) for view in views] for views in (self.train, self.test))
         return replace(self, train=train, test=test)
 
-    def holding_out(self, k: int) -> Self:
+    def holding_out(self, k: int | None) -> Self:
         """Keep every `k`-th view by name for testing, from the first on. A scene's own split is respected."""
+        if k is None:
+            return self
         if not isinstance(k, int | np.integer) or k < 2:
             raise RayloomError(f"--hold-out must be a whole number, 2 or more, not {k}. The usual choice is 8.")
         if self.test:
