@@ -15,9 +15,10 @@ class Rays(NamedTuple):
     directions: Tensor  # (n, 3), of unit length
     offsets: Tensor  # (n,) in 0..1: where in its first step a ray takes its first sample
     windows: Tensor | None = None  # (n, 2): only what lies between these two distances is rendered
+    photos: Tensor | None = None  # (n,) int64: in training, the number of the view that each ray came from
 
     def pick(self, which: slice | Tensor) -> "Rays":
-        return Rays(*(part[which] for part in self if part is not None))
+        return self._replace(**{name: part[which] for name, part in self._asdict().items() if part is not None})
 
     def within(self, near: Tensor, far: Tensor) -> "Rays":
         """The same rays with their windows narrowed."""

@@ -52,8 +52,8 @@ class Picker:
         if not usable.all():
             self.errors[tiles[~usable]] *= 0.5
             columns = [column[usable] for column in columns]
-        tensors = list(map(torch.from_numpy, columns[:5]))
-        return Draw(Batch(Rays(*tensors[:3]), *tensors[3:]), *columns[5:])
+        tensors = list(map(torch.from_numpy, columns[:6]))
+        return Draw(Batch(Rays(*tensors[:3])._replace(photos=tensors[5]), *tensors[3:5]), *columns[5:])
 
     def learn(self, draw: Draw, colours: np.ndarray) -> float:
         """Note each tile's error, and estimate the mean squared error of all pixels."""
