@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -26,10 +26,11 @@ from rayloom.rendering.pictures import depth_picture, depth_range, normal_pictur
 from rayloom.rendering.surfaces import normals_of
 from rayloom.rendering.video import LONGEST_SIDE, video_file
 from rayloom.scenes.camera_files import CameraFile, numbered, read_cameras
-from rayloom.scenes.images import write_png
+from rayloom.scenes.images import png_bytes
 from rayloom.scenes.nerf_json import SINGLE_FILE
 from rayloom.scenes.scene import MAX_IMAGES, check_view_name
 from rayloom.scenes.transforms import intrinsics_entry
+from rayloom.training.ranks import Ranks, together
 
 Cameras = Place | Mapping[str, Camera] | Sequence[Camera]
 
@@ -98,22 +99,23 @@ def render(
     chosen = [_OUTPUTS[name] for name in dict.fromkeys(outputs) if name != _CAMERAS]
     videos = [target.with_stem(target.stem + output.infix) for output in chosen if video]
     listing = [target.with_suffix(".json") if video else target / SINGLE_FILE] * (_CAMERAS in outputs)
-    if video:
-        check_unused([*videos, *listing], force=force)
-    else:
-        check_vacant(target, force=force)
-    with computing(device, threads), progress_bar("Rendering") as report:
+    with computing(device, threads), together() as ranks, progress_bar("Rendering") as report:
+        if ranks.leads and video:
+            check_unused([*videos, *listing], force=force)
+        elif ranks.leads:
+            check_vacant(target, force=force)
         opened = as_model(model)
         named, own_fps = _named(opened, cameras, (180 if video else 60) if frames is None else frames)
         if video and not (fps or 0.01 <= (own_fps or 30) <= 1000):
             raise RayloomError(f"{cameras} asks for {own_fps:g} frames a second. Choose a rate with --fps.")
         shots = _sized(named, size, video)
-        together = _frames_at_once(shots, _BYTES_FOR_NORMALS if "normal" in outputs else _BYTES_A_PIXEL)
+        at_once = _frames_at_once(shots, _BYTES_FOR_NORMALS if "normal" in outputs else _BYTES_A_PIXEL)
         depths = depth_range(opened, list(shots.values())) if "depth" in outputs else (1.0, 2.0)
-        job = _Job(opened, shots, chosen, depths, together, report)
-        (target.parent if video else target).mkdir(parents=True, exist_ok=True)
+        job = _Job(opened, shots, chosen, depths, ranks.count * int(ranks.least(at_once)), ranks, report)
+        if ranks.leads:
+            (target.parent if video else target).mkdir(parents=True, exist_ok=True)
         files = job.film(videos, fps or own_fps or 30) if video else job.photograph(target)
-        for path in listing:
+        for path in listing * ranks.leads:
             _write_cameras(path, shots)
     if not video and (old := [p for p in set(target.glob(_NUMBERED)) - set(files) if p.name[:5] not in shots]):
         log.warning(
@@ -127,46 +129,46 @@ class _Job(NamedTuple):
     shots: Mapping[str, Camera]
     outputs: list[_Output]
     depths: tuple[float, float]
-    together: int  # Frames in memory at once.
+    at_once: int  # Frames in memory, on all ranks together.
+    ranks: Ranks
     report: Report
 
     def photograph(self, folder: Path) -> list[Path]:
-        def shoot(name: str) -> list[Path]:
-            take, files = _Take(self.model, self.shots[name], self.depths), []
-            for infix, picture, floats in self.outputs:
-                files.append(folder / f"{name}{infix}.png")
-                write_png(files[-1], picture(take))
+        def files(take: _Take) -> Iterator[bytes]:
+            for _, picture, floats in self.outputs:
+                yield png_bytes(picture(take))
                 if floats:
-                    files.append(folder / f"{name}{infix}.npy")
-                    _write_array(files[-1], floats(take))
-            return files
+                    yield _npy_bytes(floats(take))
 
-        written: list[Path] = []
-        self._each(shoot, written.extend)
-        return written
-
-    def film(self, paths: list[Path], fps: float) -> list[Path]:
-        def shoot(name: str) -> list[np.ndarray]:
-            take = _Take(self.model, self.shots[name], self.depths)
-            return [output.picture(take) for output in self.outputs]
-
-        def append(pictures: list[np.ndarray]) -> None:
-            for reel, picture in zip(reels, pictures, strict=True):
-                reel(picture)
-
-        first = next(iter(self.shots.values()))
-        with ExitStack() as stack:
-            reels = [stack.enter_context(video_file(path, first.width, first.height, fps)) for path in paths]
-            self._each(shoot, append)
+        endings = [infix + kind for infix, _, floats in self.outputs for kind in (".png", ".npy")[: 1 + bool(floats)]]
+        paths = [folder / (name + ending) for name in self.shots for ending in endings]
+        for path, content in zip(paths, self._made(files), strict=True):
+            if self.ranks.leads:
+                write_atomically(path, content)
         return paths
 
-    def _each(self, shoot: Callable[[str], list], collect: Callable[[list], None]) -> None:
-        """A thread for each frame, or all threads for each when frames are too few or too large to go round."""
+    def film(self, paths: list[Path], fps: float) -> list[Path]:
+        first, ours = next(iter(self.shots.values())), paths * self.ranks.leads
+        with ExitStack() as stack:
+            reels = [stack.enter_context(video_file(path, first.width, first.height, fps)) for path in ours]
+            pictures = self._made(lambda take: (output.picture(take).tobytes() for output in self.outputs))
+            for number, pixels in enumerate(pictures):
+                if reels:
+                    reels[number % len(reels)](np.frombuffer(pixels, np.uint8))
+        return paths
+
+    def _made(self, make: Callable[[_Take], Iterator[bytes]]) -> Iterator[bytes]:
+        """What is made of each frame, in order. A thread takes a frame, unless they are too few to go round."""
+
+        def shoot(name: str) -> list[bytes]:
+            return list(make(_Take(self.model, self.shots[name], self.depths)))
+
         names = list(self.shots) if self.outputs else []
-        for start in range(0, len(names), self.together):
-            group = names[start : start + self.together]
-            for result in infer_in_parallel(shoot, group) if len(group) >= thread_count() else map(shoot, group):
-                collect(result)
+        for start in range(0, len(names), self.at_once):
+            group = names[start : start + self.at_once]
+            ours = group[self.ranks.share(len(group))]
+            frames = infer_in_parallel(shoot, ours) if len(ours) >= thread_count() else map(shoot, ours)
+            yield from self.ranks.collected([part for frame in frames for part in frame])
             self.report((start + len(group)) / len(names))
 
 
@@ -227,10 +229,10 @@ def _frames_at_once(cameras: Mapping[str, Camera], bytes_a_pixel: int) -> int:
     return min(room, 4 * thread_count())
 
 
-def _write_array(path: Path, array: np.ndarray) -> None:
+def _npy_bytes(array: np.ndarray) -> bytes:
     content = io.BytesIO()
     np.save(content, array)
-    write_atomically(path, content.getvalue())
+    return content.getvalue()
 
 
 def _write_cameras(path: Path, cameras: Mapping[str, Camera]) -> None:

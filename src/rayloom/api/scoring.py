@@ -18,6 +18,7 @@ from rayloom.rendering.model import Capture, Model, shifted
 from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene, View
 from rayloom.training.lpips import load_lpips, lpips_installed
+from rayloom.training.ranks import together
 from rayloom.training.scoring import Distance, Scores, score
 
 
@@ -38,15 +39,15 @@ def evaluate(
     Pictures of truth, render and error go to `out`, or to a new folder in the model's. LPIPS is scored if its extra
     is installed, unless `lpips` says otherwise.
     """
-    with computing(device, threads):
+    with computing(device, threads), together() as ranks:
         model = as_model(model)
         views = _views(model, _scene(model, scene, hold_out), split)
-        folder = Path(out).expanduser() if out else _unused_folder(model.folder)
+        folder = (Path(out).expanduser() if out else _unused_folder(model.folder)) if ranks.leads else None
         if folder:
             check_vacant(folder, force=force)
         distance = _lpips(lpips)
         with new_folder(folder) if folder else nullcontext() as pictures:
-            scores = score(model, views, distance, pictures).model_copy(update={"pictures": folder})
+            scores = score(model, views, distance, pictures, ranks).model_copy(update={"pictures": folder})
             if pictures:
                 write_atomically(pictures / "scores.json", scores.model_dump_json(indent=1).encode())
     return scores

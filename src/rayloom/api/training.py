@@ -19,6 +19,7 @@ from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene
 from rayloom.training import runs
 from rayloom.training.loop import Budget
+from rayloom.training.ranks import together
 from rayloom.training.runs import Run
 from rayloom.training.sessions import OnStep, Plan, Session
 
@@ -60,22 +61,29 @@ def train(
 
         check_port(port)
     with computing(device, threads), torch.random.fork_rng(devices=[]), torch.enable_grad(), ExitStack() as locks:
+        ranks = locks.enter_context(together())
+        if not ranks.leads:
+            session = Session.join(folder, method, lambda like: read_scene(scene, like.downscale, like.hold_out), ranks)
+            session.train(on_step)
+            return session.run
         if resume and (folder / runs.RECORD_FILE).exists():
             locks.enter_context(runs.sole_writer(folder))
             run = runs.open_run(folder, method)
             _check_unchanged(run, find_preset(type(run.method), preset)(run.space) | settings, seed, space)
             split = read_scene(scene, downscale or run.capture.downscale, hold_out or run.capture.hold_out)
-            session = Session.resume(run, *split, budget)
+            session = Session.resume(run, *split, budget, ranks)
         else:
             runs.check_free_for_a_run(folder, force=force)
             if resume:
                 log.info("%s holds no run yet, so one is begun.", folder)
             plan = Plan(find_method(method or "hash"), settings, budget, int(seed or 0), space, preset)
-            session = Session.start(folder, *read_scene(scene, 1 if downscale is None else downscale, hold_out), plan)
+            split = read_scene(scene, 1 if downscale is None else downscale, hold_out)
+            session = Session.start(folder, *split, plan, ranks)
             folder.mkdir(parents=True, exist_ok=True)
             locks.enter_context(runs.sole_writer(folder))
             runs.check_free_for_a_run(folder, force=force)  # Another process may have come first while photos loaded.
             session.save_anew()
+        session.invite()
         session.train(_watched(session.run, port, locks, on_step) if view else on_step)
     return session.run
 

@@ -67,7 +67,7 @@ class _ConsoleHandler(logging.Handler):
 _HANDLER = _ConsoleHandler()
 
 
-def show_messages() -> None:
+def show_messages(*, quiet: bool = False) -> None:
     """Print notices and warnings above any live bar, as the command line does."""
     log.addHandler(_HANDLER)
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.ERROR if quiet else logging.INFO)

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from rayloom.base.errors import RayloomError
+from rayloom.base.launch import launch
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -29,7 +30,7 @@ def _usable_cores() -> int:
     return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
 
 
-_CORES = _usable_cores()
+_CORES = max(1, _usable_cores() // launch().local_ranks)
 _count = ContextVar("threads", default=_CORES)
 
 

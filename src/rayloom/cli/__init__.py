@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
+from rayloom.base.launch import launch
 from rayloom.cli import bake, demo, edit, evaluate, importing, info, make, mesh, poses, render, train, view
 
 app = App(
@@ -29,6 +30,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "edit": edit.edit,
     "view": view.view,
 }
+_SHARED = (train.train, evaluate.evaluate, render.render)  # The ranks of `torchrun` can do these together.
 for _order, (_name, _command) in enumerate(_COMMANDS.items()):
     app.command(_command, name=_name, sort_key=_order)
 
@@ -42,10 +44,12 @@ def run(arguments: Sequence[str] | None = None) -> int:
     if command not in _COMMANDS.values():  # Help or the version, which should not wait for more imports.
         command(*given.args, **given.kwargs)
         return 0
+    if launch().ranks > 1 and command not in _SHARED:
+        return _complain("Several processes would each do this whole command. Run it without torchrun.")
     from rayloom.base.errors import RayloomError
     from rayloom.base.progress import show_messages
 
-    show_messages()
+    show_messages(quiet=launch().rank > 0)
     try:
         command(*given.args, **given.kwargs)
     except RayloomError as error:

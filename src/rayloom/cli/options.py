@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
+from rayloom.base.launch import launch
+
 Device = Annotated[Literal["auto", "cpu", "cuda"], Parameter(help="Where to compute.")]
 Threads = Annotated[int | None, Parameter(help="CPU threads. By default, one for each core.")]
 Force = Annotated[bool, Parameter(help="Overwrite what is in the output already.", show_default=False)]
@@ -26,7 +28,9 @@ OwnMethod = Annotated[str | None, Parameter(help="module:Name, for a run of a me
 
 
 def show(facts: Mapping[str, Any], as_json: bool, text: str | None = None) -> None:
-    """Print `facts` as JSON, or else `text`, or else a line for each fact."""
+    """Print `facts` as JSON, or else `text`, or else a line for each fact. Of several ranks, only the first prints."""
+    if launch().rank > 0:
+        return
     if as_json:
         print(json.dumps(facts, default=str))
     elif text is not None:

@@ -73,6 +73,11 @@ class HashGrid(nn.Module):
             over_spans(gather, len(d_table))
 
 
+def in_fixed_order(pulls: Sequence[Pull]) -> list[Pull]:
+    """Threads hand in their pulls in any order, and the order of a sum shows in its rounding."""
+    return sorted(pulls, key=lambda pull: pull[0][:8].tobytes())
+
+
 def _lay_out(extent: Triple, resolutions: Sequence[float], table_size: int) -> tuple[Levels, list[slice]]:
     """A level whose corners all fit the table is indexed directly, and takes only the room that it needs."""
     levels, edges = [], [0]

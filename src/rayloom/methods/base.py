@@ -38,7 +38,7 @@ class Batch(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    colours: Tensor  # (n, 3): what was rendered for a batch, over its backgrounds. n may fall short of its rays.
+    colours: Tensor  # (n, 3): what was rendered for a batch, over its backgrounds.
     samples: int
 
 
@@ -200,7 +200,7 @@ class Method(nn.Module):
         step, settings = moment.step, self.settings
         self.coarseness = max(1, 8 * 0.5 ** (step / 48), settings.growth ** (1 - moment.progress / 0.7))
         self.maturity = min(1, moment.progress / 0.4)
-        if settings.skip and _refresh_is_due(step):
+        if settings.skip and refresh_is_due(step):
             self.occupancy.refresh(self.density, settings.faintest * settings.samples, 0.7, moment.rng)
 
     def batch_samples(self, moment: Moment) -> float:
@@ -211,6 +211,6 @@ class Method(nn.Module):
         return self.settings.learning_rate * min(1, (moment.step + 1) / _WARM_UP_STEPS) * (1 - 0.99 * moment.progress)
 
 
-def _refresh_is_due(step: int) -> bool:
+def refresh_is_due(step: int) -> bool:
     """Four times in each doubling of the steps, as the field changes ever more slowly, but at least every 256."""
     return step >= _FIRST_REFRESH and step % min(256, 2 ** (step.bit_length() - 3)) == 0

@@ -123,11 +123,15 @@ def same_shape(a: Size, b: Size) -> bool:
     return abs(width * large_height - height * large_width) < large_width + large_height
 
 
-def write_png(path: Path, pixels: np.ndarray) -> None:
-    """Write uint8 grey, RGB or RGBA, with the lightest compression: it is several times faster, and little larger."""
+def png_bytes(pixels: np.ndarray) -> bytes:
+    """Of uint8 grey, RGB or RGBA, with the lightest compression: it is several times faster, and little larger."""
     content = io.BytesIO()
     Image.fromarray(pixels).save(content, "PNG", compress_level=1)
-    write_atomically(path, content.getvalue())
+    return content.getvalue()
+
+
+def write_png(path: Path, pixels: np.ndarray) -> None:
+    write_atomically(path, png_bytes(pixels))
 
 
 @contextmanager

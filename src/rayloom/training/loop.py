@@ -12,9 +12,11 @@ from pydantic import BaseModel, Field
 
 from rayloom.base.errors import RayloomError
 from rayloom.base.jit import working_seconds
-from rayloom.methods.base import Method, Moment
+from rayloom.methods.base import Method, Moment, refresh_is_due
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.picker import Picker
+from rayloom.training.ranks import ALONE, Ranks
+from rayloom.training.sharing import backward_together
 
 _FEWEST_RAYS, _MOST_RAYS = 64, 2**17
 _LONGEST_PAUSE = 5  # A laptop's sleep costs no more of the budget than this.
@@ -62,8 +64,10 @@ class Step(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, method: Method, picker: Picker, seed: int, tally: Tally) -> None:
-        self.method, self.picker, self.seed, self.tally = method, picker, seed, tally
+    """Several `ranks` each hold the whole state and draw the same rays, so any one of them could go on alone."""
+
+    def __init__(self, method: Method, picker: Picker, seed: int, tally: Tally, ranks: Ranks = ALONE) -> None:
+        self.method, self.picker, self.seed, self.tally, self.ranks = method, picker, seed, tally, ranks
         self.optimiser = Optimiser(method, method.adam)
 
     def run(self, budget: Budget) -> Iterator[Step]:
@@ -73,7 +77,7 @@ class Trainer:
             error = self._step(progress)
             longest = _LONGEST_PAUSE + 10 * tally.seconds / tally.steps
             before, taken = (now := working_seconds()), now - before
-            tally.seconds += min(taken, longest)
+            tally.seconds += self.ranks.least(min(taken, longest))  # The others may have waited for one to compile.
             yield Step(budget.progress(self.tally), error)
 
     def _step(self, progress: float) -> float:
@@ -84,8 +88,10 @@ class Trainer:
         if not method.training:
             method.train()
         method.prepare(moment)
+        if self.ranks.count > 1 and refresh_is_due(tally.steps):  # Unlike processors round differently.
+            self.ranks.follow(list(method.state_dict().values()))
         draw = self.picker.draw(tally.next_rays, moment.rng)
-        colours, samples = method.backward(draw.batch)
+        colours, samples = backward_together(method, draw.batch, self.ranks)
         error = self.picker.learn(draw, colours.numpy())
         if not math.isfinite(error):
             raise RayloomError(f"Training diverged at step {tally.steps}. Try a lower --learning-rate.")

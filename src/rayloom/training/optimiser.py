@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rayloom.base.memory import Lender, aligned_zeros
 from rayloom.base.threads import in_parallel, over_spans, thread_count
-from rayloom.fields.hashgrid import HashGrid, Pull
+from rayloom.fields.hashgrid import HashGrid, Pull, in_fixed_order
 from rayloom.fields.networks import gradient_array
 from rayloom.kernels.descent import TABLE_LANES, Descent, adam, table_rmsprop
 from rayloom.kernels.hashgrid import FEATURES
@@ -75,8 +75,7 @@ class _TableUpdate:
 
     def __call__(self, count: int, rate: float) -> None:
         grid, descent = self._grid, self._choice.descent(rate, self._grid.decay)
-        # Threads hand in their pulls in any order, and the order of a sum shows in its rounding.
-        pulls, grid.pending = sorted(grid.pending or [], key=lambda pull: pull[0][:8].tobytes()), []
+        pulls, grid.pending = in_fixed_order(grid.pending or []), []
         if grid.table.grad is None and thread_count() <= len(grid.spans):
             in_parallel(partial(self._update_level, pulls, descent), reversed(range(len(grid.spans))))
         else:  # The loss used the table directly, or there are more threads than levels.

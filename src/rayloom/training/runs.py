@@ -76,7 +76,10 @@ def read_run(folder: Path) -> tuple[RunRecord, Arrays]:
 
 def open_run(folder: Path, method: str | type[Method] | None = None) -> Run:
     """A method from outside the package must be named: a run folder never decides what gets imported."""
-    record, tensors = read_run(folder)
+    return built_run(folder, *read_run(folder), method)
+
+
+def built_run(folder: Path, record: RunRecord, tensors: Arrays, method: str | type[Method] | None) -> Run:
     if method is None and record.method not in BUILT_IN:
         raise RayloomError(
             f"{folder} was trained with the method {record.method!r}, which is not part of Rayloom. "

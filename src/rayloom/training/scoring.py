@@ -1,5 +1,6 @@
 """Scoring a model's pictures against photos."""
 
+import json
 import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,14 +9,16 @@ import numpy as np
 from pydantic import BaseModel
 
 from rayloom.base.errors import RayloomError
+from rayloom.base.files import write_atomically
 from rayloom.base.jit import working_seconds
 from rayloom.base.progress import progress_bar
 from rayloom.base.threads import in_parallel, thread_count
 from rayloom.rendering.frames import render_frame
 from rayloom.rendering.rays import Renderer
-from rayloom.scenes.images import write_png
+from rayloom.scenes.images import png_bytes
 from rayloom.scenes.scene import View
 from rayloom.training.metrics import PROTOCOL, ground_truth, psnr, ssim
+from rayloom.training.ranks import ALONE, Ranks
 
 Distance = Callable[[np.ndarray, np.ndarray], float]
 
@@ -46,31 +49,41 @@ class Scores(BaseModel):
         return f"Scores(psnr={self.psnr:.2f}, ssim={self.ssim:.4f}, lpips={self.lpips}, views={self.views})"
 
 
-def score(renderer: Renderer, views: Sequence[View], lpips: Distance | None, pictures: Path | None) -> Scores:
+def score(
+    renderer: Renderer, views: Sequence[View], lpips: Distance | None, pictures: Path | None, ranks: Ranks = ALONE
+) -> Scores:
+    """The `ranks` share the views. All get the scores, and those that name a folder for `pictures` write them."""
+
     def timed_render(view: View) -> tuple[View, np.ndarray, float]:
         began = working_seconds()
         return view, render_frame(renderer, view.camera).rgb, working_seconds() - began
 
-    def compare(view: View, made: np.ndarray, seconds: float) -> ViewScore:
+    def compare(view: View, made: np.ndarray, seconds: float) -> tuple[bytes, bytes]:
         truth = ground_truth(view.pixels(), renderer.space.background)
-        shown = np.hstack([truth, made, _error_picture(truth, made)]) if pictures else None
-        if pictures and shown is not None:
-            write_png(pictures / f"{view.name}.png", shown)
+        shown = png_bytes(np.hstack([truth, made, _error_picture(truth, made)])) if illustrated else b""
         mask = view.mask()
         if mask is None:
             decibels = psnr(made, truth)
         else:  # What is masked must not spill into the windows beside it.
             decibels, truth = psnr(made[None, mask], truth[None, mask]), np.where(mask[..., None], truth, made)
         distance = lpips(made, truth) if lpips else None
-        return ViewScore(name=view.name, psnr=decibels, ssim=ssim(made, truth, mask), lpips=distance, seconds=seconds)
+        row = ViewScore(name=view.name, psnr=decibels, ssim=ssim(made, truth, mask), lpips=distance, seconds=seconds)
+        return json.dumps(row.model_dump()).encode(), shown
 
     views = [view for view in views if (mask := view.mask()) is None or mask.any()]
     if not views:
         raise RayloomError("The masks leave no pixel to score. Are they inverted?")
     rows: list[ViewScore] = []
+    illustrated = ranks.anyone(pictures is not None)
+    at_once = ranks.count * int(ranks.least(1 if lpips else thread_count()))  # LPIPS has its own threads.
     with progress_bar("Scoring") as report:
-        while group := views[len(rows) : len(rows) + (1 if lpips else thread_count())]:  # LPIPS has its own threads.
-            rows += in_parallel(lambda frame: compare(*frame), [timed_render(view) for view in group])
+        while group := views[len(rows) : len(rows) + at_once]:
+            ours = in_parallel(lambda frame: compare(*frame), map(timed_render, group[ranks.share(len(group))]))
+            results = ranks.collected([part for pair in ours for part in pair])
+            for view, row, shown in zip(group, results[::2], results[1::2], strict=True):
+                rows.append(ViewScore(**json.loads(row)))
+                if pictures:
+                    write_atomically(pictures / f"{view.name}.png", shown)
             report(len(rows) / len(views))
     return Scores(
         psnr=statistics.fmean(row.psnr for row in rows),

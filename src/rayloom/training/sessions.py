@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import numpy as tensor_files
 
 from rayloom.base.errors import RayloomError
 from rayloom.base.progress import log, progress_bar
@@ -33,6 +34,7 @@ from rayloom.training.head_start import give_head_start
 from rayloom.training.history import History
 from rayloom.training.loop import SEEDING, Budget, Tally, Trainer
 from rayloom.training.picker import Picker
+from rayloom.training.ranks import ALONE, LostRankError, Ranks
 from rayloom.training.runs import Run, RunRecord
 
 DEFAULT_SECONDS = {"object": 60.0, "forward": 120.0, "unbounded": 180.0}
@@ -61,7 +63,7 @@ class Session:
     history: History
 
     @classmethod
-    def start(cls, folder: Path, scene: Scene, capture: Capture, plan: Plan) -> "Session":
+    def start(cls, folder: Path, scene: Scene, capture: Capture, plan: Plan, ranks: Ranks = ALONE) -> "Session":
         checked_settings(plan.method, plan.settings)  # A typing error should not have to wait for the photos.
         preset = find_preset(plan.method, plan.preset)
         shrink = choose_shrink(scene.train, _effort(plan.budget or Budget(DEFAULT_SECONDS["unbounded"])))
@@ -90,10 +92,10 @@ class Session:
         )
         log.info("%d training views of %s: %s.", len(photos), framing.summary, framing.reason)
         log.info("Training %s for %s.", record.method, budget)
-        return cls._of(Run(folder, record, method), photos, History([]))
+        return cls._of(Run(folder, record, method), photos, History([]), ranks)
 
     @classmethod
-    def resume(cls, run: Run, scene: Scene, capture: Capture, budget: Budget | None) -> "Session":
+    def resume(cls, run: Run, scene: Scene, capture: Capture, budget: Budget | None, ranks: Ranks = ALONE) -> "Session":
         record = run.record
         _check_same_cameras(run, capture)
         if record.training_file is None or not (path := run.folder / record.training_file).exists():
@@ -104,21 +106,49 @@ class Session:
         elif budget and record.budget.progress(record.tally) < 1:
             raise RayloomError(f"{run.folder} has had more than {budget} already. Leave the budget out, or raise it.")
         history = History.read(run.folder / runs.LOG_FILE, record.tally.steps)
-        session, state = cls._of(run, _photos(scene, record.shrink), history), runs.read_tensors(path)
-        try:
-            session.trainer.picker.restore_queue(state["picker.queue"])
-        except (KeyError, ValueError):
-            raise RayloomError(f"{path} does not belong to these photos. {DAMAGED}") from None
-        runs.check_tensors(path, state, session.trainer.state())
-        for name, array in session.trainer.state().items():
-            array[:] = state[name]
+        session = cls._of(run, _photos(scene, record.shrink), history, ranks)
+        session._restore(runs.read_tensors(path), path)
         log.info("Resuming at step %d, %d%% of %s.", record.tally.steps, 100 * session.progress, record.budget)
         return session
 
+    def invite(self) -> None:
+        """Send the leader's run to the ranks that `join` it. They need the photos, but no shared disk."""
+        if self.trainer.ranks.count > 1:
+            tensors = (
+                tensor_files.save(dict(part)) for part in (runs.arrays_of(self.run.method), self.trainer.state())
+            )
+            self.trainer.ranks.collected([self.run.record.model_dump_json().encode(), *tensors])
+
     @classmethod
-    def _of(cls, run: Run, photos: Photos, history: History) -> "Session":
+    def join(
+        cls,
+        folder: Path,
+        method: str | type[Method] | None,
+        read: Callable[[Capture], tuple[Scene, Capture]],
+        ranks: Ranks,
+    ) -> "Session":
+        """`read` gives this machine's copy of the scene, split as in the leader's capture."""
+        record, field, state = ranks.collected([])
+        run = runs.built_run(folder, RunRecord.model_validate_json(record), tensor_files.load(field), method)
+        scene, capture = read(run.capture)
+        _check_same_cameras(run, capture)
+        session = cls._of(run, _photos(scene, run.record.shrink), History([]), ranks)
+        session._restore(tensor_files.load(state), folder)
+        return session
+
+    @classmethod
+    def _of(cls, run: Run, photos: Photos, history: History, ranks: Ranks) -> "Session":
         picker = Picker(photos, run.space, run.method.settings.focus, run.record.backdrop or run.method.backdrop)
-        return cls(run, Trainer(run.method, picker, run.record.seed, run.record.tally), history)
+        return cls(run, Trainer(run.method, picker, run.record.seed, run.record.tally, ranks), history)
+
+    def _restore(self, state: runs.Arrays, path: Path) -> None:
+        try:
+            self.trainer.picker.restore_queue(state["picker.queue"])
+        except (KeyError, ValueError):
+            raise RayloomError(f"{path} does not belong to these photos. {DAMAGED}") from None
+        runs.check_tensors(path, state, self.trainer.state())
+        for name, array in self.trainer.state().items():
+            array[:] = state[name]
 
     @property
     def progress(self) -> float:
@@ -131,24 +161,34 @@ class Session:
 
     def train(self, on_step: OnStep | None = None) -> None:
         """Spend the budget. Ctrl-C ends the step, saves, and only then interrupts."""
-        folder, saved = self.run.folder, time.monotonic()
         with deferred_interrupt() as interrupted:
-            with progress_bar("Training") as report:
-                for step in self.trainer.run(self.run.record.budget):
-                    self.history.note(step, self.trainer.tally)
-                    report(step.progress, f"{self.history.entries[-1].psnr:.1f} dB")
-                    if on_step:
-                        self._call(on_step)
-                    if interrupted():
-                        break
-                    if time.monotonic() - saved > _SAVE_EVERY_SECONDS and step.progress < 0.98:
-                        saved = time.monotonic()
-                        self._save()
+            try:
+                self._spend(on_step, interrupted)
+            except LostRankError:  # That happens before the optimiser's step, or after it, but never during it.
+                self._save()
+                raise
             self._save()
             if self.progress < 1:
-                log.warning("Stopped at step %d, and saved in %s. --resume goes on.", self.trainer.tally.steps, folder)
+                steps = self.trainer.tally.steps
+                log.warning("Stopped at step %d, and saved in %s. --resume goes on.", steps, self.run.folder)
         self.trainer.release()
-        self._illustrate()
+        if self.trainer.ranks.leads:
+            self._illustrate()
+
+    def _spend(self, on_step: OnStep | None, interrupted: Callable[[], bool]) -> None:
+        saved = time.monotonic()
+        self.trainer.ranks.wait()  # The clock starts when all have their photos.
+        with progress_bar("Training") as report:
+            for step in self.trainer.run(self.run.record.budget):
+                self.history.note(step, self.trainer.tally)
+                report(step.progress, f"{self.history.entries[-1].psnr:.1f} dB")
+                if on_step:
+                    self._call(on_step)
+                if self.trainer.ranks.anyone(interrupted()):
+                    break
+                if time.monotonic() - saved > _SAVE_EVERY_SECONDS and step.progress < 0.98:
+                    saved = time.monotonic()
+                    self._save()
 
     def _call(self, on_step: OnStep) -> None:
         try:
@@ -158,9 +198,10 @@ class Session:
             raise
 
     def _save(self) -> None:
-        folder = self.run.folder
-        runs.save_run(folder, self.run.record, runs.arrays_of(self.run.method), self.trainer.state())
-        self.history.write(folder / runs.LOG_FILE)
+        if self.trainer.ranks.leads:
+            folder = self.run.folder
+            runs.save_run(folder, self.run.record, runs.arrays_of(self.run.method), self.trainer.state())
+            self.history.write(folder / runs.LOG_FILE)
 
     def _illustrate(self) -> None:
         capture, method = self.run.capture, self.run.method

@@ -1,0 +1,39 @@
+"""One batch learnt by several ranks. Each takes a slice of it, and all end with the whole batch's gradient."""
+
+import numpy as np
+import torch
+
+from rayloom.fields.hashgrid import HashGrid, Pull, in_fixed_order
+from rayloom.kernels.hashgrid import FEATURES
+from rayloom.methods.base import Batch, Method, Outcome
+from rayloom.training.ranks import Ranks
+
+
+def backward_together(method: Method, batch: Batch, ranks: Ranks) -> Outcome:
+    """`method.backward(batch)`. A step touches little of a hash table, so its pulls travel in place of its gradient."""
+    if ranks.count == 1:
+        return method.backward(batch)
+    colours, samples = method.backward(batch.pick(ranks.share(len(batch.targets))))
+    grids = [grid for grid in method.modules() if isinstance(grid, HashGrid) and grid.pending is not None]
+    sparse = {grid.table for grid in grids if grid.table.grad is None}
+    dense = [value for value in method.parameters() if value.requires_grad and value not in sparse]
+    for value in dense:
+        value.grad = torch.zeros_like(value) if value.grad is None else value.grad
+    ranks.add_up([value.grad for value in dense if value.grad is not None])
+    ours = [np.array([samples], np.int64), colours.cpu().numpy().ravel(), *map(_packed, grids)]
+    counts, shares, *pulls = zip(*ranks.gathered(ours), strict=True)
+    for grid, theirs in zip(grids, pulls, strict=True):
+        grid.pending = [_unpacked(grid, numbers) for numbers in theirs]
+    return Outcome(torch.from_numpy(np.concatenate(shares)).view(-1, 3).to(colours.device), int(np.sum(counts)))
+
+
+def _packed(grid: HashGrid) -> np.ndarray:
+    """A grid's pending pulls as one: all points, then each level's gradients."""
+    pulls = in_fixed_order(grid.pending or [])
+    levels = [d_features[level, : len(points)] for level in range(len(grid.spans)) for points, d_features in pulls]
+    return np.concatenate([np.zeros(0, np.float32), *(points for points, _ in pulls), *levels], axis=None)
+
+
+def _unpacked(grid: HashGrid, numbers: np.ndarray) -> Pull:
+    count = len(numbers) // (3 + grid.width)
+    return numbers[: 3 * count].reshape(count, 3), numbers[3 * count :].reshape(len(grid.spans), count, FEATURES)

@@ -1,0 +1,56 @@
+"""Run by each rank: python ranks_in_child.py SCENE FOLDER. Keeps what a few steps give, as FOLDER/RANK.npz."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import rayloom
+from rayloom.base.launch import launch
+from rayloom.fields.hashgrid import HashGrid
+from rayloom.training.optimiser import Optimiser
+
+QUICK = {"batch": 8192, "table_bits": 14, "threads": 1, "device": "cpu"}
+
+
+def first_gradient(scene, folder, **options):
+    """Every parameter's gradient as the optimiser meets it at the first step, end to end."""
+    found, modules, original = [], [], (Optimiser.__init__, Optimiser.step)
+
+    def begin(self, module, *rest):
+        modules.append(module)
+        original[0](self, module, *rest)
+
+    def step(self, *arguments):
+        for grid in (module for module in modules[-1].modules() if isinstance(module, HashGrid)):
+            found.append(np.zeros(len(grid.table), np.float32))
+            grid.scatter(found[-1], grid.pending)
+        found.extend(value.grad.ravel().numpy().copy() for value in modules[-1].parameters() if value.grad is not None)
+        original[1](self, *arguments)
+
+    Optimiser.__init__, Optimiser.step = begin, step
+    try:
+        rayloom.train(scene, folder, steps=1, head_start=False, **options)
+    finally:
+        Optimiser.__init__, Optimiser.step = original
+    return np.concatenate(found)
+
+
+def results(scene, folder):
+    run = rayloom.train(scene, folder / "run", steps=300, **QUICK)
+    rayloom.render(run, folder / "views", cameras="test", outputs=["rgb", "depth"], threads=1)
+    rayloom.render(run, folder / "orbit.mp4", frames=5, threads=1)
+    return {
+        "fused": first_gradient(scene, folder / "fused", **QUICK),
+        "general": first_gradient(scene, folder / "general", fused=False, **QUICK),
+        "psnr": [view.psnr for view in rayloom.evaluate(run, lpips=False, threads=1).per_view],
+        "state": torch.cat([tensor.ravel().float() for tensor in run.method.state_dict().values()]).numpy(),
+        "seconds": run.record.tally.seconds,
+    }
+
+
+if __name__ == "__main__":
+    scene, folder = map(Path, sys.argv[1:])
+    rank = launch().rank
+    np.savez(folder / f"{rank}.npz", **results(scene, folder / f"disk-{rank}"))
