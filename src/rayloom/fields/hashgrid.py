@@ -82,7 +82,7 @@ def _lay_out(extent: Triple, resolutions: Sequence[float], table_size: int) -> t
     """A level whose corners all fit the table is indexed directly, and takes only the room that it needs."""
     levels, edges = [], [0]
     for resolution in resolutions:
-        x, y, z = (int(side * resolution) + 2 for side in extent)
+        x, y, z = (int(side * resolution) + 2 if side else 1 for side in extent)  # A picture has no depth.
         size = min(table_size, max(_PADDING, 1 << (x * y * z - 1).bit_length()))
         steps = (x, x * y) if x * y * z <= size else (int(size * _HASH_Y) | 1, int(size * _HASH_Z) | 1)
         levels.append((resolution, *steps, size - 1, edges[-1] // FEATURES))

@@ -1,5 +1,6 @@
 """Ordinary multilayer perceptrons. Their weights are float32, and they compute in the precision of their input."""
 
+import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -32,11 +33,38 @@ class MLP(nn.Module):
         sizes = [inputs, *(width + inputs * (index == rejoin) for index in range(1, depth))]
         self.layers = nn.ModuleList(Linear(size, width) for size in sizes)
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """With a `dtype`, only the first layer computes in the precision of the inputs."""
         values = inputs
         for index, layer in enumerate(self.layers):
-            values = layer(torch.cat([inputs, values], -1) if index == self.rejoin else values).relu_()
+            values = layer(torch.cat([inputs, values], -1) if index == self.rejoin else values)
+            values = values.to(dtype or inputs.dtype).relu_()
         return values
+
+
+class Siren(nn.Module):
+    """`depth` layers of sin(omega (W x + b)) (Sitzmann et al. 2020). The first one's omega sets the bandwidth."""
+
+    def __init__(self, inputs: int, width: int, depth: int, first_omega: float, omega: float) -> None:
+        super().__init__()
+        self.omegas = [first_omega] + [omega] * (depth - 1)
+        layers = [Linear(size, width) for size in [inputs] + [width] * (depth - 1)]
+        self.layers = nn.ModuleList(layers)
+        for layer, bound in zip(layers, [1 / inputs] + [siren_bound(width, omega)] * (depth - 1), strict=True):
+            nn.init.uniform_(layer.weight, -bound, bound)
+        nn.init.uniform_(layers[0].bias, -math.pi / first_omega, math.pi / first_omega)  # Waves of every phase.
+
+    def forward(self, inputs: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """As for `MLP`. The first layer's angles are too large to be rounded."""
+        values = inputs
+        for layer, omega in zip(self.layers, self.omegas, strict=True):
+            values = (omega * layer(values)).sin().to(dtype or inputs.dtype)
+        return values
+
+
+def siren_bound(width: int, omega: float) -> float:
+    """Weights that are uniform within this give angles of variance 1."""
+    return math.sqrt(6 / width) / omega
 
 
 def dtype_of(precision: Precision) -> torch.dtype:

@@ -1,0 +1,78 @@
+"""The forward model of computed tomography. It is linear, so it has derivatives of every order."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rayloom.base.threads import over_spans
+from rayloom.kernels import radon
+
+_SAMPLES_FOR_A_THREAD = 2**17
+
+
+@dataclass(frozen=True, eq=False)
+class Projector:
+    """Pictures of `shape` -> sinograms (angles, detectors), as `skimage.transform.radon(...).T` makes them."""
+
+    shape: tuple[int, ...]
+    angles: np.ndarray  # Degrees.
+    detectors: int
+
+    def __call__(self, picture: Tensor) -> Tensor:
+        return _Linear.apply(picture, self._project, self._back_project)
+
+    def filtered_back_projection(self, sinogram: Tensor) -> Tensor:
+        """The classical reconstruction, for angles that are spread evenly."""
+        from skimage.transform import iradon  # Slow to import.
+
+        (height, width), side = self.shape, max(self.shape)
+        square = iradon(sinogram.cpu().numpy().T, self.angles, side, circle=False)
+        return sinogram.new_tensor(square[side // 2 - height // 2 :, side // 2 - width // 2 :][:height, :width])
+
+    def _project(self, picture: Tensor) -> Tensor:
+        padded, turns = functional.pad(picture.detach(), (1, 1, 1, 1)).cpu().numpy(), self._turns()
+        sinogram = np.empty((len(turns), self.detectors), padded.dtype)
+        over_spans(lambda at: radon.project(padded, turns[at], sinogram[at]), len(turns), self._fewest_angles())
+        return torch.from_numpy(sinogram).to(picture.device)
+
+    def _back_project(self, sinogram: Tensor) -> Tensor:
+        rows, turns = sinogram.detach().contiguous().cpu().numpy(), self._turns()
+
+        def smear(at: slice) -> np.ndarray:
+            padded = np.zeros([side + 2 for side in self.shape], rows.dtype)
+            radon.back_project(padded, turns[at], rows[at])
+            return padded[1:-1, 1:-1]
+
+        return torch.from_numpy(np.sum(over_spans(smear, len(turns), self._fewest_angles()), 0)).to(sinogram.device)
+
+    def _turns(self) -> np.ndarray:
+        radians = np.deg2rad(self.angles, dtype=float)
+        return np.column_stack([np.cos(radians), np.sin(radians)])
+
+    def _fewest_angles(self) -> int:
+        return -(-_SAMPLES_FOR_A_THREAD // math.prod(self.shape))
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, operator: Any, adjoint: Any) -> Tensor:
+        ctx.backwards = adjoint, operator
+        return operator(values)
+
+    @staticmethod
+    def backward(ctx: Any, pull: Tensor) -> tuple[Tensor, None, None]:
+        return _Linear.apply(pull, *ctx.backwards), None, None
+
+
+def ramp_filtered(sinogram: Tensor) -> Tensor:
+    """Each projection convolved with the band-limited ramp of Kak and Slaney (1988, chapter 3, equation 61)."""
+    detectors = sinogram.shape[1]
+    lags = torch.arange(2 * detectors, device=sinogram.device)
+    lags = lags.minimum(2 * detectors - lags).to(sinogram.dtype)
+    taps = torch.where(lags == 0, 0.25, -(lags % 2) / (math.pi * lags.clamp(min=1)) ** 2)
+    return torch.fft.irfft(torch.fft.rfft(sinogram, 2 * detectors) * torch.fft.rfft(taps).real)[:, :detectors]

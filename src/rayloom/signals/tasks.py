@@ -1,0 +1,169 @@
+"""Tasks: measurements, and the forward model that would make them of a signal.
+
+points: (n, dimensions), along the array's axes, in a box whose longest side is 1. values: (n, channels), the signal
+at those points. A `Field` gives the one for the other.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.nn import functional
+
+from rayloom.base.errors import RayloomError
+from rayloom.signals.network import Output
+from rayloom.signals.radon import Projector, ramp_filtered
+from rayloom.training.metrics import MAX_PSNR
+
+Kind = Literal["image", "shape", "ct", "mri"]
+Field = Callable[[Tensor], Tensor]
+
+
+def extent_of(shape: Sequence[int]) -> tuple[float, ...]:
+    return tuple(side / max(shape) for side in shape)
+
+
+def grid_points(shape: Sequence[int], extent: Sequence[float] | None = None) -> Tensor:
+    """The centres of a grid's cells, in the order of its array."""
+    sides = zip(shape, extent or extent_of(shape), strict=True)
+    return torch.cartesian_prod(*((torch.arange(n) + 0.5) * (side / n) for n, side in sides)).view(-1, len(shape))
+
+
+def decibels(error: Tensor, peak: float = 1) -> float:
+    """The PSNR of these differences."""
+    return -10 * math.log10(max(float(error.abs().square().mean()) / peak**2, 10 ** (-MAX_PSNR / 10)))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Task:
+    shape: tuple[int, ...]  # The grid that the signal is naturally sampled on.
+    points: Tensor  # Where the forward model needs the signal.
+    measurements: Tensor  # Along the first axis lie those that can be held out one by one.
+    truth: Tensor | None = None  # (*shape, channels), if it is known.
+    unit: float = 1  # What a value of 1 stands for in the input.
+
+    kind: ClassVar[Kind]
+    pointwise: ClassVar[bool] = False  # Whether each measurement needs one point, so that a step can take a few.
+    metric: ClassVar[str] = "psnr"
+
+    def measure(self, values: Tensor) -> Tensor:
+        """The forward model."""
+        raise NotImplementedError
+
+    def pick(self, which: Tensor) -> Self:
+        """The task of only the measurements with these indices."""
+        raise NotImplementedError
+
+    @property
+    def channels(self) -> int:
+        return 1
+
+    @property
+    def output(self) -> Output:
+        """The activation that keeps values in their range."""
+        return "softplus"
+
+    def error(self, values: Tensor) -> Tensor:
+        """The mean loss."""
+        return functional.mse_loss(self.measure(values), self.measurements)
+
+    def loss(self, field: Field) -> Tensor:
+        return self.error(field(self.points))
+
+    def score(self, values: Tensor) -> float:
+        """The `metric` of the measurements. Higher is better."""
+        return decibels(self.measure(values) - self.measurements, float(self.measurements.abs().max()) or 1)
+
+    def spare(self, every: int) -> Tensor:
+        """Which measurements to hold out, if it is one in `every`. They are the same whatever the seed."""
+        return torch.from_numpy(np.random.default_rng(0).permutation(len(self.measurements)) % every == 0)
+
+    def split(self, held: Tensor) -> tuple[Self, Self]:
+        """The measurements for which `held` is False, and those for which it is True."""
+        if held.all() or not held.any():
+            raise RayloomError(f"There are too few measurements to hold some out: {len(held)}. Hold out another share.")
+        return self.pick((~held).nonzero()[:, 0]), self.pick(held.nonzero()[:, 0])
+
+    def to(self, where: torch.device | torch.dtype | str) -> Self:
+        truth = None if self.truth is None else self.truth.to(where)
+        return replace(self, points=self.points.to(where), measurements=self.measurements.to(where), truth=truth)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pixels(Task):
+    """A picture, some or all of whose pixels are seen."""
+
+    kind, pointwise = "image", True
+
+    @classmethod
+    def of(cls, picture: ArrayLike | Tensor) -> Self:
+        """`picture` is (height, width) or (height, width, channels), from 0 to 1."""
+        truth = torch.atleast_3d(torch.as_tensor(picture, dtype=torch.float32))
+        shape = tuple(truth.shape[:-1])
+        return cls(shape=shape, points=grid_points(shape), measurements=truth.flatten(0, -2), truth=truth)
+
+    @property
+    def channels(self) -> int:
+        return self.measurements.shape[1]
+
+    @property
+    def output(self) -> Output:
+        return "sigmoid"
+
+    def measure(self, values: Tensor) -> Tensor:
+        return values
+
+    def pick(self, which: Tensor) -> Self:
+        which = which.to(self.points.device)
+        return replace(
+            self, points=self.points.index_select(0, which), measurements=self.measurements.index_select(0, which)
+        )
+
+    def score(self, values: Tensor) -> float:
+        return decibels(values.clamp(0, 1) - self.measurements)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Projections(Task):
+    """Computed tomography. A measurement is a projection: line integrals, in lengths of the picture's longest side."""
+
+    projector: Projector
+    support: Tensor | None = None  # The pixels that may be other than 0, if not all may.
+    sharpen: bool = True  # Weigh errors by the ramp filter, so that detail is learnt as fast as the rough form.
+
+    kind = "ct"
+
+    @classmethod
+    def of(cls, picture: ArrayLike | Tensor, angles: ArrayLike) -> Self:
+        """Simulate a scan of a (height, width) picture, from these angles in degrees."""
+        truth = torch.as_tensor(picture, dtype=torch.float32)
+        shape = tuple(truth.shape)
+        projector = Projector(shape, np.asarray(angles, float), math.ceil(math.sqrt(2) * max(shape)))
+        sinogram = projector(truth) / max(shape)
+        return cls(
+            shape=shape, points=grid_points(shape), measurements=sinogram, truth=truth[..., None], projector=projector
+        )
+
+    def measure(self, values: Tensor) -> Tensor:
+        picture = values.reshape(self.shape)
+        return self.projector(picture if self.support is None else picture * self.support.to(picture)) / max(self.shape)
+
+    def pick(self, which: Tensor) -> Self:
+        projector = replace(self.projector, angles=self.projector.angles[which.numpy()])
+        return replace(self, measurements=self.measurements[which], projector=projector)
+
+    def error(self, values: Tensor) -> Tensor:
+        """Sharpened, it would be the picture's own mean squared error if all angles were seen."""
+        residual = self.measure(values) - self.measurements
+        if not self.sharpen:
+            return residual.square().mean()
+        return math.pi * (residual * ramp_filtered(residual)).sum(1).mean()
+
+    def spare(self, every: int) -> Tensor:
+        ranks = np.argsort(np.argsort(self.projector.angles % 180))
+        return torch.from_numpy(ranks % every == min(every, len(ranks)) // 2)
