@@ -1,67 +1,138 @@
 """`bake`."""
 
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import torch
 
 from rayloom.api.machine import Device, computing
 from rayloom.api.models import Place, as_model, kind_of
-from rayloom.baking.baker import Recipe, Source, bake_snerg
+from rayloom.baking import student_folder as students
+from rayloom.baking.baker import Recipe, bake_snerg
 from rayloom.baking.edits import blend_of
-from rayloom.baking.folder import RECORD_FILE, Baked, open_baked, save_bake
+from rayloom.baking.folder import RECORD_FILE, Baked, files_to_render, open_baked, save_bake
 from rayloom.baking.pictures import CodecName
+from rayloom.baking.student_folder import Taught
+from rayloom.baking.students import Lessons
+from rayloom.baking.teachers import Source
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import check_vacant, new_folder, write_atomically
 from rayloom.base.progress import log
 from rayloom.editing.stored import Edited
 from rayloom.geometry.cameras import same_place
+from rayloom.methods.registry import checked_settings, find_preset
 from rayloom.rendering.model import Capture, Model
 from rayloom.scenes.photos import Photos
 from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene
 from rayloom.scenes.sizing import choose_shrink
+from rayloom.training.loop import Budget, Tally
 from rayloom.training.runs import Run
+from rayloom.training.sessions import Plan, effort
 from rayloom.viewer.page import PAGE_FILE, page_of
 
 _ANY_SIZE_SECONDS = 1e9  # A budget for which only memory limits the photos' size.
+
+_Writer = Callable[[Model, Scene | Place | None, Path], Baked | Taught]
 
 
 def bake(
     model: Model | Place,
     out: Place,
     *,
-    to: Literal["snerg"] = "snerg",
+    to: Literal["snerg", "plenoctree", "kilonerf", "fastnerf"] = "snerg",
     codec: CodecName = "png",
     max_mb: float | None = None,
-    seconds: float = 20,
+    seconds: float | None = None,
+    steps: int | None = None,
+    preset: str | None = None,
+    seed: int | None = None,
     scene: Scene | Place | None = None,
     visibility: bool = True,
     title: str | None = None,
     force: bool = False,
     device: Device = "auto",
     threads: int | None = None,
-) -> Baked:
-    """Bake a model into sparse voxels in the folder `out`, whose index.html shows them with no other file.
+    **settings: Any,
+) -> Baked | Taught:
+    """Bake a model into a form that renders quickly, in the folder `out`.
 
-    The page is at most `max_mb` megabytes; by default 40, and small enough for a phone. The voxels are tuned for up to
-    `seconds` on the training photos, which `scene` names if they have moved, or else on the model's own renders.
-    `visibility=False` also keeps what no training camera saw.
+    It is tuned for `seconds` on the training photos, which `scene` names if they have moved, or else on the model's own
+    renders. The form "snerg" is sparse voxels, with an index.html that shows them with no other file. That page is at
+    most `max_mb` megabytes; by default 40, and small enough for a phone. `visibility=False` also keeps what no training
+    camera saw. The other forms take `steps`, a `seed`, a `preset`, and their own settings as further keywords.
     """
-    folder, recipe = Path(out).expanduser(), Recipe(codec, max_mb, seconds, visibility)
-    if to != "snerg":
-        raise RayloomError(f"This version of Rayloom bakes only to snerg, not to {to!r}. Leave out --to.")
-    if (kind := kind_of(folder)) and kind.marker != RECORD_FILE:
+    folder = Path(out).expanduser()
+    if to == "snerg":
+        _refuse(to, {"steps": steps, "preset": preset, "seed": seed, **settings})
+        recipe = Recipe(codec, max_mb, Recipe.seconds if seconds is None else seconds, visibility)
+        write: _Writer = partial(_write_snerg, recipe, title)
+    elif to in students.FORMS:
+        chosen_codec, keep_unseen = None if codec == "png" else codec, None if visibility else True
+        _refuse(to, {"codec": chosen_codec, "max_mb": max_mb, "title": title, "no_visibility": keep_unseen})
+        write = partial(_write_student, to, _plan(to, seconds, steps, preset, seed or 0, settings))
+    else:
+        raise RayloomError(f"--to takes {', '.join(['snerg', *students.FORMS])}, not {to!r}.")
+    if (before := kind_of(folder)) and before.marker not in (RECORD_FILE, students.RECORD_FILE):
         raise RayloomError(f"{folder} holds a model that is not baked. Choose another folder.")
     check_vacant(folder, force=force)
     with computing(device, threads):
-        model = as_model(model)
-        baked = bake_snerg(_source(model, scene, wants_photos=seconds > 0), recipe)
-        named = model.capture.scene or model.folder.resolve()
-        named = named.parent if named.suffix in (".json", ".npy") else named
-        page = page_of(baked, named.name if title is None else title)
-        with new_folder(folder) as target:
-            save_bake(target, baked)
-            write_atomically(target / PAGE_FILE, page)
-        return open_baked(folder)
+        return write(as_model(model), scene, folder)
+
+
+def _refuse(form: str, options: Mapping[str, Any]) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise RayloomError(f"--to {form} takes no --{name.replace('_', '-')}. Leave it out, or see --help.")
+
+
+def _write_snerg(recipe: Recipe, title: str | None, model: Model, scene: Scene | Place | None, folder: Path) -> Baked:
+    baked = bake_snerg(_source(model, scene, wants_photos=recipe.seconds > 0), recipe)
+    named = model.capture.scene or model.folder.resolve()
+    named = named.parent if named.suffix in (".json", ".npy") else named
+    page = page_of(baked, named.name if title is None else title)
+    with new_folder(folder) as target:
+        save_bake(target, baked)
+        write_atomically(target / PAGE_FILE, page)
+    _clear_away(students.own_files(folder))
+    return open_baked(folder)
+
+
+def _plan(
+    form: str, seconds: float | None, steps: int | None, preset: str | None, seed: int, settings: Mapping[str, Any]
+) -> Plan:
+    """Checked, since a typing error should not have to wait for the photos."""
+    kind = students.FORMS[form]
+    if preset is not None and preset not in kind.presets:
+        raise RayloomError(f"--to {form} has no preset {preset!r}. It has: {', '.join(kind.presets)}.")
+    if not 0 <= seed < 2**63:
+        raise RayloomError(f"--seed must be 0 or more, and under 2^63, not {seed}.")
+    checked_settings(kind, settings, f"--to {form}")
+    budget = None if seconds is None and steps is None else Budget(seconds, steps)
+    return Plan(kind, settings, budget, int(seed), preset=preset)
+
+
+def _write_student(form: str, plan: Plan, model: Model, scene: Scene | Place | None, folder: Path) -> Taught:
+    kind, space = students.FORMS[form], model.space
+    budget = plan.budget or Budget(kind.default_seconds)
+    chosen = kind.defaults(space, effort(budget)) | find_preset(kind, plan.preset)(space) | dict(plan.settings)
+    lessons = Lessons(_source(model, scene, wants_photos=True), budget, plan.seed, Tally())
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(plan.seed)
+        student = kind.taught(lessons, checked_settings(kind, chosen, f"--to {form}")).eval()
+    with new_folder(folder) as target:
+        record = students.save_student(target, form, student, lessons)
+    _clear_away([*files_to_render(folder), folder / PAGE_FILE])
+    return Taught(folder, record, student)
+
+
+def _clear_away(files: Sequence[Path]) -> None:
+    """Those of another form that was baked here before, if the first of them, its record, is there."""
+    if files[0].exists():
+        for path in files:
+            path.unlink(missing_ok=True)
 
 
 def _source(model: Model, scene: Scene | Place | None, wants_photos: bool) -> Source:
@@ -83,8 +154,8 @@ def _source(model: Model, scene: Scene | Place | None, wants_photos: bool) -> So
     return Source(model.method, capture, photos, record.backdrop, record.shrink)
 
 
-def _with_field(model: Model) -> Run | Baked:
-    if not isinstance(model, Run | Baked):
+def _with_field(model: Model) -> Run | Baked | Taught:
+    if not isinstance(model, Run | Baked | Taught):
         raise RayloomError(f"{model.folder} has no field to bake. Name a run, or a baked or edited folder.")
     return model
 

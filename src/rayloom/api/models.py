@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from rayloom.api.machine import computing
 from rayloom.baking import folder as bakes
+from rayloom.baking import student_folder as students
 from rayloom.base.errors import RayloomError
 from rayloom.base.stored import DAMAGED
 from rayloom.editing import stored as edits
@@ -37,6 +38,7 @@ def _open_edit(folder: Path, method: str | type[Method] | None) -> edits.Edited:
 KINDS = (
     ModelKind(runs.RECORD_FILE, runs.open_run, runs.describe_run, runs.files_to_render),
     ModelKind(bakes.RECORD_FILE, bakes.open_baked, bakes.describe_baked, bakes.files_to_render),
+    ModelKind(students.RECORD_FILE, students.open_student, students.describe_student, students.files_to_render),
     ModelKind(edits.RECORD_FILE, _open_edit, lambda folder: edits.describe_edit(_open_edit(folder, None))),
 )
 

@@ -13,18 +13,15 @@ from rayloom.baking.pictures import CODECS, CodecName
 from rayloom.baking.sheets import MOST_ROWS, WIDTH, padded, runs
 from rayloom.baking.sightlines import Sightlines
 from rayloom.baking.survey import blocks_round, survey
-from rayloom.baking.teachers import field_teacher, no_teacher, photo_teacher
+from rayloom.baking.teachers import Source, field_teacher, no_teacher, photo_teacher
 from rayloom.baking.tuning import Draft, draft_of, tune
 from rayloom.base.errors import RayloomError
 from rayloom.base.memory import available_bytes
 from rayloom.base.progress import log, progress_bar
 from rayloom.base.threads import in_parallel
 from rayloom.geometry.cameras import unit
-from rayloom.geometry.space import Triple
 from rayloom.kernels.voxels import BLOCK
 from rayloom.methods.base import Method
-from rayloom.rendering.model import Capture
-from rayloom.scenes.photos import Photos
 
 DEFAULT_MEGABYTES = 40
 _PHONE_BLOCKS, _PHONE_ENTRIES = 300_000, 2**24  # 300 and 67 MB of textures.
@@ -57,22 +54,10 @@ class Recipe:
         return ((self.megabytes or DEFAULT_MEGABYTES) * 1e6 - _PAGE_BYTES) * 3 / 4
 
 
-@dataclass(frozen=True, eq=False)
-class Source:
-    field: Method
-    capture: Capture
-    photos: Photos | None  # Of the capture's training views, in their order.
-    backdrop: Triple | None = None
-    shrink: float = 1
-
-
 @torch.no_grad()
 def bake_snerg(source: Source, recipe: Recipe) -> Bake:
     field, photos = source.field, source.photos
-    cameras = (
-        photos.cameras if photos else [camera.downscaled(source.shrink) for camera in source.capture.train.values()]
-    )
-    sightlines = Sightlines(cameras, field.space)
+    sightlines = Sightlines(source.cameras, field.space)
     directions = sightlines.batch(0, 4096).rays.directions
     blocks = _choose_blocks(field, sightlines, recipe)
     with progress_bar("Filling voxels") as report:

@@ -1,20 +1,56 @@
-"""What baked voxels are tuned on: the training photos, or else the field's own colours for the same rays."""
+"""What a bake is tuned on: the training photos, or else the field's own colours for the same rays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from rayloom.baking.sightlines import Shot, Sightlines
+from rayloom.base.threads import spans
+from rayloom.geometry.cameras import Camera
 from rayloom.geometry.space import Triple
 from rayloom.kernels.pixels import lay_over
 from rayloom.methods.base import Batch, Method
+from rayloom.rendering.model import Capture
 from rayloom.scenes.photos import Photos
 from rayloom.training.exposure import Exposure
+from rayloom.training.picker import Draw, Picker
 
 Teacher = Callable[[Shot, np.random.Generator], Batch]
 
 _EXPOSURE_RAYS = 1024  # For each photo.
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    field: Method
+    capture: Capture
+    photos: Photos | None  # Of the capture's training views, in their order.
+    backdrop: Triple | None = None
+    shrink: float = 1
+
+    @property
+    def cameras(self) -> Sequence[Camera]:
+        if self.photos:
+            return self.photos.cameras
+        return [camera.downscaled(self.shrink) for camera in self.capture.train.values()]
+
+
+class RenderPicker(Picker):
+    """Gives the training loop a field's colours in place of photos. Only the rays that are drawn get rendered."""
+
+    def __init__(self, field: Method, cameras: Sequence[Camera], focus: float) -> None:
+        super().__init__(Photos.blank(cameras), field.space, focus, None)
+        self._field, self.exposure = field, None
+
+    @torch.no_grad()
+    def draw(self, count: int, rng: np.random.Generator) -> Draw:
+        draw = super().draw(count, rng)
+        rays, targets, backgrounds = draw.batch
+        for at in spans(len(targets), -(-len(targets) // self._field.rays_at_once)):
+            targets[at] = self._field.render_rays(rays.pick(at)).over(backgrounds[at])
+        return draw
 
 
 def field_teacher(field: Method) -> Teacher:

@@ -1,11 +1,13 @@
 """Flags that several commands share, and the two ways of printing a result."""
 
+import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
+import rayloom
 from rayloom.base.launch import launch
 
 Device = Annotated[Literal["auto", "cpu", "cuda"], Parameter(help="Where to compute.")]
@@ -40,6 +42,25 @@ def show(facts: Mapping[str, Any], as_json: bool, text: str | None = None) -> No
         for name, value in facts.items():
             if value not in (None, []):
                 print(f"{name.replace('_', ' '):{width}}  {_plain(value)}".replace("\n", "\n" + " " * (width + 2)))
+
+
+def parsed_settings(tokens: Sequence[str], function: Callable[..., Any]) -> dict[str, Any]:
+    """Flags whose names only the method knows. Its `Settings` then convert and check the values."""
+    settings: dict[str, Any] = {}
+    waiting = None
+    for token in tokens:
+        if token.startswith("--"):
+            name, equals, value = token[2:].partition("=")
+            negated = name.startswith("no-") and not equals
+            key = name.removeprefix("no-" * negated).replace("-", "_")
+            if key in inspect.signature(function).parameters:
+                raise rayloom.RayloomError(f"There is no flag {token}. See --help.")
+            settings[key], waiting = value if equals else not negated, None if equals or negated else key
+        elif waiting:
+            settings[waiting], waiting = token, None
+        else:
+            raise rayloom.RayloomError(f"{token!r} follows no flag. Put a path with spaces in quotes.")
+    return settings
 
 
 def _plain(value: Any) -> str:

@@ -1,12 +1,10 @@
-import inspect
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
 import rayloom
-from rayloom.cli.options import Device, Force, HoldOut, Json, Port, Threads, show
+from rayloom.cli.options import Device, Force, HoldOut, Json, Port, Threads, parsed_settings, show
 
 
 def train(
@@ -76,7 +74,7 @@ def train(
         force=force,
         device=device,
         threads=threads,
-        **_parsed(settings),
+        **parsed_settings(settings, rayloom.train),
     )
     tally = run.record.tally
     text = (
@@ -86,22 +84,3 @@ def train(
         * (":" in (method or ""))
     )
     show({"run": out} | tally.model_dump(exclude={"next_rays"}), as_json, text)
-
-
-def _parsed(tokens: Sequence[str]) -> dict[str, Any]:
-    """Flags whose names only the method knows. Its `Settings` then convert and check the values."""
-    settings: dict[str, Any] = {}
-    waiting = None
-    for token in tokens:
-        if token.startswith("--"):
-            name, equals, value = token[2:].partition("=")
-            negated = name.startswith("no-") and not equals
-            key = name.removeprefix("no-" * negated).replace("-", "_")
-            if key in inspect.signature(rayloom.train).parameters:
-                raise rayloom.RayloomError(f"There is no flag {token}. See --help.")
-            settings[key], waiting = value if equals else not negated, None if equals or negated else key
-        elif waiting:
-            settings[waiting], waiting = token, None
-        else:
-            raise rayloom.RayloomError(f"{token!r} follows no flag. Put a path with spaces in quotes.")
-    return settings

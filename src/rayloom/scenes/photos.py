@@ -23,15 +23,19 @@ class Photos:
     masked: np.ndarray  # (tiles,) bool: whether any of its pixels is.
 
     @classmethod
-    def load(cls, views: Sequence[View]) -> "Photos":
-        cameras = [view.camera for view in views]
+    def blank(cls, cameras: Sequence[Camera]) -> "Photos":
+        """All transparent. The pixels take no memory until they are written."""
         first_pixel = np.cumsum([0, *(camera.width * camera.height for camera in cameras)])
         first_tile = np.cumsum([0, *(np.prod(tile_shape(camera)) for camera in cameras)])
-        album = Album(np.empty((first_pixel[-1], 4), np.uint8), first_pixel, first_tile)
+        album = Album(np.zeros((first_pixel[-1], 4), np.uint8), first_pixel, first_tile)
         tiles = first_tile[-1]
-        photos = cls(
+        return cls(
             cameras, album, np.full((tiles, 4), 255, np.uint8), np.zeros((tiles, 4), np.uint8), np.zeros(tiles, bool)
         )
+
+    @classmethod
+    def load(cls, views: Sequence[View]) -> "Photos":
+        photos = cls.blank([view.camera for view in views])
         with progress_bar("Loading") as report:
 
             def load_one(index: int) -> None:

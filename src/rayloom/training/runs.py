@@ -133,12 +133,12 @@ def read_tensors(path: Path) -> Arrays:
         raise RayloomError(f"Cannot read {path}: {error}. {DAMAGED}") from error
 
 
-def check_tensors(path: Path, found: Arrays, wanted: Arrays) -> None:
+def check_tensors(path: Path, found: Arrays, wanted: Arrays, record_file: str = RECORD_FILE) -> None:
     """Kernels index without checks, so nothing reaches them unless it has exactly the shape that they will assume."""
     for name in sorted(found.keys() | wanted.keys()):
         ours, theirs = wanted.get(name), found.get(name)
         if ours is None or theirs is None or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-            raise RayloomError(f"{path}: {name} does not fit the method and settings in {RECORD_FILE}. {DAMAGED}")
+            raise RayloomError(f"{path}: {name} does not fit the method and settings in {record_file}. {DAMAGED}")
         if not np.isfinite(theirs).all():
             raise RayloomError(f"{path}: {name} is not finite. {DAMAGED}")
 

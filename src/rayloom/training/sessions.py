@@ -66,12 +66,12 @@ class Session:
     def start(cls, folder: Path, scene: Scene, capture: Capture, plan: Plan, ranks: Ranks = ALONE) -> "Session":
         checked_settings(plan.method, plan.settings)  # A typing error should not have to wait for the photos.
         preset = find_preset(plan.method, plan.preset)
-        shrink = choose_shrink(scene.train, _effort(plan.budget or Budget(DEFAULT_SECONDS["unbounded"])))
+        shrink = choose_shrink(scene.train, effort(plan.budget or Budget(DEFAULT_SECONDS["unbounded"])))
         photos = _photos(scene, shrink)
         framing = frame_scene(scene, photos, plan.kind)
         space, backdrop = framing.space, framing.outlines.backdrop if framing.outlines else None
         budget = plan.budget or Budget(DEFAULT_SECONDS[space.kind])
-        chosen = plan.method.defaults(space, _effort(budget)) | preset(space) | dict(plan.settings)
+        chosen = plan.method.defaults(space, effort(budget)) | preset(space) | dict(plan.settings)
         settings = checked_settings(plan.method, chosen)
         with SEEDING:
             torch.default_generator.manual_seed(plan.seed)
@@ -211,7 +211,7 @@ class Session:
         self.history.draw(self.run.folder / runs.CURVE_FILE)
 
 
-def _effort(budget: Budget) -> float:
+def effort(budget: Budget) -> float:
     """A budget as seconds on two cores. More cores help a little less than in proportion."""
     return budget.steps / _STEPS_A_SECOND if budget.steps else (budget.seconds or 0) * (thread_count() / 2) ** 0.8
 

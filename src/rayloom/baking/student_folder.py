@@ -1,0 +1,145 @@
+"""The folder of a student.
+
+student.json is the commit point. It names one safetensors file, which carries its checksum in its name and is written
+before it; the files of an earlier bake are deleted after it.
+"""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BaseModel, Field
+from safetensors import numpy as tensor_files
+
+from rayloom.baking.students import Lessons, Student
+from rayloom.base.errors import RayloomError
+from rayloom.base.files import new_file, write_atomically
+from rayloom.base.memory import available_bytes
+from rayloom.base.stored import DAMAGED, Stored, checksum, read_record
+from rayloom.geometry.space import Space, Triple
+from rayloom.methods.registry import checked_settings
+from rayloom.methods.stored import StoredMethod
+from rayloom.rendering.model import Capture
+from rayloom.training.loop import Tally
+from rayloom.training.runs import arrays_of, check_tensors, read_tensors
+
+FORMS: dict[str, type[Student]] = {}
+
+FORMAT = 1
+RECORD_FILE = "student.json"
+_TENSOR_FILE = r"student-[0-9a-f]{8}\.safetensors"
+_EXPORT = r"tree\.npz"
+
+
+class StudentRecord(BaseModel):
+    format: Literal[1] = 1
+    form: str
+    settings: dict[str, Any]
+    tuned_on: Literal["photos", "renders"]
+    seed: Annotated[int, Field(ge=0)]
+    tally: Tally
+    facts: dict[str, int | float | str]
+    field_file: Annotated[str, Field(pattern=f"^{_TENSOR_FILE}$")]
+    space: Annotated[Space, Stored()]
+    backdrop: Triple | None  # These two are the run's, for baking again.
+    shrink: Annotated[float, Field(ge=1)]
+    capture: Capture
+
+
+class Taught(StoredMethod[StudentRecord, Student]):
+    """A student's folder. It is a `Model`."""
+
+    def __repr__(self) -> str:
+        return f"Taught({str(self.folder)!r}, form={self.record.form!r})"
+
+
+def save_student(folder: Path, form: str, student: Student, lessons: Lessons) -> StudentRecord:
+    source, exports = lessons.source, student.exports()
+    if not all(tensor.isfinite().all() for tensor in student.state_dict().values()):
+        raise RayloomError("Training diverged, so nothing was written. Try a lower --learning-rate.")
+    content = tensor_files.save(dict(arrays_of(student)))
+    record = StudentRecord(
+        form=form,
+        settings=dataclasses.asdict(student.settings),
+        tuned_on="photos" if source.photos else "renders",
+        seed=lessons.seed,
+        tally=lessons.spent,
+        facts=student.facts(),
+        field_file=f"student-{checksum(content)}.safetensors",
+        space=student.space,
+        backdrop=source.backdrop,
+        shrink=source.shrink,
+        capture=source.capture,
+    )
+    write_atomically(folder / record.field_file, content)
+    del content
+    for name, write in exports.items():
+        with new_file(folder / name) as partial:
+            write(partial)
+    write_atomically(folder / RECORD_FILE, record.model_dump_json(indent=1).encode())
+    for path in own_files(folder):
+        if path.name not in (RECORD_FILE, record.field_file, *exports):
+            path.unlink()
+    return record
+
+
+def own_files(folder: Path) -> list[Path]:
+    others = (path for path in folder.iterdir() if re.fullmatch(f"{_TENSOR_FILE}|{_EXPORT}", path.name))
+    return [folder / RECORD_FILE, *others]
+
+
+def files_to_render(folder: Path) -> list[Path]:
+    return [folder / RECORD_FILE, folder / _read(folder).field_file]
+
+
+def open_student(folder: Path, _: object = None) -> Taught:
+    record = _read(folder)
+    kind, path = FORMS[record.form], folder / record.field_file
+    settings = checked_settings(kind, record.settings, folder / RECORD_FILE, DAMAGED)
+    if (need := 2 * _size(path)) > available_bytes():
+        raise RayloomError(f"{folder} needs {need / 1e9:.1f} GB of memory. Close other programs, or bake it smaller.")
+    arrays = read_tensors(path)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            student = kind.shaped_for(record.space, settings, arrays)
+        check_tensors(path, arrays, arrays_of(student), RECORD_FILE)
+        student.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
+        student.loaded()
+    except (KeyError, TypeError, ValueError) as error:
+        raise RayloomError(f"{path} holds no sound {record.form}: {error}. {DAMAGED}") from None
+    return Taught(folder, record, student.eval())
+
+
+def describe_student(folder: Path) -> dict[str, Any]:
+    record = _read(folder)
+    return {
+        "kind": "baked",
+        "format": record.format,
+        "form": record.form,
+        **record.facts,
+        "tuned_on": record.tuned_on,
+        "steps": record.tally.steps,
+        "seconds": record.tally.seconds,
+        "scene": record.capture.scene and str(record.capture.scene),
+        "train_views": len(record.capture.train),
+        "test_views": len(record.capture.test),
+        **record.space.describe(),
+        "megabytes": _size(folder / record.field_file) / 1e6,
+        "settings": record.settings,
+    }
+
+
+def _read(folder: Path) -> StudentRecord:
+    record = read_record(folder / RECORD_FILE, StudentRecord, FORMAT)
+    if record.form not in FORMS:
+        raise RayloomError(f"{folder} holds the form {record.form!r}, which this Rayloom lacks. Upgrade Rayloom.")
+    return record
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError as error:
+        raise RayloomError(f"Cannot read {path}: {error.strerror}. Copy the whole folder, or bake again.") from error

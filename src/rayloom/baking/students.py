@@ -1,0 +1,110 @@
+"""Students: baked forms that are trained. Each learns from a teacher, which is any model, and from its photos."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayloom.baking.sightlines import Sightlines
+from rayloom.baking.survey import skipping_lattice
+from rayloom.baking.teachers import RenderPicker, Source
+from rayloom.base.progress import progress_bar
+from rayloom.geometry.space import Space
+from rayloom.kernels.marching import Lattice
+from rayloom.methods.base import Method
+from rayloom.rendering.occupancy import Occupancy
+from rayloom.training.loop import Budget, Tally, Trainer
+from rayloom.training.picker import Picker
+from rayloom.training.runs import Arrays
+
+
+@dataclass(frozen=True, eq=False)
+class Lessons:
+    """All that a student can learn from, and the budget for it."""
+
+    source: Source
+    budget: Budget
+    seed: int
+    spent: Tally  # By all stages so far.
+
+    @property
+    def teacher(self) -> Method:
+        return self.source.field
+
+    @property
+    def space(self) -> Space:
+        return self.teacher.space
+
+    @cached_property
+    def sightlines(self) -> Sightlines:
+        return Sightlines(self.source.cameras, self.space)
+
+    @cached_property
+    def lattice(self) -> Lattice:
+        """The teacher's occupied cells. Outside them it may never have been trained, so its answers mean nothing."""
+        return skipping_lattice(self.teacher)
+
+    @torch.no_grad()
+    def ask(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        """The teacher's density (n,), and the colour (n, 3) that an opaque sample there shows along each direction."""
+        density, values = self.teacher.field(points, directions)
+        return density, self.teacher.shade(values, torch.ones_like(density), directions)
+
+    def confine(self, occupancy: Occupancy) -> None:
+        """Rule out the cells that overlap none of the teacher's."""
+        possible, ratio = self.lattice.gaps == 0, float(self.lattice.resolution) / occupancy.resolution
+        for axis, cells in enumerate(occupancy.shape):
+            edges, last = np.arange(cells + 1) * ratio, possible.shape[axis]
+            first, stop = (ends.astype(int).clip(0, last) for ends in (np.floor(edges[:-1]), np.ceil(edges[1:])))
+            before = np.insert(possible.cumsum(axis, np.int16), 0, 0, axis)
+            possible = before.take(stop, axis) > before.take(first, axis)
+        occupancy.confine(possible)
+
+    def train(self, method: Method, share: float, title: str) -> None:
+        """Spend a `share` of the budget in the training loop, on the photos or else on the teacher's renders."""
+        seconds, steps, source = self.budget.seconds, self.budget.steps, self.source
+        budget = Budget(seconds and share * seconds, steps and math.ceil(share * steps))
+        if source.photos:
+            picker = Picker(source.photos, self.space, method.settings.focus, source.backdrop or method.backdrop)
+        else:
+            picker = RenderPicker(self.teacher, source.cameras, method.settings.focus)
+        trainer = Trainer(method, picker, self.seed + self.spent.steps, Tally())
+        with torch.enable_grad(), progress_bar(title) as report:
+            for step in trainer.run(budget):
+                report(step.progress, f"{-10 * math.log10(step.error):.1f} dB" if step.error > 0 else "")
+        trainer.release()
+        self.spent.steps += trainer.tally.steps
+        self.spent.seconds += trainer.tally.seconds
+
+
+class Student(Method):
+    """What is stored of it is its settings and its `state_dict`. As a `Method` it can teach in its turn."""
+
+    default_seconds: ClassVar[float] = 60
+
+    @classmethod
+    def taught(cls, lessons: Lessons, settings: Any) -> Self:
+        """The whole bake."""
+        raise NotImplementedError
+
+    @classmethod
+    def shaped_for(cls, space: Space, settings: Any, arrays: Arrays) -> Self:
+        """A blank student into which stored `arrays` should fit. Their shapes and types are checked afterwards."""
+        return cls(space, settings)
+
+    def loaded(self) -> None:
+        """Called once stored arrays are in place. Raise a `ValueError` if a kernel could not trust their values."""
+
+    def facts(self) -> dict[str, int | float | str]:
+        """For `info`."""
+        return {}
+
+    def exports(self) -> Mapping[str, Callable[[Path], None]]:
+        """Files for other programs to go into its folder: their names, and what writes each."""
+        return {}
