@@ -111,8 +111,6 @@ def read_scene(scene: Scene | Place, downscale: float, hold_out: int | None) -> 
             Path(scene).expanduser().resolve(),
             load_scene(Path(scene), downscale=downscale, hold_out=hold_out),
         )
-    if len({view.time for view in scene.train}) > 1:
-        log.warning("The views have different times, but this method is static. Whatever moves will be blurred.")
     return scene, Capture.of(scene, path, downscale, hold_out)
 
 

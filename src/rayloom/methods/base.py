@@ -1,8 +1,9 @@
 """What a method is. With only `field` filled in, it is marched, composited and trained like the default one."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -10,13 +11,17 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rayloom.base.errors import RayloomError
 from rayloom.geometry.space import Space, Triple
 from rayloom.kernels.compositing import HAZE
 from rayloom.kernels.marching import Lattice
+from rayloom.methods.wild import Appearance, Light, Transients, relit
 from rayloom.rendering.compositing import composite, distortion, per_ray
+from rayloom.rendering.model import Capture
 from rayloom.rendering.occupancy import Occupancy
 from rayloom.rendering.parallel import backward_in_parallel
 from rayloom.rendering.rays import Rays, Rendered
+from rayloom.rendering.samplers import Field as RayField
 from rayloom.rendering.samplers import Samples, march
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -33,7 +38,7 @@ class Batch(NamedTuple):
     targets: Tensor  # (n, 3): the photos' pixels, laid over...
     backgrounds: Tensor  # (n, 3): ...these colours, over which the rendered rays must be laid too.
 
-    def pick(self, which: slice) -> "Batch":
+    def pick(self, which: slice | Tensor) -> "Batch":
         return Batch(self.rays.pick(which), self.targets[which], self.backgrounds[which])
 
 
@@ -76,8 +81,13 @@ class Method(nn.Module):
         elbow_room: Positive = 0.1  # ...which fades to nothing over this length of the grid.
         head_start: bool = True  # Begin with some density round the sparse points, if the scene has any.
         focus: Share = 0.65  # The share of rays that are drawn in proportion to their last error.
+        wild: bool = False  # Give each photo a light of its own...
+        transients: bool = True  # ...and a layer for what only it shows.
+        transient_cost: Weight = 0.3  # The penalty on that layer's opacity.
+        least_uncertainty: Positive = 0.1  # Errors below this never count as transient.
 
     presets: ClassVar[dict[str, Preset]] = {}
+    moves: ClassVar[bool] = False  # Whether the field depends on time.
     adam: tuple[float, ...] = ()  # Adam's two betas and its epsilon, if the usual ones will not do.
     backdrop: Triple | None = None  # A colour to train over, in place of random ones.
     # If set, each thread trains on its own pieces of a batch, which is faster. The loss must then be a sum over rays
@@ -94,6 +104,25 @@ class Method(nn.Module):
         self.coarseness = 1.0  # Young fields are blurry, so their steps can be so many times as long.
         self.maturity = 1.0  # From 0 to 1. Pulling weight together too early would fix surfaces in the wrong places.
         self.fenced = False  # Whether rays now enter cells that training skipped, where the field has learnt nothing.
+        self.appearance: Appearance | None = None
+        self.transients: Transients | None = None
+        self.light: dict[int, float] = {0: 1}  # With `appearance`: the photos whose lights are shown, and their shares.
+        self.period: tuple[float, float] | None = None  # The first and the last instant, while the field moves.
+        self.instant = 0.0  # The one that is shown.
+
+    def meet(self, capture: Capture, points: np.ndarray | None = None) -> None:
+        """Make what depends on the photos. It follows the constructor, for a new run and for one that is opened.
+
+        `Rays.photos` count through `capture.train`. Only a new run has `points`: the scene's own, in the world.
+        """
+        settings = self.settings
+        if settings.wild:
+            with torch.no_grad():
+                channels = self.field(torch.zeros(1, 3), torch.eye(3)[:1])[1].shape[-1]
+            self.appearance = Appearance(list(capture.train), channels)
+        if settings.wild and settings.transients:
+            cameras = [camera.moved(self.space.field_from_world) for camera in capture.train.values()]
+            self.transients = Transients(cameras, settings.least_uncertainty, settings.transient_cost)
 
     @classmethod
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
@@ -115,6 +144,43 @@ class Method(nn.Module):
     def shade(self, sums: Tensor, alpha: Tensor, directions: Tensor) -> Tensor:
         """Each ray's premultiplied colour, given the weighted sums of what `field` returned."""
         return sums
+
+    # Lights and instants.
+
+    @property
+    def varies(self) -> bool:
+        """Whether each photo showed a scene of its own, so that the photos are no guide to what is rendered."""
+        return self.moves or self.settings.wild
+
+    def under(self, light: Light) -> Self:
+        """The same field, with the same tensors, in another light."""
+        if self.appearance is None:
+            raise RayloomError("This model has only one light. Leave out --light, or train with --wild.")
+        twin = copy.copy(self)
+        twin.light = self.appearance.shares(light)
+        return twin
+
+    def at(self, time: float) -> Self:
+        """The same field, with the same tensors, held still at an instant. Beyond its period it stays as it ended."""
+        if self.period is None:
+            raise RayloomError("This model does not move. Leave out --time, or train with --method deform.")
+        twin = copy.copy(self)
+        twin.instant, twin.period = min(max(time, self.period[0]), self.period[1]), None
+        return twin
+
+    def lights(self, photos: Tensor | None) -> Tensor | None:
+        """The light of each of `photos`, or without them the one that is shown. None unless the run is wild."""
+        if self.appearance is None:
+            return None
+        lights = self.appearance()
+        if photos is not None:
+            return lights.index_select(0, photos)
+        return sum((share * lights[[photo]] for photo, share in self.light.items()), torch.zeros_like(lights[:1]))
+
+    def lit_field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        """`field` in the light that is shown: what a bake stores."""
+        (density, values), lights = self.field(points, directions), self.lights(None)
+        return density, values if lights is None else relit(lights, values, torch.ones_like(density))
 
     # Rendering.
 
@@ -140,16 +206,18 @@ class Method(nn.Module):
 
     def trace(self, rays: Rays) -> Trace:
         """The general path: sampler -> field -> composite -> shade."""
+        return self.marched(rays, self.field, rays.directions)
 
-        def field(points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
-            return self.fenced_in(points, *self.field(points, directions))
+    def marched(self, rays: Rays, field: RayField, about: Tensor) -> Trace:
+        """`trace` for a `field` that takes, with each point, its ray's row of `about`."""
 
-        samples, density, values = march(rays, self.lattice(), field, self.settings.cutoff, self.stride)
+        def fenced(points: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+            return self.fenced_in(points, *field(points, rows))
+
+        samples, density, values = march(rays, self.lattice(), fenced, self.settings.cutoff, self.stride, about)
         if torch.is_grad_enabled():  # Ask again, with gradients, where they are worth having.
             weighty = (composite(samples, density, values[:, :0])[0] > self.settings.negligible).nonzero()[:, 0]
-            again = self.field(
-                samples.points.index_select(0, weighty), rays.directions.index_select(0, samples.owners[weighty])
-            )
+            again = field(samples.points.index_select(0, weighty), about.index_select(0, samples.owners[weighty]))
             density, values = (
                 old.index_copy(0, weighty, new.float()) for old, new in zip((density, values), again, strict=True)
             )
@@ -158,6 +226,8 @@ class Method(nn.Module):
     def composite(self, rays: Rays, samples: Samples, density: Tensor, values: Tensor) -> Trace:
         weights, sums = composite(samples, density, values)
         alpha, nearness = per_ray(samples, weights), per_ray(samples, weights / samples.distances)
+        if (lights := self.lights(rays.photos)) is not None:
+            sums = relit(lights, sums, alpha)
         return Trace(Rendered(self.shade(sums, alpha, rays.directions), alpha, nearness), samples, weights, density)
 
     def render_rays(self, rays: Rays) -> Rendered:
@@ -183,6 +253,12 @@ class Method(nn.Module):
         if self.settings.crowding:
             loss = loss + self.settings.crowding * weights @ (1 - samples.paths / self.settings.elbow_room).relu()
         return loss
+
+    def learn(self, batch: Batch) -> Outcome:
+        """A step's gradient: `backward`, behind the photos' transients if they have any."""
+        if self.transients is None or not len(batch.targets):
+            return self.backward(batch)
+        return Outcome(*self.transients.backward(self, batch))
 
     def backward(self, batch: Batch) -> Outcome:
         """Add the gradient of the loss to every parameter's `grad`."""

@@ -59,7 +59,7 @@ class Hash(Method):
         self.decoder = TinyNetwork(self.grid.width, settings.width, CHANNELS)
         self.shader = TinyNetwork(CHANNELS + HARMONICS, settings.shader_width, settings.shader_width, CHANNELS)
         torch.nn.init.zeros_(self.shader.weights[-1])  # No gloss until the photos ask for it.
-        self._fused = FusedPath(self.grid, self.decoder, self.shader) if settings.fused else None
+        self._fused = FusedPath(self.grid, self.decoder, self.shader) if settings.fused and not settings.wild else None
 
     @classmethod
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """A method with the folder and the record that it came from: what runs and baked folders share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, Self, TypeVar
 
 from rayloom.geometry.space import Space
 from rayloom.methods.base import Method
+from rayloom.methods.wild import Light
 from rayloom.rendering.model import Capture
 from rayloom.rendering.rays import Rays, Rendered
 
@@ -36,6 +37,18 @@ class StoredMethod(Generic[Record, Module]):
     @property
     def rays_at_once(self) -> int:
         return self.method.rays_at_once
+
+    @property
+    def period(self) -> tuple[float, float] | None:
+        return self.method.period
+
+    def at(self, time: float) -> Self:
+        """This model held still at an instant."""
+        return replace(self, method=self.method.at(time))
+
+    def under(self, light: Light) -> Self:
+        """This model in a training photo's light, or in a blend such as {"dawn": 0.3, "noon": 0.7}."""
+        return replace(self, method=self.method.under(light))
 
     def render_rays(self, rays: Rays) -> Rendered:
         return self.method.render_rays(rays)

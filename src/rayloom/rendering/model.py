@@ -1,10 +1,11 @@
 """What every command that takes a MODEL relies on, whether that is a run or was made from one."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Protocol
+from typing import Annotated, Any, Protocol, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat
 
 from rayloom.base.stored import Stored
 from rayloom.geometry.cameras import Camera
@@ -25,6 +26,11 @@ def shifted(camera: Camera, shift: float) -> Camera:
     return replace(camera, cx=camera.cx + shift * camera.fx, cy=camera.cy + shift * camera.fy) if shift else camera
 
 
+def _frame_order(name: str) -> tuple[str, str]:
+    """frame_2 comes before frame_10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
+
+
 class Capture(BaseModel):
     """The cameras that a model was made from, in the input's frame, and where their photos were."""
 
@@ -36,13 +42,27 @@ class Capture(BaseModel):
     shift: Annotated[float, Field(ge=0, le=1)] = 0  # The model expects the scene's cameras `shifted`, as these are.
     train: Annotated[NamedCameras, Field(min_length=1)]
     test: NamedCameras
+    train_times: dict[str, FiniteFloat] = {}  # Of those views that have one, and only if they differ.
+    test_times: dict[str, FiniteFloat] = {}
 
     @classmethod
     def of(cls, scene: Scene, path: Path | None, downscale: float = 1, hold_out: int | None = None) -> "Capture":
         train, test = ({view.name: view.camera for view in views} for views in (scene.train, scene.test))
         if path and str(path) != str(path).encode(errors="replace").decode():  # JSON cannot hold such a name.
             path = None
-        return cls(scene=path, downscale=downscale, hold_out=hold_out, train=train, test=test)
+        train_times, test_times = (
+            {view.name: view.time for view in views if view.time is not None and scene.has_times}
+            for views in (scene.train, scene.test)
+        )
+        times: dict[str, Any] = {"train_times": train_times, "test_times": test_times}
+        return cls(scene=path, downscale=downscale, hold_out=hold_out, train=train, test=test, **times)
+
+    def instants(self, split: str) -> dict[str, float]:
+        """When the "train" or "test" views were taken. Without times, they are numbered in the order of their names."""
+        if self.train_times:
+            return self.train_times if split == "train" else self.test_times
+        numbers = {name: number for number, name in enumerate(sorted(self.train | self.test, key=_frame_order))}
+        return {name: numbers[name] for name in (self.train if split == "train" else self.test)}
 
     def shifted(self, shift: float) -> "Capture":
         train, test = ({name: shifted(c, shift) for name, c in cameras.items()} for cameras in (self.train, self.test))
@@ -55,3 +75,16 @@ class Model(Renderer, Protocol):
 
     @property
     def capture(self) -> Capture: ...
+
+
+Shown = TypeVar("Shown", bound=Renderer)
+
+
+def period_of(renderer: Renderer) -> tuple[float, float] | None:
+    """The first and the last instant of a renderer that moves. Such a one has `period`, and `at(time)`."""
+    return getattr(renderer, "period", None)
+
+
+def at_time(renderer: Shown, time: float | None) -> Shown:
+    """`renderer` at that instant, if it moves."""
+    return renderer.at(time) if time is not None and period_of(renderer) else renderer  # type: ignore[attr-defined]

@@ -32,12 +32,16 @@ class Samples(NamedTuple):
     distances: Tensor  # (n,): the same in the field.
 
 
-def march(rays: Rays, lattice: Lattice, field: Field, cutoff: float, stride: int) -> tuple[Samples, Tensor, Tensor]:
+def march(
+    rays: Rays, lattice: Lattice, field: Field, cutoff: float, stride: int, about: Tensor | None = None
+) -> tuple[Samples, Tensor, Tensor]:
     """Take even steps through the occupied cells, until a ray's light has fallen to `cutoff`.
 
     Only the field can tell when that is, so it is asked in rounds, at first of `stride` samples a ray.
     Returns the samples, and the field's density and values there, without gradients.
+    With each point, the field gets its ray's row of `about`: by default, the direction.
     """
+    about = rays.directions if about is None else about
     marchers, light = _launched(rays, lattice), np.ones(len(rays.origins), np.float32)
     rounds: list[tuple[np.ndarray, ...]] = []
     lit, taken = np.arange(len(light)), 0
@@ -46,7 +50,7 @@ def march(rays: Rays, lattice: Lattice, field: Field, cutoff: float, stride: int
         most = max(stride, taken * stride // 12, _SMALLEST_ROUND // max(1, len(lit)))
         owners, points, *along = _next_samples(marchers, lattice, lit, most)
         with torch.no_grad():
-            answer = field(torch.from_numpy(points), rays.directions.index_select(0, torch.from_numpy(owners)))
+            answer = field(torch.from_numpy(points), about.index_select(0, torch.from_numpy(owners)))
         density, values = (part.float().numpy() for part in answer)
         reached = np.empty(len(owners), bool)
         compositing.dim(owners, density * lattice.step, cutoff, light, reached)

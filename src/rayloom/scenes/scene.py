@@ -130,6 +130,11 @@ class Scene:
         check_image_count(len(images))
         return cls([View(*parts) for parts in zip(names, cameras, map(np.asarray, images), strict=True)])
 
+    @property
+    def has_times(self) -> bool:
+        """Whether the training views say that they show different instants."""
+        return len({view.time for view in self.train} - {None}) > 1
+
     def downscaled(self, factor: float) -> Self:
         """The same scene with every image `factor` times smaller each way."""
         if not 1 <= factor < math.inf:

@@ -91,6 +91,7 @@ def built_run(folder: Path, record: RunRecord, tensors: Arrays, method: str | ty
     settings = checked_settings(kind, record.settings, folder / RECORD_FILE, DAMAGED if method is None else "")
     with torch.random.fork_rng(devices=[]):
         module = kind(record.space, settings)
+        module.meet(record.capture)
     check_tensors(folder / record.field_file, tensors, arrays_of(module))
     module.load_state_dict({name: torch.from_numpy(array) for name, array in tensors.items()})
     return Run(folder, record, module.eval())

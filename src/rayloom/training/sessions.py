@@ -66,6 +66,8 @@ class Session:
     def start(cls, folder: Path, scene: Scene, capture: Capture, plan: Plan, ranks: Ranks = ALONE) -> "Session":
         checked_settings(plan.method, plan.settings)  # A typing error should not have to wait for the photos.
         preset = find_preset(plan.method, plan.preset)
+        if scene.has_times and not plan.method.moves:
+            log.warning("The views have different times, and what moves will be blurred. --method deform follows it.")
         shrink = choose_shrink(scene.train, effort(plan.budget or Budget(DEFAULT_SECONDS["unbounded"])))
         photos = _photos(scene, shrink)
         framing = frame_scene(scene, photos, plan.kind)
@@ -76,6 +78,7 @@ class Session:
         with SEEDING:
             torch.default_generator.manual_seed(plan.seed)
             method = plan.method(space, settings)
+            method.meet(capture, scene.points)
             check_fields_shapes(method)
             spent = give_head_start(method, framing.points) if framing.points is not None and settings.head_start else 0
         method.occupancy.confine(possible_cells(photos, framing.outlines, space, settings.cells))
@@ -139,6 +142,8 @@ class Session:
     @classmethod
     def _of(cls, run: Run, photos: Photos, history: History, ranks: Ranks) -> "Session":
         picker = Picker(photos, run.space, run.method.settings.focus, run.record.backdrop or run.method.backdrop)
+        if run.method.settings.wild:  # Its lights include the exposure.
+            picker.exposure = None
         return cls(run, Trainer(run.method, picker, run.record.seed, run.record.tally, ranks), history)
 
     def _restore(self, state: runs.Arrays, path: Path) -> None:

@@ -10,10 +10,10 @@ from rayloom.training.ranks import Ranks
 
 
 def backward_together(method: Method, batch: Batch, ranks: Ranks) -> Outcome:
-    """`method.backward(batch)`. A step touches little of a hash table, so its pulls travel in place of its gradient."""
+    """`method.learn(batch)`. A step touches little of a hash table, so its pulls travel in place of its gradient."""
     if ranks.count == 1:
-        return method.backward(batch)
-    colours, samples = method.backward(batch.pick(ranks.share(len(batch.targets))))
+        return method.learn(batch)
+    colours, samples = method.learn(batch.pick(ranks.share(len(batch.targets))))
     grids = [grid for grid in method.modules() if isinstance(grid, HashGrid) and grid.pending is not None]
     sparse = {grid.table for grid in grids if grid.table.grad is None}
     dense = [value for value in method.parameters() if value.requires_grad and value not in sparse]
