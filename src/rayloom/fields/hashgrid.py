@@ -108,8 +108,8 @@ class _Encode(torch.autograd.Function):
     def backward(ctx: Any, d_features: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         table, points = (tensor.detach().numpy() for tensor in ctx.saved_tensors)
         grid, levels, d_table, d_points = ctx.grid, ctx.grid.levels, None, None
+        by_level = d_features.contiguous().view(len(points), len(grid.spans), FEATURES).numpy().transpose(1, 0, 2)
         if ctx.needs_input_grad[0]:
-            by_level = d_features.contiguous().view(len(points), len(grid.spans), FEATURES).numpy().transpose(1, 0, 2)
             pulls = [(points[at], by_level[:, at]) for at in spans(len(points), thread_count())]
             if grid.pending is None:
                 d_table = torch.from_numpy(aligned_zeros(len(table)))
@@ -117,9 +117,10 @@ class _Encode(torch.autograd.Function):
             else:
                 grid.pending += pulls
         if ctx.needs_input_grad[1]:
-            pull, d_points = d_features.contiguous().numpy(), torch.zeros(len(points), 3)
+            d_points = torch.zeros(len(points), 3)
             result = d_points.numpy()
             over_spans(
-                lambda at: hashgrid.position_gradient(table, levels, points[at], pull[at], result[at]), len(pull)
+                lambda at: hashgrid.position_gradient(table, levels, points[at], by_level[:, at], result[at]),
+                len(points),
             )
         return d_table, d_points, None

@@ -78,6 +78,7 @@ class Gradients(NamedTuple):
     d_decoder: Matrices
     d_shader: Matrices
     points: np.ndarray
+    owners: np.ndarray  # Each point's ray.
     d_features: np.ndarray  # (levels, samples, 4)
 
 
@@ -274,10 +275,11 @@ def _composite_backward(work: Workspace, lattice: Lattice, loss: Loss, rows: int
 
 
 @device
-def _keep_weighty(work: Workspace, negligible: Any, rows: int, points: np.ndarray) -> int:
+def _keep_weighty(work: Workspace, negligible: Any, rows: int, first_ray: int, points: Any, owners: Any) -> int:
     """Close up the rows of the samples whose weight, and so whose gradient, is worth a backward pass."""
     kept = np.uint64(0)
     for row in range(rows):
+        owners[kept] = first_ray + work.samples[row].ray
         work.samples[kept].ray = row
         kept += np.uint64(work.samples[row].weight > negligible)
     for values in work.decoder:
@@ -339,7 +341,7 @@ def learn_rays(
         )
         shade_backward(work, into, loss.huber, rgb[at], targets[at], backgrounds[at])
         _composite_backward(work, lattice, loss, rows)
-        weighty = _keep_weighty(work, loss.negligible, rows, points)
+        weighty = _keep_weighty(work, loss.negligible, rows, start, points, into.owners[kept:])
         _decode_backward(work, into, weighty, kept)
         taken, kept = taken + rows, kept + weighty
     return len(origins), taken, kept

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rayloom.base.jit import device, kernel, stage
-from rayloom.kernels.simd import Vector, halves, join, load, on_stack, store, to_int32, total
+from rayloom.kernels.simd import Vector, halves, join, load, on_stack, splat, store, to_int32, total
 
 FEATURES = 4
 EDGE = 2 * FEATURES
@@ -137,18 +137,24 @@ def scatter(d_table: np.ndarray, level: Levels, points: np.ndarray, d_features: 
 def position_gradient(
     table: np.ndarray, levels: Levels, points: np.ndarray, d_features: np.ndarray, d_points: np.ndarray
 ) -> None:
-    """Add the gradient of the points, given that of their features (n, 4 levels)."""
-    edges, shares = on_stack(4, LANES, np.int32), on_stack(3, LANES, np.float32)
-    count = d_features.shape[1] // FEATURES
-    for row in range(len(points)):
-        _note_all_levels(levels, count, points[row : row + 1], edges, shares)
-        for i in range(count):
-            a, b, c, d = _load_edges(table, edges, i)
-            x, y, z = shares[0, i], shares[1, i], shares[2, i]
-            pull = load(d_features, (row, i * FEATURES), FEATURES) * levels.scale[i]
-            along_edge = join(pull - pull * x, pull * x)
-            low, high = lerp(a, b, y), lerp(c, d, y)
-            left, right = halves(lerp(low, high, z))
-            d_points[row, 0] += total((right - left) * pull)
-            d_points[row, 1] += total(lerp(b - a, d - c, z) * along_edge)
-            d_points[row, 2] += total((high - low) * along_edge)
+    """Add the gradient of the points, given that of their features (levels, n or more, 4)."""
+    edges, shares = on_stack(4, _COLUMNS, np.int32), on_stack(3, _COLUMNS, np.float32)
+    count = len(d_features)
+    for start in range(0, len(points), BLOCK):
+        block = points[start : start + BLOCK]
+        _note_all_levels(levels, count, block, edges, shares)
+        for row in range(len(block)):
+            d_x = d_y = d_z = splat(0, EDGE)
+            for level in range(count):
+                i = row * count + level
+                a, b, c, d = _load_edges(table, edges, i)
+                x, y, z = shares[0, i], shares[1, i], shares[2, i]
+                pull = load(d_features, (level, start + row, 0), FEATURES) * levels.scale[level]
+                along_edge = join(pull - pull * x, pull * x)
+                low, high = lerp(a, b, y), lerp(c, d, y)
+                d_x += lerp(low, high, z) * join(-pull, pull)
+                d_y += lerp(b - a, d - c, z) * along_edge
+                d_z += (high - low) * along_edge
+            d_points[start + row, 0] += total(d_x)
+            d_points[start + row, 1] += total(d_y)
+            d_points[start + row, 2] += total(d_z)

@@ -107,6 +107,7 @@ class FusedPath:
             d_decoder=gradients[:split],
             d_shader=gradients[split:],
             points=aligned_zeros(room, 3),
+            owners=np.zeros(room, np.uint32),
             d_features=aligned_zeros(len(self._grid.spans), room, FEATURES),
         )
         return _Desk(fused.new_workspace(self._parameters, _TRAINING_ROWS), into)
