@@ -33,10 +33,10 @@ class Planes(rayloom.Method):
 
     def field(self, points, directions):
         """All that a method must have: density and colour at points between the origin and `space.extent`."""
-        places = (2 * points / torch.tensor(self.space.extent) - 1)[:, AXES].transpose(0, 1)
+        places = (2 * points / points.new_tensor(self.space.extent) - 1)[:, AXES].transpose(0, 1)
         xy, xz, yz = functional.grid_sample(self.planes, places[:, None], align_corners=True)[:, :, 0]
         raw = self.decoder((xy * xz * yz).T)
-        return 30 * functional.softplus(raw[:, 0] - 2), raw[:, 1:].sigmoid()
+        return 30 * functional.softplus(raw[:, 0] - 3), raw[:, 1:].sigmoid()
 
     def loss(self, batch: rayloom.Batch):
         """The usual loss, and one that keeps the planes smooth."""

@@ -216,7 +216,9 @@ class Method(nn.Module):
 
         samples, density, values = march(rays, self.lattice(), fenced, self.settings.cutoff, self.stride, about)
         if torch.is_grad_enabled():  # Ask again, with gradients, where they are worth having.
-            weighty = (composite(samples, density, values[:, :0])[0] > self.settings.negligible).nonzero()[:, 0]
+            weights = composite(samples, density, values[:, :0])[0]
+            # A field that has faded everywhere must still learn, or it would stay blank for good.
+            weighty = (weights > weights.mean().clamp(max=self.settings.negligible)).nonzero()[:, 0]
             again = field(samples.points.index_select(0, weighty), about.index_select(0, samples.owners[weighty]))
             density, values = (
                 old.index_copy(0, weighty, new.float()) for old, new in zip((density, values), again, strict=True)
