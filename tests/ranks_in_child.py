@@ -38,13 +38,14 @@ def first_gradient(scene, folder, **options):
 
 
 def results(scene, folder):
-    run = rayloom.train(scene, folder / "run", steps=300, **QUICK)
+    *others, run = (rayloom.train(scene, folder / f"run-{seed}", steps=250, seed=seed, **QUICK) for seed in range(5))
     rayloom.render(run, folder / "views", cameras="test", outputs=["rgb", "depth"], threads=1)
     rayloom.render(run, folder / "orbit.mp4", frames=5, threads=1)
     return {
         "fused": first_gradient(scene, folder / "fused", **QUICK),
         "general": first_gradient(scene, folder / "general", fused=False, **QUICK),
         "psnr": [view.psnr for view in rayloom.evaluate(run, lpips=False, threads=1).per_view],
+        "other seeds": [rayloom.evaluate(other, lpips=False, threads=1).psnr for other in others],
         "state": torch.cat([tensor.ravel().float() for tensor in run.method.state_dict().values()]).numpy(),
         "seconds": run.record.tally.seconds,
     }

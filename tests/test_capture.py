@@ -252,7 +252,7 @@ def test_an_interrupted_run_continues_without_repeating_finished_stages(tmp_path
 
     monkeypatch.setattr(estimate, "progress_bar", lambda title: stages.append(title) or real_bar(title))
     monkeypatch.setattr(estimate, "copy_photos", None)
-    with FileLock(scene / ".unfinished" / "lock"), pytest.raises(RayloomError, match="Another run"):
+    with FileLock(scene / ".unfinished" / "lock"), pytest.raises(RayloomError, match="Another process"):
         estimate_poses(photos, scene)
     assert estimate_poses(photos, scene).registered == 6
     assert set(stages) <= {"Placing cameras"}

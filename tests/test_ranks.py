@@ -51,13 +51,15 @@ def test_ranks_keep_one_field_one_grid_and_one_clock_and_end_where_one_process_d
     _, alone, first, second = outcomes
     for name in ("state", "seconds", "psnr"):
         assert np.array_equal(first[name], second[name])
-    assert np.mean(first["psnr"]) == pytest.approx(np.mean(alone["psnr"]), abs=0.2)
+    # Rounding alone moves so small a run by 0.1 dB, so five seeds are averaged.
+    together, single = (np.mean([np.mean(side["psnr"]), *side["other seeds"]]) for side in (first, alone))
+    assert together == pytest.approx(single, abs=0.2)
 
 
 def test_shared_frames_are_whole_and_in_order_and_only_the_first_rank_writes(outcomes):
     folder, _, first, _ = outcomes
     assert not (folder / "disk-1").exists()
-    run = rayloom.load(folder / "disk-0" / "run")
+    run = rayloom.load(folder / "disk-0" / "run-4")
     files = rayloom.render(run, folder / "again", cameras="test", outputs=["rgb", "depth"], device="cpu")
     assert [path.read_bytes() for path in files] == [(folder / "disk-0/views" / f.name).read_bytes() for f in files]
     scores = rayloom.evaluate(run, lpips=False, device="cpu")

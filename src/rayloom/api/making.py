@@ -98,7 +98,7 @@ class _Journal(BaseModel):
 
 def _train(job: Job, begun: bool) -> None:
     same_views = (
-        begun and (job.run / runs.RECORD_FILE).exists() and runs.read_run(job.run)[0].capture.hold_out == job.hold_out
+        begun and (job.run / runs.RECORD_FILE).exists() and runs.record_of(job.run).capture.hold_out == job.hold_out
     )
     train(job.scene, job.run, seconds=job.seconds, hold_out=job.hold_out, resume=same_views, force=True)
 

@@ -76,7 +76,7 @@ def load(
 def load_among_others(path: Place, method: str | type[Method] | None) -> Model:
     """`load`, where `method` is meant only for a run that needs one."""
     folder = Path(path).expanduser()
-    built_in = method and (folder / runs.RECORD_FILE).is_file() and runs.read_run(folder)[0].method in BUILT_IN
+    built_in = method and (folder / runs.RECORD_FILE).is_file() and runs.record_of(folder).method in BUILT_IN
     return load(folder, method=None if built_in else method)
 
 

@@ -19,7 +19,7 @@ from rayloom.baking.pictures import CODECS, CodecName
 from rayloom.baking.sheets import BLOCKS_A_SHEET, MOST_ROWS, WIDTH, from_sheet, picture_shape, runs
 from rayloom.baking.snerg import Snerg
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import write_atomically
+from rayloom.base.files import remove_outdated, write_atomically
 from rayloom.base.memory import available_bytes
 from rayloom.base.stored import DAMAGED, Stored, checksum, read_checksummed, read_record
 from rayloom.base.threads import in_parallel
@@ -107,9 +107,8 @@ def save_bake(folder: Path, bake: Bake) -> None:
     for name, content in bake.pictures.items():
         write_atomically(folder / name, content)
     write_atomically(folder / RECORD_FILE, bake.record.model_dump_json().encode())
-    for path in folder.iterdir():
-        if re.fullmatch(_PICTURE_FILE, path.name) and path.name not in bake.pictures:
-            path.unlink()
+    pictures = [path for path in folder.iterdir() if re.fullmatch(_PICTURE_FILE, path.name)]
+    remove_outdated(path for path in pictures if path.name not in bake.pictures)
 
 
 def files_to_render(folder: Path) -> list[Path]:

@@ -15,7 +15,7 @@ from safetensors import numpy as tensor_files
 
 from rayloom.baking.students import Lessons, Student
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import new_file, write_atomically
+from rayloom.base.files import new_file, remove_outdated, write_atomically
 from rayloom.base.memory import available_bytes
 from rayloom.base.stored import DAMAGED, Stored, checksum, read_record
 from rayloom.geometry.space import Space, Triple
@@ -79,9 +79,7 @@ def save_student(folder: Path, form: str, student: Student, lessons: Lessons) ->
         with new_file(folder / name) as partial:
             write(partial)
     write_atomically(folder / RECORD_FILE, record.model_dump_json(indent=1).encode())
-    for path in own_files(folder):
-        if path.name not in (RECORD_FILE, record.field_file, *exports):
-            path.unlink()
+    remove_outdated(path for path in own_files(folder) if path.name not in (RECORD_FILE, record.field_file, *exports))
     return record
 
 

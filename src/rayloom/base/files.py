@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from rayloom.base.errors import RayloomError
 
 PARTIAL_SUFFIX = ".partial"
@@ -63,6 +65,24 @@ def new_folder(path: Path) -> Iterator[Path]:
         partial.rename(path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def held(lock_file: Path, folder: Path) -> Iterator[None]:
+    """Keep other processes from writing in `folder`. The lock ends with this process, however that ends."""
+    try:
+        lock = FileLock(lock_file).acquire(blocking=False)
+    except Timeout:
+        raise RayloomError(f"Another process is writing in {folder}. Wait for it, or choose another folder.") from None
+    with lock:
+        yield
+
+
+def remove_outdated(files: Iterable[Path]) -> None:
+    """Delete what a finished write has replaced. Windows keeps a file that is being read, until a later write."""
+    for path in list(files):
+        with suppress(PermissionError):
+            path.unlink(missing_ok=True)
 
 
 def check_vacant(folder: Path, *, force: bool, remedy: str = "") -> None:

@@ -9,11 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import check_vacant, write_atomically
+from rayloom.base.files import check_vacant, held, remove_outdated, write_atomically
 from rayloom.base.progress import log
 from rayloom.capture.report import CaptureReport
 
@@ -54,9 +53,9 @@ def work_folder(scene: Path, originals: Sequence[Path], settings: object, *, for
     interrupted = work.is_dir() and not (scene / TRANSFORMS).exists()
     check_vacant(scene, force=force or interrupted or (root.is_dir() and list(scene.iterdir()) == [root]))
     root.mkdir(parents=True, exist_ok=True)
-    lock, discard = FileLock(root / "lock", timeout=0), False
+    discard = False
     try:
-        with lock:
+        with held(root / "lock", scene):
             for stale in (path for path in root.iterdir() if path.is_dir() and path != work):
                 shutil.rmtree(stale)
             if work.is_dir():
@@ -64,8 +63,6 @@ def work_folder(scene: Path, originals: Sequence[Path], settings: object, *, for
             (work / IMAGES).mkdir(parents=True, exist_ok=True)
             yield work
         discard = True
-    except Timeout:
-        raise RayloomError(f"Another run is writing to {scene}. Wait for it, or choose another folder.") from None
     except UnusableCaptureError:
         discard = True
         raise
@@ -83,9 +80,7 @@ def publish(scene: Path, work: Path, report: CaptureReport, files: Mapping[str, 
     outdated = {image.file for image in earlier.images} - wanted if earlier else set()
     (scene / TRANSFORMS).unlink(missing_ok=True)
     (scene / IMAGES).mkdir(exist_ok=True)
-    for path in list((scene / IMAGES).iterdir()):
-        if f"{IMAGES}/{path.name}" in outdated:
-            path.unlink()
+    remove_outdated(path for path in (scene / IMAGES).iterdir() if f"{IMAGES}/{path.name}" in outdated)
     for file in wanted:
         with suppress(FileNotFoundError):  # An interrupted run has moved it already.
             (work / file).replace(scene / file)

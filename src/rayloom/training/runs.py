@@ -5,20 +5,19 @@ before it; the pair before them is deleted after it. So whenever the process die
 """
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field
 from safetensors import SafetensorError
 from safetensors import numpy as tensor_files
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import CLUTTER, PARTIAL_SUFFIX, check_vacant, write_atomically
+from rayloom.base.files import CLUTTER, PARTIAL_SUFFIX, check_vacant, held, remove_outdated, write_atomically
 from rayloom.base.stored import DAMAGED, Stored, checksum, read_checksummed, read_record
 from rayloom.geometry.space import Space, Triple
 from rayloom.methods.base import Method
@@ -63,13 +62,17 @@ class Run(StoredMethod[RunRecord, Method]):
         return f"Run({str(self.folder)!r}, method={self.record.method!r}, steps={self.record.tally.steps})"
 
 
+def record_of(folder: Path) -> RunRecord:
+    return read_record(folder / RECORD_FILE, RunRecord, FORMAT)
+
+
 def read_run(folder: Path) -> tuple[RunRecord, Arrays]:
     """The record and the method's tensors, without importing the method."""
-    record = read_record(folder / RECORD_FILE, RunRecord, FORMAT)
+    record = record_of(folder)
     try:
         return record, read_tensors(folder / record.field_file)
     except RayloomError:
-        if read_record(folder / RECORD_FILE, RunRecord, FORMAT).field_file == record.field_file:
+        if record_of(folder).field_file == record.field_file:
             raise
         return read_run(folder)  # Training has just saved again.
 
@@ -98,7 +101,7 @@ def built_run(folder: Path, record: RunRecord, tensors: Arrays, method: str | ty
 
 
 def files_to_render(folder: Path) -> list[Path]:
-    return [folder / RECORD_FILE, folder / read_record(folder / RECORD_FILE, RunRecord, FORMAT).field_file]
+    return [folder / RECORD_FILE, folder / record_of(folder).field_file]
 
 
 def describe_run(folder: Path) -> dict[str, Any]:
@@ -151,10 +154,8 @@ def save_run(folder: Path, record: RunRecord, field: Arrays, training: Arrays | 
     record.field_file = _write_tensors(folder, "field", field)
     record.training_file = _write_tensors(folder, "training", training) if training else None
     write_atomically(folder / RECORD_FILE, record.model_dump_json(indent=1).encode(), durable=True)
-    for path in folder.iterdir():
-        if _LEFTOVER.fullmatch(path.name) and path.name not in (record.field_file, record.training_file):
-            with suppress(PermissionError):  # Windows keeps a file that is being read. The next save takes it.
-                path.unlink()
+    current = record.field_file, record.training_file
+    remove_outdated(path for path in folder.iterdir() if _LEFTOVER.fullmatch(path.name) and path.name not in current)
 
 
 def check_free_for_a_run(folder: Path, *, force: bool) -> None:
@@ -166,14 +167,8 @@ def check_free_for_a_run(folder: Path, *, force: bool) -> None:
         check_vacant(folder, force=force, remedy="pass --resume to go on, " * (folder / RECORD_FILE).exists())
 
 
-@contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
-    try:
-        lock = FileLock(folder / _LOCK_FILE).acquire(blocking=False)
-    except Timeout:
-        raise RayloomError(f"Another process is training in {folder}. Wait for it, or choose another folder.") from None
-    with lock:
-        yield
+def sole_writer(folder: Path) -> AbstractContextManager[None]:
+    return held(folder / _LOCK_FILE, folder)
 
 
 def _write_tensors(folder: Path, kind: str, arrays: Arrays) -> str:

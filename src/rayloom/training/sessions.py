@@ -13,6 +13,7 @@ import torch
 from safetensors import numpy as tensor_files
 
 from rayloom.base.errors import RayloomError
+from rayloom.base.files import remove_outdated
 from rayloom.base.progress import log, progress_bar
 from rayloom.base.signals import deferred_interrupt
 from rayloom.base.stored import DAMAGED
@@ -161,8 +162,7 @@ class Session:
 
     def save_anew(self) -> None:
         self._save()
-        for outdated in (runs.PREVIEW_FILE, runs.CURVE_FILE):
-            (self.run.folder / outdated).unlink(missing_ok=True)
+        remove_outdated(self.run.folder / name for name in (runs.PREVIEW_FILE, runs.CURVE_FILE))
 
     def train(self, on_step: OnStep | None = None) -> None:
         """Spend the budget. Ctrl-C ends the step, saves, and only then interrupts."""
