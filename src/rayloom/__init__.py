@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from rayloom.api.demo import demo as demo
     from rayloom.api.describing import info as info
     from rayloom.api.editing import edit as edit
+    from rayloom.api.fitting import fit as fit
+    from rayloom.api.fitting import load_fit as load_fit
+    from rayloom.api.fitting import sample as sample
     from rayloom.api.importing import import_nerf as import_nerf
     from rayloom.api.making import make as make
     from rayloom.api.meshing import mesh as mesh
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
     from rayloom.api.rendering import render as render
     from rayloom.api.rendering import render_view as render_view
     from rayloom.api.scoring import evaluate as evaluate
+    from rayloom.api.tangents import ntk as ntk
     from rayloom.api.training import train as train
     from rayloom.api.viewing import view as view
     from rayloom.base.errors import RayloomError as RayloomError
@@ -48,6 +52,8 @@ _HOMES = {
     "mesh": "api.meshing",
     "edit": "api.editing",
     "view": "api.viewing",
+    **dict.fromkeys(["fit", "load_fit", "sample"], "api.fitting"),
+    "ntk": "api.tangents",
     "info": "api.describing",
     "demo": "api.demo",
     "demo_scene": "scenes.demo",

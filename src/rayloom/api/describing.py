@@ -13,6 +13,7 @@ from rayloom.scenes.photos import Photos
 from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene
 from rayloom.scenes.sizing import choose_shrink, photo_bytes
+from rayloom.signals import stored as fits
 from rayloom.training.sessions import DEFAULT_SECONDS
 
 
@@ -24,6 +25,8 @@ def info(
         scene = target.downscaled(downscale).holding_out(hold_out)
     elif kind := kind_of(folder := Path(target).expanduser()):
         return kind.describe(folder)
+    elif (folder / fits.RECORD_FILE).is_file():
+        return fits.open_fit(folder).facts()
     else:
         scene = load_scene(folder, downscale=downscale, hold_out=hold_out)
     sizes = Counter(f"{view.camera.width}x{view.camera.height}" for view in (*scene.train, *scene.test))

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from cyclopts import App, CycloptsError, Parameter
 
 from rayloom.base.launch import launch
-from rayloom.cli import bake, demo, edit, evaluate, importing, info, make, mesh, poses, render, train, view
+from rayloom.cli import bake, demo, edit, evaluate, fit, importing, info, make, mesh, ntk, poses, render, train, view
 
 app = App(
     name="rayloom",
@@ -29,6 +29,9 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "mesh": mesh.mesh,
     "edit": edit.edit,
     "view": view.view,
+    "fit": fit.fit,
+    "sample": fit.sample,
+    "ntk": ntk.ntk,
 }
 _SHARED = (train.train, evaluate.evaluate, render.render)  # The ranks of `torchrun` can do these together.
 for _order, (_name, _command) in enumerate(_COMMANDS.items()):

@@ -1,13 +1,19 @@
 """Encodings that let a small network follow fine detail."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal, assert_never
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-FixedEncoding = Literal["none", "basic", "positional", "gaussian"]
-Encoding = Literal[FixedEncoding, "hash"]
+from rayloom.fields.hashgrid import HashGrid
+
+Encoding = Literal["none", "basic", "positional", "gaussian", "hash"]
+
+_LEVELS, _COARSEST, _TABLE_SIZE = 8, 8, 2**19
 
 
 class FourierFeatures(nn.Module):
@@ -30,17 +36,35 @@ class FourierFeatures(nn.Module):
         return torch.cat([values.to(dtype)] * self.with_input + [angles.sin().to(dtype), angles.cos().to(dtype)], -1)
 
 
+class HashFeatures(nn.Module):
+    """A hash grid over the box from -`extent` to `extent`, of up to three axes, with `finest` cells in 2 units."""
+
+    def __init__(self, extent: Sequence[float], finest: float) -> None:
+        super().__init__()
+        x, y, z = (*extent[::-1], 0, 0)[:3]  # Its entries lie side by side along x, and an array's along the last axis.
+        self.grid = HashGrid((x, y, z), np.geomspace(min(_COARSEST, finest / 2), finest, _LEVELS).tolist(), _TABLE_SIZE)
+        self.extent, self.width = extent, self.grid.width
+
+    def forward(self, values: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        points = (values + values.new_tensor(self.extent)).flip(1) / 2
+        return self.grid(functional.pad(points, (0, 3 - len(self.extent)))).to(dtype)
+
+
 def positional_encoding(dimensions: int, octaves: int) -> FourierFeatures:
     """The frequencies 1, 2, 4... along each axis: NeRF's equation 4, without the pi, as in its authors' code."""
     return FourierFeatures(_along_each_axis(2.0 ** torch.arange(octaves), dimensions))
 
 
-def fourier_features(encoding: FixedEncoding, dimensions: int, scale: float, count: int) -> FourierFeatures:
-    """The mappings of Tancik et al. (2020, section 6.1), with about `count` frequencies, for values from -1 to 1.
+def encoder(encoding: Encoding, extent: Sequence[float], scale: float, count: int) -> FourierFeatures | HashFeatures:
+    """The mappings of Tancik et al. (2020), with about `count` frequencies, or the hash grid.
 
-    `scale` is in cycles over that whole span: the highest positional frequency, or the Gaussian's deviation.
+    Values lie between -`extent` and `extent`, which is at most 1. `scale` is counted from -1 to 1: the cycles of the
+    highest positional frequency or of the Gaussian's deviation, or the finest cells.
     """
+    dimensions = len(extent)
     match encoding:
+        case "hash":
+            return HashFeatures(extent, scale)
         case "none":
             return positional_encoding(dimensions, 0)
         case "basic":

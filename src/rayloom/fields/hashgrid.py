@@ -85,7 +85,7 @@ def _lay_out(extent: Triple, resolutions: Sequence[float], table_size: int) -> t
         x, y, z = (int(side * resolution) + 2 if side else 1 for side in extent)  # A picture has no depth.
         size = min(table_size, max(_PADDING, 1 << (x * y * z - 1).bit_length()))
         steps = (x, x * y) if x * y * z <= size else (int(size * _HASH_Y) | 1, int(size * _HASH_Z) | 1)
-        levels.append((resolution, *steps, size - 1, edges[-1] // FEATURES))
+        levels.append((resolution, steps[0], steps[1] * (z > 1), size - 1, edges[-1] // FEATURES))
         edges.append(edges[-1] + (size + _PADDING) * FEATURES)
     scales, *whole = np.array(levels + [(0,) * 5] * (LANES - len(levels))).T.copy()
     return Levels(scales.astype(np.float32), *(column.astype(np.int32) for column in whole)), [

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from torch import Tensor, nn
 from torch.nn import functional
 
 from rayloom.base.errors import RayloomError
 from rayloom.base.progress import log
-from rayloom.fields.encodings import positional_encoding
+from rayloom.fields.encodings import Encoding, FourierFeatures, HashFeatures, encoder, positional_encoding
 from rayloom.fields.mlp import MLP, ROWS_AT_ONCE, Linear, Precision, dtype_of, in_blocks
 from rayloom.geometry.space import Space
 from rayloom.methods.base import Batch, Method, Moment, Outcome, Positive, Preset, Share, Trace, Weight
@@ -28,6 +28,19 @@ Count = Annotated[int, Field(ge=1, le=1024)]
 _REFRESH_EVERY = 64  # Steps between two looks at where the field is empty.
 _PATIENT_STEPS = 2048  # Thin parts are learnt late, and never if their cells have been emptied by then.
 _DENSE_RAYS_AT_ONCE = 256
+_TABLE_PACE = 6  # A hash table learns at so many times the networks' rate.
+
+
+def _named(encoding: Any) -> Any:
+    """`--encoding` is also a switch, and runs have been stored with it as one."""
+    return {"true": "positional", "false": "none"}.get(str(encoding).lower(), encoding)
+
+
+def _position_encoding(settings: "Nerf.Settings") -> FourierFeatures | HashFeatures:
+    if settings.encoding == "positional":
+        return positional_encoding(3, settings.position_octaves)
+    scale = settings.scale or 2**settings.position_octaves / (1 if settings.encoding == "hash" else 64)
+    return encoder(settings.encoding, (1, 1, 1), scale, settings.features)
 
 
 class Network(nn.Module):
@@ -37,8 +50,8 @@ class Network(nn.Module):
         super().__init__()
         width, self.dtype = settings.width, dtype_of(settings.precision)
         self.view_dependence = settings.view_dependence
-        self.position = positional_encoding(3, settings.position_octaves * settings.encoding)
-        self.direction = positional_encoding(3, settings.direction_octaves * settings.encoding)
+        self.position = _position_encoding(settings)
+        self.direction = positional_encoding(3, settings.direction_octaves * (settings.encoding != "none"))
         self.trunk = MLP(self.position.width, width, settings.depth, rejoin=5)
         self.to_density = Linear(width, 1)
         self.bottleneck = Linear(width, width)
@@ -73,7 +86,7 @@ class Nerf(Method):
     @dataclass(frozen=True)
     class Settings(Method.Settings):
         # The ablations of table 2.
-        encoding: bool = True
+        encoding: Annotated[Encoding, BeforeValidator(_named)] = "positional"
         view_dependence: bool = True
         hierarchical: bool = True  # False leaves one network, which is asked as often as the two together were.
         # The networks.
@@ -81,6 +94,8 @@ class Nerf(Method):
         width: Annotated[int, Field(ge=8, le=1024)] = 128
         position_octaves: Octaves = 10
         direction_octaves: Octaves = 4
+        scale: Annotated[float, Field(gt=0, le=16384)] | None = None  # Of gaussian and hash. None follows the octaves.
+        features: Count = 48  # Gaussian frequencies.
         activation: Literal["relu", "softplus"] = "softplus"  # Of density. It cannot die, as a ReLU can.
         precision: Precision = "auto"
         # Sampling. `near` and `far`, in the input's units, replace the scene's bounds when nothing is skipped.
@@ -116,6 +131,8 @@ class Nerf(Method):
         near, far = settings.near, settings.far
         if (near or far) and not (near and far and near < far and space.kind == "object"):
             raise RayloomError("--near and --far go together, the smaller first, and only for an object.")
+        if settings.scale and settings.encoding not in ("gaussian", "hash"):
+            raise RayloomError("--scale is for --encoding gaussian or hash. For positional, use --position-octaves.")
         self.coarse = Network(settings) if settings.hierarchical else None
         self.fine = Network(settings)
         rays = settings.batch / (2 * settings.coarse_samples + settings.fine_samples)
@@ -225,4 +242,5 @@ class Nerf(Method):
 
     def learning_rate(self, parameter: str, moment: Moment) -> float:
         warm = min(1, (moment.step + 1) / (self.settings.warm_up + 1))
-        return self.settings.learning_rate * warm * self.settings.decay**moment.progress
+        pace = _TABLE_PACE if parameter.endswith(".table") else 1
+        return self.settings.learning_rate * pace * warm * self.settings.decay**moment.progress

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import repeat
 from typing import Literal
 
 import numpy as np
@@ -22,11 +21,9 @@ from rayloom.training.loop import Budget, Step, Tally
 from rayloom.training.optimiser import Optimiser
 
 _FEWEST_ROWS = 512  # Fewer are not worth waking a thread for.
-_WARM_UP = 0.05
-
-
-class DivergedError(RayloomError):
-    """The loss is no longer finite."""
+_ROW_MULTIPLE = 64
+_HASH_RUN = 8  # Neighbours share the table's cache lines, which is what a lookup waits for.
+_WARM_UP_STEPS = 40  # A faster start can switch off most units for good.
 
 
 @dataclass(frozen=True)
@@ -50,17 +47,20 @@ def fit_network(network: CoordinateNetwork, task: Task, schedule: Schedule) -> T
 def fitting_steps(network: CoordinateNetwork, task: Task, schedule: Schedule, tally: Tally) -> Iterator[Step]:
     """`fit_network` a step at a time. What the caller does between steps is not on the clock."""
     began, optimiser = working_seconds(), Optimiser(network) if schedule.optimiser == "adam" else None
-    dtype, batches = dtype_of(schedule.precision), _batches(task, schedule)
+    dtype, rng, count = dtype_of(schedule.precision), np.random.default_rng(schedule.seed), len(task.points)
+    if task.pointwise:
+        task = _shuffled(task, _HASH_RUN if network.design.encoding == "hash" else 1, rng)
+    batches = _batches(count, schedule.batch if task.pointwise else count, rng)
     try:
         features = _feature_source(network, task.points, dtype)
         while (progress := schedule.budget.progress(tally)) < 1:
             with torch_threads(1):
                 error = _backward(network, features, dtype, task, next(batches))
                 if not math.isfinite(error):
-                    raise DivergedError(f"Fitting diverged at step {tally.steps}. Try a lower --learning-rate.")
+                    raise RayloomError(f"Fitting diverged at step {tally.steps}. Try a lower --learning-rate.")
                 tally.steps += 1
                 if optimiser:
-                    rate = schedule.learning_rate * min(1, 0.1 + progress / _WARM_UP) * min(1, 2 - 2 * progress)
+                    rate = schedule.learning_rate * min(1, tally.steps / _WARM_UP_STEPS) * min(1, 2 - 2 * progress)
                     optimiser.step(tally.steps, lambda _: rate)  # noqa: B023
                 else:
                     _descend(network, schedule.learning_rate)
@@ -79,14 +79,18 @@ def infer(network: CoordinateNetwork, points: Tensor, precision: Precision = "au
     return torch.cat(infer_in_parallel(lambda at: network.decode(network.encode(points[at], dtype), dtype), blocks))
 
 
-def _batches(task: Task, schedule: Schedule) -> Iterator[Tensor | None]:
-    """The indices of each step's measurements, or None for all of them."""
-    count, rng = len(task.measurements), np.random.default_rng(schedule.seed)
-    if not task.pointwise or count <= schedule.batch:
-        yield from repeat(None)
+def _shuffled(task: Task, run: int, rng: np.random.Generator) -> Task:
+    """Shuffled once, so that a batch is one stretch of memory. Each `run` of neighbours stays together."""
+    count = len(task.measurements)
+    order = (rng.permutation(-(-count // run))[:, None] * run + np.arange(run)).ravel()
+    return task.pick(torch.from_numpy(order[order < count]))
+
+
+def _batches(count: int, size: int, rng: np.random.Generator) -> Iterator[slice]:
+    """Epoch after epoch, each in a new order."""
+    batches = spans(count, max(1, round(count / size)), _ROW_MULTIPLE)
     while True:
-        order = torch.from_numpy(rng.permutation(count)).to(task.points.device)
-        yield from order[: count - count % schedule.batch].split(schedule.batch)
+        yield from (batches[index] for index in rng.permutation(len(batches)))
 
 
 def _blocks(network: CoordinateNetwork, rows: Tensor) -> list[slice]:
@@ -95,39 +99,33 @@ def _blocks(network: CoordinateNetwork, rows: Tensor) -> list[slice]:
     return spans(len(rows), threads * -(-len(rows) // (most * threads)) if rows.is_cpu else 1, _FEWEST_ROWS)
 
 
-Features = Callable[[Tensor | slice], Tensor]
+Features = Callable[[slice], Tensor]
 
 
 def _feature_source(network: CoordinateNetwork, points: Tensor, dtype: torch.dtype) -> Features:
     """The points stay where they are, so a fixed encoding is computed once, if there is room for it."""
     size = len(points) * network.encoding.width * dtype.itemsize
     if network.design.encoding == "hash" or size > min(2**30, available_bytes() / 4):
-        return lambda rows: network.encode(_rows(points, rows), dtype)
+        return lambda rows: network.encode(points[rows], dtype)
     stored = network.encode(points[:0], dtype).new_empty(len(points), network.encoding.width)
     infer_in_parallel(lambda at: stored[at].copy_(network.encode(points[at], dtype)), _blocks(network, points))
-    return lambda rows: _rows(stored, rows)
-
-
-def _rows(table: Tensor, rows: Tensor | slice) -> Tensor:
-    return table[rows] if isinstance(rows, slice) else table.index_select(0, rows)
+    return lambda rows: stored[rows]
 
 
 @torch.enable_grad()
-def _backward(
-    network: CoordinateNetwork, features: Features, dtype: torch.dtype, task: Task, batch: Tensor | None
-) -> float:
+def _backward(network: CoordinateNetwork, features: Features, dtype: torch.dtype, task: Task, batch: slice) -> float:
     """Add the gradient of a batch's loss to the parameters' `grad`, and return the loss.
 
     A forward model may need all values at once. So the threads compute them in blocks, the loss is taken back as far as
     the values, and the threads go on from there. Blocks whose hidden layers do not fit the memory are computed twice.
     """
-    task, design = task if batch is None else task.pick(batch), network.design
+    task, design = task.pick(batch) if task.pointwise else task, network.design
     blocks = _blocks(network, task.points)
     room = 2**30 // (dtype.itemsize * (3 * design.width * design.depth + network.encoding.width))
 
     def compute(at: slice, keep: bool) -> Tensor:
         with torch.set_grad_enabled(keep):
-            return network.decode(features(at if batch is None else batch[at]), dtype)
+            return network.decode(features(slice(batch.start + at.start, batch.start + at.stop)), dtype)
 
     parts = in_parallel(lambda at: compute(at, at.stop <= room), blocks)
     values = torch.cat([part.detach() for part in parts]).requires_grad_()

@@ -1,16 +1,15 @@
 """The coordinate network: an encoding, a multilayer perceptron, and an activation that suits the signal."""
 
+import math
 from collections.abc import Callable
 from typing import Annotated, Literal
 
-import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rayloom.fields.encodings import Encoding, FourierFeatures, fourier_features
-from rayloom.fields.hashgrid import HashGrid
+from rayloom.fields.encodings import Encoding, encoder
 from rayloom.fields.mlp import MLP, Linear, Siren, siren_bound
 from rayloom.fields.networks import TinyNetwork
 from rayloom.kernels.network import NARROW
@@ -19,13 +18,13 @@ from rayloom.training.loop import SEEDING
 Network = Literal["relu", "siren"]
 Output = Literal["sigmoid", "softplus", "linear", "offset"]
 
+MOST_SCALE = 16384
 _OUTPUTS: dict[Output, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "softplus": lambda raw: functional.softplus(raw, beta=4),
     "linear": lambda raw: raw,
     "offset": lambda raw: raw + 0.5,
 }
-_LEVELS, _COARSEST, _TABLE_SIZE = 8, 8, 2**19
 
 
 class Design(BaseModel):
@@ -40,11 +39,15 @@ class Design(BaseModel):
     network: Network = "relu"
     # The bandwidth, along a side of 1: the Gaussian's deviation and the highest positional frequency in cycles, the
     # hash grid's finest cells, and the first omega of a SIREN that has no encoding.
-    scale: Annotated[float, Field(gt=0, le=16384)] = 10
+    scale: Annotated[float, Field(gt=0, le=MOST_SCALE)] = 10
     features: Annotated[int, Field(ge=1, le=4096)] = 128  # Frequencies. Each gives a sine and a cosine.
     width: Annotated[int, Field(ge=8, le=4096, multiple_of=NARROW)] = 128
     depth: Annotated[int, Field(ge=1, le=16)] = 3  # Hidden layers.
     omega: Annotated[float, Field(gt=0)] = 30  # Of a SIREN's other layers.
+
+    def __str__(self) -> str:
+        scale = f", scale {self.scale:g}" * self.has_scale
+        return f"encoding {self.encoding}{scale}, {self.network} {self.depth}x{self.width}"
 
     @property
     def has_scale(self) -> bool:
@@ -62,15 +65,13 @@ class CoordinateNetwork(nn.Module):
         self.design = design
         with SEEDING, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            self.encoding = _encoding(design)
+            self.encoding = encoder(design.encoding, design.extent, design.scale, design.features)
             self.trunk, self.head = _layers(design, self.encoding.width)
 
     def forward(self, points: Tensor) -> Tensor:
         return self.decode(self.encode(points, points.dtype), points.dtype)
 
     def encode(self, points: Tensor, dtype: torch.dtype) -> Tensor:
-        if isinstance(self.encoding, HashGrid):
-            return self.encoding(functional.pad(points, (0, 3 - points.shape[1])))
         # A few features must keep all their digits to tell neighbours apart, and so must what a SIREN makes angles of.
         rounded = self.design.encoding in ("positional", "gaussian") and self.design.network == "relu"
         return self.encoding(2 * points - points.new_tensor(self.design.extent), dtype if rounded else points.dtype)
@@ -81,15 +82,6 @@ class CoordinateNetwork(nn.Module):
         return _OUTPUTS[self.design.output](raw.to(torch.promote_types(dtype, torch.float32)))
 
 
-def _encoding(design: Design) -> HashGrid | FourierFeatures:
-    if design.encoding != "hash":
-        return fourier_features(design.encoding, len(design.extent), design.scale, design.features)
-    x, y, z = (*design.extent, 0, 0)[:3]
-    return HashGrid(
-        (x, y, z), np.geomspace(min(_COARSEST, design.scale / 2), design.scale, _LEVELS).tolist(), _TABLE_SIZE
-    )
-
-
 def _layers(design: Design, inputs: int) -> tuple[MLP | Siren | None, nn.Module]:
     if design.network == "siren":
         head, bound = Linear(design.width, design.channels), siren_bound(design.width, design.omega)
@@ -98,4 +90,8 @@ def _layers(design: Design, inputs: int) -> tuple[MLP | Siren | None, nn.Module]
         return Siren(inputs, design.width, design.depth, first_omega, design.omega), head
     if design.encoding == "hash":
         return None, TinyNetwork(inputs, *[design.width] * design.depth, NARROW)
-    return MLP(inputs, design.width, design.depth), Linear(design.width, design.channels)
+    trunk = MLP(inputs, design.width, design.depth)
+    if design.encoding == "none":  # Without biases every kink would start at the origin.
+        bound = math.sqrt(6 / (inputs + design.width))
+        nn.init.uniform_(next(trunk.layers.children()).get_parameter("bias"), -bound, bound)
+    return trunk, Linear(design.width, design.channels)

@@ -1,4 +1,4 @@
-"""From an input to its task: measurements as people have them, or simulated from a picture."""
+"""Pictures and CT scans as tasks: measurements as people have them, or simulated from a picture."""
 
 import math
 from dataclasses import replace
@@ -19,7 +19,7 @@ from rayloom.signals.arrays import (
     read_picture,
 )
 from rayloom.signals.radon import Projector
-from rayloom.signals.tasks import Pixels, Projections, grid_points
+from rayloom.signals.tasks import Pixels, Projections, grid_points, within
 
 PROJECTIONS = 20
 _MOST_PROJECTIONS = 10_000
@@ -51,11 +51,11 @@ def read_ct(
     projections = PROJECTIONS if projections is None else projections
     if not 1 <= projections <= _MOST_PROJECTIONS:
         raise RayloomError(f"--projections must be between 1 and {_MOST_PROJECTIONS:,}, not {projections}.")
-    picture, unit = _scaled(read_grey(source, downscale), source)
+    picture, unit = scaled(read_grey(source, downscale), source)
     return replace(Projections.of(picture, np.linspace(0, 180, projections, endpoint=False)), unit=unit)
 
 
-def _scaled(signal: np.ndarray, source: Source) -> tuple[np.ndarray, float]:
+def scaled(signal: np.ndarray, source: Source) -> tuple[np.ndarray, float]:
     """An array from 0 to 1, and the value that its 1 stands for."""
     unit = 1 if is_picture_file(source) else float(signal.max())
     if signal.min() < -0.01 * unit or unit <= 0:
@@ -90,15 +90,16 @@ def _measured_ct(source: Source, angles: np.ndarray, size: int | None) -> Projec
     if size is not None and not 2 <= (side := size) <= detectors:
         raise RayloomError(f"--size must be between 2 and the number of detectors, {detectors}, not {size}.")
     check_room(name_of(source), (side, side), "Bin the detectors first.")
-    offsets = torch.arange(side) - side // 2
-    support = offsets[:, None] ** 2 + offsets**2 <= (detectors // 2) ** 2  # What every projection sees.
+    points, radius = grid_points((side, side)), (detectors // 2 + 0.01) / side  # What every projection sees.
     projector, measured = Projector((side, side), angles, detectors), torch.tensor(rows / rows.max()).float()
-    peak = float((projector.filtered_back_projection(measured) * support).max())
+    peak = float(
+        projector.filtered_back_projection(measured).reshape(-1, 1)[within(points, (side, side), radius)].max()
+    )
     return Projections(
         shape=(side, side),
-        points=grid_points((side, side)),
+        points=points,
         measurements=measured / (peak * side),
         unit=peak * float(rows.max()),
         projector=projector,
-        support=support,
+        radius=radius,
     )

@@ -34,6 +34,12 @@ def grid_points(shape: Sequence[int], extent: Sequence[float] | None = None) -> 
     return torch.cartesian_prod(*((torch.arange(n) + 0.5) * (side / n) for n, side in sides)).view(-1, len(shape))
 
 
+def within(points: Tensor, shape: Sequence[int], radius: float) -> Tensor:
+    """(n, 1): whether points are within `radius` of a scan's axis of rotation."""
+    axis = points.new_tensor([(side // 2 + 0.5) / max(shape) for side in shape])
+    return (points - axis).square().sum(1, keepdim=True) <= radius**2
+
+
 def decibels(error: Tensor, peak: float = 1) -> float:
     """The PSNR of these differences."""
     return -10 * math.log10(max(float(error.abs().square().mean()) / peak**2, 10 ** (-MAX_PSNR / 10)))
@@ -46,6 +52,7 @@ class Task:
     measurements: Tensor  # Along the first axis lie those that can be held out one by one.
     truth: Tensor | None = None  # (*shape, channels), if it is known.
     unit: float = 1  # What a value of 1 stands for in the input.
+    radius: float | None = None  # Of a scan's field of view, if the signal is taken as 0 beyond it.
 
     kind: ClassVar[Kind]
     pointwise: ClassVar[bool] = False  # Whether each measurement needs one point, so that a step can take a few.
@@ -55,7 +62,7 @@ class Task:
         """The forward model."""
         raise NotImplementedError
 
-    def pick(self, which: Tensor) -> Self:
+    def pick(self, which: Tensor | slice) -> Self:
         """The task of only the measurements with these indices."""
         raise NotImplementedError
 
@@ -79,6 +86,10 @@ class Task:
         """The `metric` of the measurements. Higher is better."""
         return decibels(self.measure(values) - self.measurements, float(self.measurements.abs().max()) or 1)
 
+    def likeness(self, signal: Tensor, truth: Tensor) -> float:
+        """The `metric` of the signal itself."""
+        return decibels(signal - truth)
+
     def spare(self, every: int) -> Tensor:
         """Which measurements to hold out, if it is one in `every`. They are the same whatever the seed."""
         return torch.from_numpy(np.random.default_rng(0).permutation(len(self.measurements)) % every == 0)
@@ -98,7 +109,8 @@ class Task:
 class Pixels(Task):
     """A picture, some or all of whose pixels are seen."""
 
-    kind, pointwise = "image", True
+    kind: ClassVar[Kind] = "image"
+    pointwise = True
 
     @classmethod
     def of(cls, picture: ArrayLike | Tensor) -> Self:
@@ -118,14 +130,38 @@ class Pixels(Task):
     def measure(self, values: Tensor) -> Tensor:
         return values
 
-    def pick(self, which: Tensor) -> Self:
-        which = which.to(self.points.device)
-        return replace(
-            self, points=self.points.index_select(0, which), measurements=self.measurements.index_select(0, which)
-        )
+    def pick(self, which: Tensor | slice) -> Self:
+        return replace(self, points=self.points[which], measurements=self.measurements[which])
 
     def score(self, values: Tensor) -> float:
-        return decibels(values.clamp(0, 1) - self.measurements)
+        return self.likeness(values, self.measurements)
+
+    def likeness(self, signal: Tensor, truth: Tensor) -> float:
+        return decibels(signal.clamp(0, 1) - truth)
+
+    def off_lattice(self, stride: int) -> Tensor:
+        """Which pixels are not in every `stride`-th row and column."""
+        return ((self.points * max(self.shape)).long() % stride).any(1)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Occupancy(Pixels):
+    """A solid: points that are inside (1) or outside (0). The signal is the logit of being inside."""
+
+    origin: tuple[float, ...]  # A point p lies at origin + length * p in the input's frame.
+    length: float
+
+    kind, metric = "shape", "iou"
+
+    @property
+    def output(self) -> Output:
+        return "linear"
+
+    def error(self, values: Tensor) -> Tensor:
+        return functional.binary_cross_entropy_with_logits(values, self.measurements)
+
+    def likeness(self, signal: Tensor, truth: Tensor) -> float:
+        return float(((signal > 0) & (truth > 0)).sum() / ((signal > 0) | (truth > 0)).sum().clamp(min=1))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -133,7 +169,6 @@ class Projections(Task):
     """Computed tomography. A measurement is a projection: line integrals, in lengths of the picture's longest side."""
 
     projector: Projector
-    support: Tensor | None = None  # The pixels that may be other than 0, if not all may.
     sharpen: bool = True  # Weigh errors by the ramp filter, so that detail is learnt as fast as the rough form.
 
     kind = "ct"
@@ -150,11 +185,11 @@ class Projections(Task):
         )
 
     def measure(self, values: Tensor) -> Tensor:
-        picture = values.reshape(self.shape)
-        return self.projector(picture if self.support is None else picture * self.support.to(picture)) / max(self.shape)
+        seen = values * within(self.points, self.shape, self.radius) if self.radius else values
+        return self.projector(seen.reshape(self.shape)) / max(self.shape)
 
-    def pick(self, which: Tensor) -> Self:
-        projector = replace(self.projector, angles=self.projector.angles[which.numpy()])
+    def pick(self, which: Tensor | slice) -> Self:
+        projector = replace(self.projector, angles=torch.tensor(self.projector.angles)[which].numpy())
         return replace(self, measurements=self.measurements[which], projector=projector)
 
     def error(self, values: Tensor) -> Tensor:
@@ -167,3 +202,60 @@ class Projections(Task):
     def spare(self, every: int) -> Tensor:
         ranks = np.argsort(np.argsort(self.projector.angles % 180))
         return torch.from_numpy(ranks % every == min(every, len(ranks)) // 2)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Spectrum(Task):
+    """Magnetic resonance imaging. A measurement is a coefficient of the orthonormal Fourier transform, as two numbers.
+
+    The signal has one channel if it is real and not negative, and otherwise its real and imaginary parts.
+    """
+
+    indices: Tensor  # Into the flattened transform, which starts with frequency 0.
+    real: bool
+
+    kind = "mri"
+
+    @property
+    def channels(self) -> int:
+        return 1 if self.real else 2
+
+    @property
+    def output(self) -> Output:
+        return "softplus" if self.real else "linear"
+
+    def measure(self, values: Tensor) -> Tensor:
+        signal = values if self.real else torch.view_as_complex(values.contiguous())
+        return torch.view_as_real(torch.fft.fftn(signal.reshape(self.shape), norm="ortho")).reshape(-1, 2)[self.indices]
+
+    def pick(self, which: Tensor | slice) -> Self:
+        return replace(self, measurements=self.measurements[which], indices=self.indices[which])
+
+    def likeness(self, signal: Tensor, truth: Tensor) -> float:
+        return decibels((signal - truth).norm(dim=-1))
+
+    def spare(self, every: int) -> Tensor:
+        """Opposite frequencies say much the same, so they go together. The lowest, which no scan omits, all stay."""
+        indices = self.indices.numpy()
+        pairs = np.unique(np.minimum(indices, opposites(self.shape)[indices]), return_inverse=True)[1]
+        radii = radial_frequencies(self.shape).ravel()[indices]
+        outer = np.random.default_rng(0).permutation(np.unique(pairs[radii > np.quantile(radii, 0.1)]))
+        return torch.from_numpy(np.isin(pairs, outer[: (pairs.max() + 1) // every]))
+
+    def zero_filled(self) -> Tensor:
+        """The classical reconstruction, which takes every other coefficient as 0. Complex."""
+        flat = self.measurements.new_zeros(math.prod(self.shape), 2).index_put((self.indices,), self.measurements)
+        if self.real:
+            mirrored = torch.from_numpy(opposites(self.shape))[self.indices]
+            flat[mirrored] = self.measurements * self.measurements.new_tensor([1, -1])
+        return torch.fft.ifftn(torch.view_as_complex(flat).view(self.shape), norm="ortho")
+
+
+def opposites(shape: Sequence[int]) -> np.ndarray:
+    """For each index of a flattened Fourier transform, that of the opposite frequency."""
+    return np.roll(np.flip(np.arange(math.prod(shape)).reshape(shape)), 1, tuple(range(len(shape)))).ravel()
+
+
+def radial_frequencies(shape: Sequence[int]) -> np.ndarray:
+    """In cycles a pixel."""
+    return np.linalg.norm(np.meshgrid(*map(np.fft.fftfreq, shape), indexing="ij"), axis=0)

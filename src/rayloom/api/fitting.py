@@ -1,0 +1,198 @@
+"""`fit`, `load_fit` and `sample`."""
+
+import inspect
+import io
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+from torch import Tensor
+
+from rayloom.api.machine import Device, computing
+from rayloom.api.models import Place
+from rayloom.base.errors import RayloomError
+from rayloom.base.files import check_unused, check_vacant, new_folder, write_atomically
+from rayloom.fields.encodings import Encoding
+from rayloom.fields.mlp import Precision
+from rayloom.scenes.images import write_png
+from rayloom.signals import defaults, plots
+from rayloom.signals.fitting import Schedule
+from rayloom.signals.kspace import Origin, read_mri
+from rayloom.signals.network import CoordinateNetwork, Network
+from rayloom.signals.reading import read_ct, read_image
+from rayloom.signals.sessions import finished, fit_visibly, with_best_scale
+from rayloom.signals.shapes import read_shape, surface_file
+from rayloom.signals.stored import Fit, open_fit, save_fit
+from rayloom.signals.tasks import Kind, Pixels, Task
+from rayloom.training.loop import Budget, Tally
+
+COMPARISON_FILE, SEARCH_FILE = "comparison.png", "bandwidth.png"
+
+_READERS: dict[str, Callable[..., Task]] = {"image": read_image, "shape": read_shape, "ct": read_ct, "mri": read_mri}
+_PICTURES, _MESHES = (".png", ".npy"), (".obj", ".ply", ".stl", ".glb", ".npy")
+_SHAPE_HOLD_OUT = 16
+
+
+def fit(
+    kind: Kind,
+    source: Any,
+    out: Place | None = None,
+    *,
+    encoding: Encoding | None = None,
+    network: Network | None = None,
+    scale: float | None = None,
+    features: int | None = None,
+    width: int | None = None,
+    depth: int | None = None,
+    steps: int | None = None,
+    seconds: float | None = None,
+    learning_rate: float | None = None,
+    batch: int | None = None,
+    precision: Precision = "auto",
+    seed: int = 0,
+    hold_out: int | None = None,
+    stride: int | None = None,
+    downscale: float | None = None,
+    angles: Any = None,
+    size: int | None = None,
+    projections: int | None = None,
+    mask: Any = None,
+    acceleration: float | None = None,
+    origin: Origin | None = None,
+    points: int | None = None,
+    start: Callable[[Task], CoordinateNetwork] | None = None,
+    force: bool = False,
+    device: Device = "auto",
+    threads: int | None = None,
+) -> Fit:
+    """Fit a coordinate network to a picture, a mesh, a CT scan or an MRI scan, and save it in `out` if that is given.
+
+    `source`, `angles` and `mask` are files or arrays. Without a `scale`, the bandwidth is chosen on measurements that
+    are held out for the purpose. `start` is given the measurements, and returns the network to go on from; `steps` may
+    then be 0. The other keywords are the flags of `rayloom fit`.
+    """
+    folder = None if out is None else Path(out).expanduser()
+    if folder:
+        check_vacant(folder, force=force)
+    _check(kind, learning_rate, batch, precision, seed)
+    budget = Budget(
+        seconds, defaults.STEPS[kind] if seconds is None and (steps is None or (start and not steps)) else steps
+    )
+    choices = {
+        "encoding": encoding,
+        "network": network,
+        "scale": scale,
+        "features": features,
+        "width": width,
+        "depth": depth,
+    }
+    if start and (name := next((name for name, value in choices.items() if value is not None), None)):
+        raise RayloomError(f"The network to start from has its own {name}. Leave out --{name}.")
+    with computing(device, threads):
+        scan = {"angles": angles, "size": size, "projections": projections, "mask": mask, "acceleration": acceleration}
+        task = _read(kind, source, origin=origin, points=points, downscale=downscale, **scan)
+        seen, unseen = _split(task, hold_out, stride)
+        module = start and start(seen)
+        design = module.design if module else defaults.design_for(seen, **choices)
+        rate, batch = learning_rate or defaults.learning_rate_for(design), batch or defaults.batch_for(design)
+        schedule, spent = Schedule(budget, rate, batch, precision=precision, seed=seed), 0.0
+        search: dict[float, float] = {}
+        if not module and scale is None and defaults.needs_search(design, seen):
+            design, search, spent = with_best_scale(design, seen, schedule)
+            schedule = replace(schedule, budget=Budget(max(seconds - spent, seconds / 4))) if seconds else schedule
+        module = module or CoordinateNetwork(design, seed)
+        tally = Tally() if steps == 0 else fit_visibly(module, seen, schedule)
+        times = {"steps": tally.steps, "seconds": tally.seconds, "search_seconds": spent}
+        result, signal = finished(module, seen, unseen, precision=precision, search=search, **times)
+        if folder:
+            with new_folder(folder) as partial:
+                _write(partial, result, seen, signal)
+    return result
+
+
+def load_fit(path: Place) -> Fit:
+    """Open the folder that `fit` wrote."""
+    return open_fit(Path(path).expanduser())
+
+
+def sample(
+    fitted: Fit | Place,
+    out: Place | None = None,
+    *,
+    size: int | Sequence[int] | None = None,
+    force: bool = False,
+    threads: int | None = None,
+) -> np.ndarray:
+    """A fit's signal on a grid with this longest side, or of this shape.
+
+    `out` may be a .npy, a .png, or for a shape a .obj, .ply, .stl or .glb.
+    """
+    result = fitted if isinstance(fitted, Fit) else load_fit(fitted)
+    if path := None if out is None else Path(out).expanduser():
+        suffixes = _MESHES if result.record.kind == "shape" else _PICTURES
+        if path.suffix.lower() not in suffixes:
+            raise RayloomError(f"Cannot write this fit to {path}. End its name with {' or '.join(suffixes)}.")
+        check_unused([path], force=force)
+    with computing("cpu", threads):
+        signal = result.on_grid(result.grid(size))
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _write_signal(path, result, signal)
+    return result.as_array(signal)
+
+
+def _check(kind: str, learning_rate: float | None, batch: int | None, precision: str, seed: int) -> None:
+    if kind not in _READERS:
+        raise RayloomError(f"There is no task {kind!r}. Choose {', '.join(_READERS)}.")
+    if precision not in get_args(Precision):
+        raise RayloomError(f"There is no precision {precision!r}. Choose {', '.join(get_args(Precision))}.")
+    if not all(value is None or 0 < value < math.inf for value in (learning_rate, batch)) or not 0 <= seed < 2**63:
+        raise RayloomError("--learning-rate and --batch must be more than 0 and finite, and --seed 0 or more.")
+    if batch and kind in ("ct", "mri"):
+        raise RayloomError("Every step of a scan takes all its measurements. Leave out --batch.")
+
+
+def _read(kind: str, source: Any, **options: Any) -> Task:
+    given = {name: value for name, value in options.items() if value is not None}
+    if stray := sorted(given.keys() - inspect.signature(_READERS[kind]).parameters):
+        raise RayloomError(f"`fit {kind}` has no use for --{stray[0]}. Leave it out.")
+    return _READERS[kind](source, **given)
+
+
+def _split(task: Task, hold_out: int | None, stride: int | None) -> tuple[Task, Task | None]:
+    if stride is not None:
+        if not (type(task) is Pixels and hold_out is None and stride >= 2):
+            raise RayloomError("--stride is for an image, goes without --hold-out, and must be 2 or more.")
+        return task.split(task.off_lattice(stride))
+    if hold_out is not None and hold_out < 2:
+        raise RayloomError(f"--hold-out must be 2 or more, not {hold_out}.")
+    hold_out = hold_out or _SHAPE_HOLD_OUT * (task.kind == "shape")  # Points cost nothing.
+    return task.split(task.spare(hold_out)) if hold_out else (task, None)
+
+
+def _write(folder: Path, result: Fit, task: Task, signal: Tensor) -> None:
+    record, design, metric = result.record, result.record.design, task.metric
+    score = f"IoU {record.scores[metric]:.3f}" if metric == "iou" else f"{record.scores[metric]:.2f} dB"
+    plots.draw_comparison(folder / COMPARISON_FILE, task, signal, f"{design}: {score} on {record.scored_on}")
+    if record.search:
+        plots.draw_search(folder / SEARCH_FILE, record.search, design.scale, metric)
+    else:
+        (folder / SEARCH_FILE).unlink(missing_ok=True)
+    for suffix in {"image": [".png"], "shape": [".obj"] * bool(signal.max() > 0)}.get(record.kind, _PICTURES):
+        _write_signal(folder / f"fit{suffix}", result, signal)
+    save_fit(folder, result)
+
+
+def _write_signal(path: Path, result: Fit, signal: Tensor) -> None:
+    record, suffix = result.record, path.suffix.lower()
+    if suffix == ".npy":
+        np.save(content := io.BytesIO(), result.as_array(signal))
+        write_atomically(path, content.getvalue())
+    elif suffix == ".png":
+        write_png(path, (255 * plots.plain_view(signal).clamp(0, 1)).round().byte().numpy())
+    else:
+        sides = record.length * np.array(record.design.extent)
+        write_atomically(path, surface_file(signal[..., 0].numpy(), np.array(record.origin), sides, suffix))

@@ -1,0 +1,64 @@
+"""`ntk`."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+
+from rayloom.api.machine import computing
+from rayloom.api.models import Place
+from rayloom.base.errors import RayloomError
+from rayloom.base.files import check_vacant, new_folder, write_atomically
+from rayloom.fields.encodings import Encoding
+from rayloom.signals.defaults import chosen_design
+from rayloom.signals.network import Network
+from rayloom.signals.plots import draw_convergence, draw_kernels, draw_spectra
+from rayloom.signals.tangents import Study, study
+
+_SCALES = {"positional": 32, "gaussian": 8, "hash": 64, "none": 30}
+_MOST_POINTS = 2048
+
+
+def ntk(
+    out: Place | None = None,
+    *,
+    encoding: Encoding | None = None,
+    network: Network | None = None,
+    scale: float | None = None,
+    features: int | None = None,
+    width: int | None = None,
+    depth: int | None = None,
+    points: int = 128,
+    steps: int = 500,
+    seed: int = 0,
+    force: bool = False,
+    threads: int | None = None,
+) -> Study:
+    """The neural tangent kernel of a network on so many `points` of a line, and how well it predicts gradient descent.
+
+    With `out`, the plots and `ntk.npz` are written there. The network is that of `fit`, but by default 512 wide.
+    """
+    folder = None if out is None else Path(out).expanduser()
+    if folder:
+        check_vacant(folder, force=force)
+    if not (8 <= points <= _MOST_POINTS and steps >= 1 and 0 <= seed < 2**63):
+        raise RayloomError(f"--points must be between 8 and {_MOST_POINTS:,}, --steps 1 or more, and --seed 0 or more.")
+
+    def usual(name: str) -> dict[str, object]:
+        sizes = {"width": 32, "depth": 1} if name == "hash" else {"width": 512}
+        return {"extent": (1,), "channels": 1, "output": "linear", "scale": _SCALES.get(name, 1), **sizes}
+
+    given = {"encoding": encoding, "network": network, "scale": scale, "features": features, "width": width}
+    design = chosen_design(usual, depth=depth, **given)
+    with computing("cpu", threads):
+        result = study(design, points, steps, seed)
+    if folder:
+        with new_folder(folder) as partial:
+            draw_kernels(partial / "kernel.png", result)
+            draw_spectra(partial / "spectrum.png", result)
+            draw_convergence(partial / "convergence.png", result)
+            groups = {"kernel": result.kernels, "spectrum": result.spectra, "residuals": result.residuals}
+            arrays = {f"{name}_{group}": array for group, each in groups.items() for name, array in each.items()}
+            np.savez(content := io.BytesIO(), allow_pickle=False, steps=result.steps, cycles=result.cycles, **arrays)
+            write_atomically(partial / "ntk.npz", content.getvalue())
+    return result
