@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from rayloom.api.making import make as make
     from rayloom.api.meshing import mesh as mesh
     from rayloom.api.models import load as load
+    from rayloom.api.refining import export_poses as export_poses
     from rayloom.api.rendering import render as render
     from rayloom.api.rendering import render_view as render_view
     from rayloom.api.scoring import evaluate as evaluate
@@ -42,6 +43,7 @@ _HOMES = {
     "make": "api.making",
     "load_scene": "scenes.readers",
     "estimate_poses": "capture.estimate",
+    "export_poses": "api.refining",
     "train": "api.training",
     "import_nerf": "api.importing",
     "load": "api.models",

@@ -21,7 +21,6 @@ from rayloom.base.errors import RayloomError
 from rayloom.base.files import check_vacant, new_folder, write_atomically
 from rayloom.base.progress import log
 from rayloom.editing.stored import Edited
-from rayloom.geometry.cameras import same_place
 from rayloom.methods.registry import checked_settings, find_preset
 from rayloom.rendering.model import Capture, Model
 from rayloom.scenes.photos import Photos
@@ -167,8 +166,8 @@ def _photos(scene: Scene | Place, capture: Capture, shrink: float) -> Photos:
     else:
         scene = load_scene(Path(scene), downscale=capture.downscale)
     found = {view.name: view for view in scene.train}
-    for name, camera in capture.train.items():
-        if name not in found or not same_place(found[name].camera, camera):
+    for name in capture.train:
+        if name not in found or not capture.trained_on(found[name]):
             raise RayloomError(f"The view {name} is missing or has moved. Name the model's own scene with --scene.")
-    views = [found[name].downscaled(shrink) for name in capture.train]
+    views = [found[name].posed(camera.world_from_camera).downscaled(shrink) for name, camera in capture.train.items()]
     return Photos.load([view.downscaled(choose_shrink(views, _ANY_SIZE_SECONDS)) for view in views])

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from os import W_OK, access
 from pathlib import Path
@@ -10,11 +11,12 @@ from typing import Literal
 
 from rayloom.api.machine import Device, computing
 from rayloom.api.models import Place, as_model
+from rayloom.api.refining import Alignment, scene_of
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import check_vacant, new_folder, write_atomically
 from rayloom.base.progress import log
 from rayloom.geometry.cameras import Camera, same_place
-from rayloom.rendering.model import Capture, Model, shifted
+from rayloom.rendering.model import Model, shifted
 from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene, View
 from rayloom.training.lpips import load_lpips, lpips_installed
@@ -30,6 +32,7 @@ def evaluate(
     split: Literal["test", "train"] = "test",
     out: Place | None = None,
     lpips: bool | None = None,
+    refine_poses: bool | None = None,
     force: bool = False,
     device: Device = "auto",
     threads: int | None = None,
@@ -37,43 +40,37 @@ def evaluate(
     """Score a model on the test views of `scene`, which by default is the folder that it was trained from.
 
     Pictures of truth, render and error go to `out`, or to a new folder in the model's. LPIPS is scored if its extra
-    is installed, unless `lpips` says otherwise.
+    is installed, unless `lpips` says otherwise. If the model refined its poses, the scene is aligned to them. Then,
+    or with `refine_poses`, each test view is scored from the pose that suits the model best.
     """
     with computing(device, threads), together() as ranks:
         model = as_model(model)
-        views = _views(model, _scene(model, scene, hold_out), split)
+        read = partial(load_scene, downscale=model.capture.downscale)
+        alignment = Alignment.of(model, scene := scene_of(model, scene, "Scoring", read).holding_out(hold_out))
+        views = _views(model, scene, split, alignment)
+        refining = bool(model.capture.given) and split == "test" if refine_poses is None else refine_poses
         folder = (Path(out).expanduser() if out else _unused_folder(model.folder)) if ranks.leads else None
         if folder:
             check_vacant(folder, force=force)
         distance = _lpips(lpips)
         with new_folder(folder) if folder else nullcontext() as pictures:
-            scores = score(model, views, distance, pictures, ranks).model_copy(update={"pictures": folder})
+            scores = score(model, views, distance, pictures, ranks, alignment.registered if refining else None)
+            scores = scores.model_copy(update={"pictures": folder, "pose_errors": alignment.errors})
             if pictures:
                 write_atomically(pictures / "scores.json", scores.model_dump_json(indent=1).encode())
     return scores
 
 
-def _scene(model: Model, scene: Scene | Place | None, hold_out: int | None) -> Scene:
-    if isinstance(scene, Scene):
-        return scene.holding_out(hold_out)
-    path = scene or model.capture.scene
-    if path is None or (scene is None and not Path(path).exists()):
-        fault = f"{path} is gone" if path else f"{model.folder} was trained from arrays, or moved by an edit"
-        raise RayloomError(f"Scoring needs the photos, but {fault}. Name the scene with --scene.")
-    return load_scene(Path(path), downscale=model.capture.downscale, hold_out=hold_out)
-
-
-def _views(model: Model, scene: Scene, split: str) -> Sequence[View]:
+def _views(model: Model, scene: Scene, split: str, alignment: Alignment) -> Sequence[View]:
     capture = model.capture
     if split not in ("test", "train"):
         raise RayloomError(f"--split takes test or train, not {split!r}.")
     if split == "train":
-        views = [_sized(view, capture.train) for view in scene.train if view.name in capture.train]
+        views = [_sized(alignment.trained(view), capture.train) for view in scene.train if view.name in capture.train]
     else:
-        views = [
-            _sized(view, capture.test) for view in scene.test or scene.train if scene.test or view.name in capture.test
-        ]
-        _check_unseen(views, capture)
+        views = [view for view in scene.test or scene.train if scene.test or view.name in capture.test]
+        _check_unseen(views, alignment)
+        views = [alignment.carried(_sized(view, capture.test, any_pose=bool(capture.given))) for view in views]
     if not views:
         raise RayloomError(
             f"The scene has no {split} views for {model.folder}. "
@@ -82,18 +79,16 @@ def _views(model: Model, scene: Scene, split: str) -> Sequence[View]:
     return [replace(view, camera=shifted(view.camera, capture.shift)) for view in views]
 
 
-def _sized(view: View, cameras: dict[str, Camera]) -> View:
+def _sized(view: View, cameras: dict[str, Camera], *, any_pose: bool = False) -> View:
     """`view` no larger than the model knew it."""
     known = cameras.get(view.name)
-    if known is None or known.width >= view.camera.width or not same_place(known, view.camera):
+    if known is None or known.width >= view.camera.width or not (any_pose or same_place(known, view.camera)):
         return view
     return replace(view.downscaled(1), camera=view.camera.resized(known.width, known.height))
 
 
-def _check_unseen(views: Sequence[View], capture: Capture) -> None:
-    seen = [
-        view.name for view in views if view.name in capture.train and same_place(view.camera, capture.train[view.name])
-    ]
+def _check_unseen(views: Sequence[View], alignment: Alignment) -> None:
+    seen = [view.name for view in views if alignment.was_trained_on(view)]
     if seen:
         raise RayloomError(
             f"{len(seen)} of these test views, such as {seen[0]}, were trained on, so their score would flatter. "

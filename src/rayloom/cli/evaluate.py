@@ -16,6 +16,7 @@ def evaluate(
     split: Literal["test", "train"] = "test",
     out: Path | None = None,
     lpips: Annotated[bool | None, Parameter(negative="--no-lpips")] = None,
+    refine_poses: Annotated[bool | None, Parameter(negative="--no-refine-poses")] = None,
     skip: Skip = None,
     terminate: Terminate = None,
     method: OwnMethod = None,
@@ -38,6 +39,8 @@ def evaluate(
         A folder for pictures of truth, render and error. By default, a new one in the model's.
     lpips
         By default, scored if the extra lpips is installed.
+    refine_poses
+        Score each view from the pose that suits the model best. By default, if it was trained with --refine-poses.
     """
     scores = rayloom.evaluate(
         rayloom.load(model, method=method, skip=skip, terminate=terminate, threads=threads),
@@ -46,6 +49,7 @@ def evaluate(
         split=split,
         out=out,
         lpips=lpips,
+        refine_poses=refine_poses,
         force=force,
         device=device,
         threads=threads,
@@ -58,5 +62,10 @@ def evaluate(
             f"{name:{width}}  {row.psnr:5.2f}  {row.ssim:.4f}" + ("" if row.lpips is None else f"  {row.lpips:.4f}")
         )
     lines.append(f"{scores.frame_seconds:.3f} s a frame. Protocol: {scores.protocol}.")
+    if errors := scores.pose_errors:
+        lines.append(
+            f"With the frames aligned, the refined training cameras differ from this scene's by {errors.degrees:.3f} "
+            f"degrees (at most {errors.worst_degrees:.3f}) and {errors.distance:.3g} units."
+        )
     lines += [f"Truth, render and error: {scores.pictures}"] * bool(scores.pictures)
     show(scores.model_dump(mode="json"), as_json, "\n".join(lines))

@@ -2,7 +2,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 import rayloom
-from rayloom.cli.options import Force, Json, Threads, show
+from rayloom.cli.options import Force, Json, OwnMethod, Threads, show
+
+_MODEL_FILES = ("run.json", "bake.json")  # `api.models` knows them too, but imports PyTorch.
 
 
 def poses(
@@ -12,6 +14,8 @@ def poses(
     out: Path,
     size: int = 1600,
     frames: int | None = None,
+    scene: Path | None = None,
+    method: OwnMethod = None,
     threads: Threads = None,
     force: Force = False,
     as_json: Json = False,
@@ -21,15 +25,26 @@ def poses(
     Parameters
     ----------
     input
-        A folder of photos, or a video.
+        A folder of photos, or a video. Or a model trained with --refine-poses, to export its cameras.
     out
         The scene's folder.
     size
         The longest side of the scene's images, in pixels. Larger ones are shrunk.
     frames
         The most frames to take from a video. By default 40 to 200, by how far the camera moves.
+    scene
+        For a model: its photos, if they have moved.
     """
     from rayloom.capture.folder import PICTURE
 
+    if any((input / name).is_file() for name in _MODEL_FILES):
+        written = rayloom.export_poses(
+            rayloom.load(input, method=method), out, scene=scene, force=force, threads=threads
+        )
+        facts = {"out": out, "train_views": len(written.train), "test_views": len(written.test)}
+        show(facts, as_json, f"The scene, with the refined poses: {out}")
+        return
+    if scene or method:
+        raise rayloom.RayloomError(f"{input} is not a model, so --scene and --method do not apply. Leave them out.")
     report = rayloom.estimate_poses(input, out, size=size, frames=frames, force=force, threads=threads)
     show({"out": out} | asdict(report), as_json, f"{report}\nThe scene: {out}\nThe report: {out / PICTURE}")

@@ -20,6 +20,7 @@ def train(
     downscale: float | None = None,
     seed: int | None = None,
     space: Literal["object", "forward", "unbounded"] | None = None,
+    refine_poses: Annotated[bool, Parameter(show_default=False)] = False,
     resume: Annotated[bool, Parameter(show_default=False)] = False,
     view: Annotated[bool, Parameter(show_default=False)] = False,
     port: Port = 8080,
@@ -52,6 +53,8 @@ def train(
         Seeds all that is random. By default 0.
     space
         Overrule the type of scene that was found.
+    refine_poses
+        Correct the cameras' poses while training. `rayloom poses RUN` exports them.
     resume
         Go on with the run in --out. A larger budget extends it.
     view
@@ -74,7 +77,7 @@ def train(
         force=force,
         device=device,
         threads=threads,
-        **parsed_settings(settings, rayloom.train),
+        **parsed_settings([*settings, *["--refine-poses"] * refine_poses], rayloom.train),
     )
     tally = run.record.tally
     text = (

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rayloom.fields.hashgrid import HashGrid
+from rayloom.fields.window import grid_window, window
 
 Encoding = Literal["none", "basic", "positional", "gaussian", "hash"]
 
@@ -28,12 +29,19 @@ class FourierFeatures(nn.Module):
         super().__init__()
         self.register_buffer("frequencies", frequencies)
         self.with_input = with_input
+        self.window: Tensor | None = None  # A weight for each frequency, while detail is held back.
         self.width = frequencies.shape[0] * with_input + 2 * frequencies.shape[1]
 
     def forward(self, values: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """Only the result is rounded to `dtype`: an angle of 500 in bfloat16 is no angle at all."""
         angles = values @ self.frequencies
-        return torch.cat([values.to(dtype)] * self.with_input + [angles.sin().to(dtype), angles.cos().to(dtype)], -1)
+        waves = [wave if self.window is None else wave * self.window for wave in (angles.sin(), angles.cos())]
+        return torch.cat([part.to(dtype) for part in [values] * self.with_input + waves], -1)
+
+    def open_up(self, opening: float) -> None:
+        """BARF's window: the frequencies come in by their size."""
+        sizes, bands = self.frequencies.norm(dim=0).unique(return_inverse=True)
+        self.window = window(opening, len(sizes)).to(bands.device)[bands] if opening < 1 else None
 
 
 class HashFeatures(nn.Module):
@@ -44,10 +52,15 @@ class HashFeatures(nn.Module):
         x, y, z = (*extent[::-1], 0, 0)[:3]  # Its entries lie side by side along x, and an array's along the last axis.
         self.grid = HashGrid((x, y, z), np.geomspace(min(_COARSEST, finest / 2), finest, _LEVELS).tolist(), _TABLE_SIZE)
         self.extent, self.width = extent, self.grid.width
+        self.window: Tensor | None = None
 
     def forward(self, values: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         points = (values + values.new_tensor(self.extent)).flip(1) / 2
-        return self.grid(functional.pad(points, (0, 3 - len(self.extent)))).to(dtype)
+        features = self.grid(functional.pad(points, (0, 3 - len(self.extent))))
+        return (features if self.window is None else features * self.window).to(dtype)
+
+    def open_up(self, opening: float) -> None:
+        self.window = grid_window(opening, _LEVELS).to(self.grid.table.device) if opening < 1 else None
 
 
 def positional_encoding(dimensions: int, octaves: int) -> FourierFeatures:

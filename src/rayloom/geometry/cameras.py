@@ -95,6 +95,9 @@ class Camera:
             raise RayloomError(f"A camera can be downscaled only by a positive factor, not {factor}.")
         return self.resized(max(1, round(self.width / factor)), max(1, round(self.height / factor)))
 
+    def posed(self, world_from_camera: np.ndarray) -> Self:
+        return replace(self, world_from_camera=world_from_camera)
+
     def moved(self, new_from_world: np.ndarray) -> Self:
         """The same camera in a frame that differs by a rotation, a shift and a uniform scale."""
         return replace(self, world_from_camera=new_from_world @ self.world_from_camera)

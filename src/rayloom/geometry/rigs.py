@@ -31,6 +31,15 @@ class Rig(NamedTuple):
     def radius(self) -> float:
         return float(np.linalg.norm(self.positions - self.centre, axis=1).max())
 
+    @property
+    def is_one_point(self) -> bool:
+        return bool(self.radius <= 1e-12 * abs(self.centre).max())
+
+    @property
+    def is_unposed(self) -> bool:
+        """Whether all cameras have one and the same pose, which stands in for none."""
+        return len(self.forward) > 1 and self.is_one_point and bool(np.ptp(self[:3], axis=1).max() < 1e-6)
+
     def up(self) -> np.ndarray:
         """People hold cameras level, so up is square to every `right`. Close to a world axis, it is that axis."""
         overhead = -self.down.mean(0)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from rayloom.base.errors import RayloomError
 from rayloom.geometry.space import Space, Triple
 from rayloom.kernels.compositing import HAZE
 from rayloom.kernels.marching import Lattice
+from rayloom.methods.poses import Poses
 from rayloom.methods.wild import Appearance, Light, Transients, relit
 from rayloom.rendering.compositing import composite, distortion, per_ray
 from rayloom.rendering.model import Capture
@@ -81,6 +82,11 @@ class Method(nn.Module):
         elbow_room: Positive = 0.1  # ...which fades to nothing over this length of the grid.
         head_start: bool = True  # Begin with some density round the sparse points, if the scene has any.
         focus: Share = 0.65  # The share of rays that are drawn in proportion to their last error.
+        refine_poses: bool = False  # Learn the training cameras' poses too.
+        rough_poses: Literal["before", "during", "given"] = "before"  # When poses that are far off are brought near.
+        pose_rate: Positive = 2e-4  # How far a step may shift a picture, in radians.
+        pose_every: Annotated[int, Field(ge=1, le=64)] = 2  # The cameras move once in so many steps.
+        coarse_to_fine: Share = 0.0  # With `refine_poses`, detail comes in over this share of the budget.
         wild: bool = False  # Give each photo a light of its own...
         transients: bool = True  # ...and a layer for what only it shows.
         transient_cost: Weight = 0.3  # The penalty on that layer's opacity.
@@ -104,6 +110,7 @@ class Method(nn.Module):
         self.coarseness = 1.0  # Young fields are blurry, so their steps can be so many times as long.
         self.maturity = 1.0  # From 0 to 1. Pulling weight together too early would fix surfaces in the wrong places.
         self.fenced = False  # Whether rays now enter cells that training skipped, where the field has learnt nothing.
+        self.poses: Poses | None = None
         self.appearance: Appearance | None = None
         self.transients: Transients | None = None
         self.light: dict[int, float] = {0: 1}  # With `appearance`: the photos whose lights are shown, and their shares.
@@ -116,6 +123,9 @@ class Method(nn.Module):
         `Rays.photos` count through `capture.train`. Only a new run has `points`: the scene's own, in the world.
         """
         settings = self.settings
+        if settings.refine_poses:
+            self.poses = Poses(list(capture.train.values()), self.space)
+            self.register_load_state_dict_post_hook(lambda own, _: own.open_up(float(own.poses.opening)))
         if settings.wild:
             with torch.no_grad():
                 channels = self.field(torch.zeros(1, 3), torch.eye(3)[:1])[1].shape[-1]
@@ -144,6 +154,13 @@ class Method(nn.Module):
     def shade(self, sums: Tensor, alpha: Tensor, directions: Tensor) -> Tensor:
         """Each ray's premultiplied colour, given the weighted sums of what `field` returned."""
         return sums
+
+    def open_up(self, opening: float) -> None:
+        """Let the field show only its coarsest detail at 0, and all of it at 1: BARF's window."""
+
+    def points_of(self, rays: Rays, samples: Samples) -> Tensor:
+        """Where to ask the field with gradients. Through these points, the cameras learn their poses."""
+        return samples.points if self.poses is None else self.poses.tied(rays, samples)
 
     # Lights and instants.
 
@@ -219,7 +236,8 @@ class Method(nn.Module):
             weights = composite(samples, density, values[:, :0])[0]
             # A field that has faded everywhere must still learn, or it would stay blank for good.
             weighty = (weights > weights.mean().clamp(max=self.settings.negligible)).nonzero()[:, 0]
-            again = field(samples.points.index_select(0, weighty), about.index_select(0, samples.owners[weighty]))
+            points = self.points_of(rays, samples).index_select(0, weighty)
+            again = field(points, about.index_select(0, samples.owners[weighty]))
             density, values = (
                 old.index_copy(0, weighty, new.float()) for old, new in zip((density, values), again, strict=True)
             )

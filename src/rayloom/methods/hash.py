@@ -16,6 +16,7 @@ from torch import Tensor
 
 from rayloom.fields.hashgrid import HashGrid
 from rayloom.fields.networks import TinyNetwork
+from rayloom.fields.window import grid_window
 from rayloom.geometry.harmonics import HARMONICS, harmonics
 from rayloom.geometry.space import Space
 from rayloom.kernels.fused import CHANNELS, LOGIT_LIMIT, THICKEST
@@ -59,6 +60,7 @@ class Hash(Method):
         self.decoder = TinyNetwork(self.grid.width, settings.width, CHANNELS)
         self.shader = TinyNetwork(CHANNELS + HARMONICS, settings.shader_width, settings.shader_width, CHANNELS)
         torch.nn.init.zeros_(self.shader.weights[-1])  # No gloss until the photos ask for it.
+        self.window: Tensor | None = None  # A weight for each of the grid's features, while detail is held back.
         self._fused = FusedPath(self.grid, self.decoder, self.shader) if settings.fused and not settings.wild else None
 
     @classmethod
@@ -84,7 +86,8 @@ class Hash(Method):
         }
 
     def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.decoder(self.grid(points))
+        features = self.grid(points)
+        logits = self.decoder(features if self.window is None else features * self.window)
         exponent = logits[:, 0].contiguous()
         density = exponent.detach().clamp(-LOGIT_LIMIT, LOGIT_LIMIT).exp()
         if logits.requires_grad:  # The slope of exp, but no steeper than at a sample that is opaque already.
@@ -94,6 +97,12 @@ class Hash(Method):
 
     def shade(self, sums: Tensor, alpha: Tensor, directions: Tensor) -> Tensor:
         return deferred_shading(self.shader, sums, alpha, directions)
+
+    def open_up(self, opening: float) -> None:
+        weights = grid_window(opening, self.settings.levels)
+        self.window = weights.to(self.grid.table.device) if opening < 1 else None
+        if self._fused:
+            self._fused.window = weights.numpy()[:, None] if opening < 1 else None
 
     def learning_rate(self, parameter: str, moment: Moment) -> float:
         share = 1 if parameter == "grid.table" else self.settings.network_rate / self.settings.learning_rate
@@ -111,4 +120,4 @@ class Hash(Method):
         if not self._fused:
             return super().backward(batch)
         settings = replace(self.settings, distortion=self.maturity * self.settings.distortion)
-        return self._fused.backward(batch, self.lattice(), settings)
+        return self._fused.backward(batch, self.lattice(), settings, self.poses)

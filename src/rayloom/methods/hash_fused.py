@@ -1,6 +1,6 @@
 """Running the fused kernels on the `hash` method's own tensors: scratch memory, threads and gradients."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,9 +12,11 @@ from rayloom.fields.hashgrid import HashGrid, Pull
 from rayloom.fields.networks import TinyNetwork, gradient_array
 from rayloom.kernels import fused
 from rayloom.kernels.fused import MOST_SAMPLES, PACKET, Gradients, Parameters, Workspace
-from rayloom.kernels.hashgrid import FEATURES
+from rayloom.kernels.hashgrid import FEATURES, position_gradient
 from rayloom.kernels.marching import Lattice
+from rayloom.kernels.poses import sum_wrenches
 from rayloom.methods.base import Batch, Method, Outcome
+from rayloom.methods.poses import Poses
 from rayloom.rendering.rays import Rays, Rendered
 
 f32 = np.float32
@@ -29,13 +31,27 @@ class _Desk(NamedTuple):
     into: Gradients
 
 
+class _Lesson(NamedTuple):
+    """What one thread has learnt for the table."""
+
+    pulls: list[Pull]
+    owners: list[np.ndarray]  # For each pull, its points' rays.
+    samples: int
+
+
 class FusedPath:
     def __init__(self, grid: HashGrid, decoder: TinyNetwork, shader: TinyNetwork) -> None:
         self._grid, self._matrices = grid, [*decoder.parameters(), *shader.parameters()]
-        self._parameters = Parameters(grid.table.detach().numpy(), grid.levels, decoder.arrays(), shader.arrays())
+        self.window: np.ndarray | None = None  # (features, 1): it is applied to the decoder's first matrix.
+        self._own = Parameters(grid.table.detach().numpy(), grid.levels, decoder.arrays(), shader.arrays())
         self._transposed = tuple(aligned_zeros(*matrix.T.shape) for matrix in self._matrices)
         self._workspaces = Lender(lambda: fused.new_workspace(self._parameters, PACKET))
         self._desks: list[_Desk] = []
+
+    @property
+    def _parameters(self) -> Parameters:
+        first, *rest = self._own.decoder
+        return self._own if self.window is None else self._own._replace(decoder=(first * self.window, *rest))
 
     def density(self, points: Tensor) -> Tensor:
         places, density = points.detach().float().contiguous().numpy(), np.empty(len(points), f32)
@@ -59,35 +75,53 @@ class FusedPath:
         over_spans(render, count, PACKET)
         return Rendered(*map(torch.from_numpy, outputs))
 
-    def backward(self, batch: Batch, lattice: Lattice, settings: Method.Settings) -> Outcome:
+    def backward(self, batch: Batch, lattice: Lattice, settings: Method.Settings, poses: Poses | None) -> Outcome:
         colours = np.empty((len(batch.targets), 3), f32)
         arrays = (*batch.rays.arrays(), batch.targets.numpy(), batch.backgrounds.numpy(), colours)
         loss = fused.Loss(*(f32(getattr(settings, name)) for name in fused.Loss._fields))
         shares = spans(len(colours), thread_count(), PACKET)
         self._lay_desks(len(shares), settings.batch)
-        results = in_parallel(
-            lambda task: self._learn(task[0], lattice, loss, [array[task[1]] for array in arrays]),
-            zip(self._desks, shares, strict=False),
-        )
-        self._grid.back_propagate([pull for pulls, _ in results for pull in pulls])
+        moving = poses if poses is not None and poses.rate and batch.rays.photos is not None else None
+
+        def learn(desk: _Desk, share: slice) -> tuple[_Lesson, Any]:
+            lesson = self._learn(desk, lattice, loss, [array[share] for array in arrays])
+            return lesson, moving and self._wrenches(moving, batch.rays.pick(share), lesson)
+
+        results = in_parallel(lambda task: learn(*task), zip(self._desks, shares, strict=False))
+        self._grid.back_propagate([pull for lesson, _ in results for pull in lesson.pulls])
+        if self.window is not None:
+            for _, into in self._desks:
+                into.d_decoder[0][:] *= self.window
+        if moving and results:
+            moving.back_propagate(torch.from_numpy(sum(wrenches for _, wrenches in results)))
         for _, into in self._desks[: len(shares)]:
             for matrix, share in zip(self._matrices, into.d_decoder + into.d_shader, strict=True):
                 gradient_array(matrix)[:] += share
                 share[:] = 0
-        return Outcome(torch.from_numpy(colours), sum(samples for _, samples in results))
+        return Outcome(torch.from_numpy(colours), sum(lesson.samples for lesson, _ in results))
 
-    def _learn(
-        self, desk: _Desk, lattice: Lattice, loss: fused.Loss, arrays: list[np.ndarray]
-    ) -> tuple[list[Pull], int]:
+    def _learn(self, desk: _Desk, lattice: Lattice, loss: fused.Loss, arrays: list[np.ndarray]) -> _Lesson:
         pulls: list[Pull] = []
-        samples = 0
+        owners, samples, done = [], 0, 0
         while True:
             rays, taken, kept = fused.learn_rays(self._parameters, desk.work, lattice, loss, *arrays, desk.into)
             pull, samples = (desk.into.points[:kept], desk.into.d_features), samples + taken
+            owners.append(desk.into.owners[:kept] + done)
             if rays == len(arrays[0]):
-                return [*pulls, pull], samples
+                return _Lesson([*pulls, pull], owners, samples)
             pulls.append(_copied(pull))  # The desk is full.
-            arrays = [array[rays:] for array in arrays]
+            arrays, done = [array[rays:] for array in arrays], done + rays
+
+    def _wrenches(self, poses: Poses, rays: Rays, lesson: _Lesson) -> np.ndarray:
+        """(photos, 6): the gradient of each camera's twist."""
+        assert rays.photos is not None
+        wrenches, about = np.zeros(poses.moves.shape, f32), (rays.arrays()[1], rays.photos.contiguous().numpy())
+        maps = poses.space.regions, poses.field_from_grid.numpy()
+        for (points, d_features), owners in zip(lesson.pulls, lesson.owners, strict=True):
+            d_points = np.zeros_like(points)
+            position_gradient(self._own.table, self._own.levels, points, d_features, d_points)
+            sum_wrenches(*maps, points, d_points, owners, *about, wrenches)
+        return wrenches
 
     def _lay_desks(self, count: int, samples: int) -> None:
         self._desks += [self._new_desk(samples // count) for _ in range(count - len(self._desks))]

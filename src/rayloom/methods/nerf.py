@@ -115,6 +115,7 @@ class Nerf(Method):
         random_background: bool = True  # Behind transparent photos. False is the scene's own: white.
         faintest: Positive = 0.015
         head_start: bool = False
+        coarse_to_fine: Share = 0.25
         # These have no part in this method, so they cannot be changed.
         huber: Annotated[float, Field(ge=1, le=1)] = 1
         negligible: Annotated[float, Field(ge=0, le=0)] = 0
@@ -168,6 +169,11 @@ class Nerf(Method):
         noise = self.settings.noise * torch.randn(len(raw), generator=dice) if dice and self.settings.noise else 0
         return self._activated(raw[:, 0] + noise), raw[:, 1:].sigmoid()
 
+    def open_up(self, opening: float) -> None:
+        for encoding in self.modules():
+            if isinstance(encoding, FourierFeatures | HashFeatures):
+                encoding.open_up(opening)
+
     def _activated(self, raw: Tensor) -> Tensor:
         """Density for one unit of the grid, from the networks' for one of their own."""
         density = raw.relu() if self.settings.activation == "relu" else 20 * functional.softplus(raw - 3)
@@ -189,7 +195,7 @@ class Nerf(Method):
 
         def trace(network: Network, places: Tensor) -> Trace:  # Equation 3.
             samples = course.samples(places)
-            answer = self.ask(network, samples.points, rays.directions[samples.owners], dice)
+            answer = self.ask(network, self.points_of(rays, samples), rays.directions[samples.owners], dice)
             return self.composite(rays, samples, *self.fenced_in(samples.points, *answer))
 
         if self.coarse is None:

@@ -1,6 +1,7 @@
 """What every command that takes a MODEL relies on, whether that is a run or was made from one."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Protocol, TypeVar
@@ -8,9 +9,9 @@ from typing import Annotated, Any, Protocol, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat
 
 from rayloom.base.stored import Stored
-from rayloom.geometry.cameras import Camera
+from rayloom.geometry.cameras import Camera, same_place
 from rayloom.rendering.rays import Renderer
-from rayloom.scenes.scene import Scene, check_view_name
+from rayloom.scenes.scene import Scene, View, check_view_name
 
 
 def _view_name(name: str) -> str:
@@ -42,6 +43,7 @@ class Capture(BaseModel):
     shift: Annotated[float, Field(ge=0, le=1)] = 0  # The model expects the scene's cameras `shifted`, as these are.
     train: Annotated[NamedCameras, Field(min_length=1)]
     test: NamedCameras
+    given: NamedCameras = {}  # If the poses in `train` are refined: those cameras as the scene has them.
     train_times: dict[str, FiniteFloat] = {}  # Of those views that have one, and only if they differ.
     test_times: dict[str, FiniteFloat] = {}
 
@@ -63,6 +65,17 @@ class Capture(BaseModel):
             return self.train_times if split == "train" else self.test_times
         numbers = {name: number for number, name in enumerate(sorted(self.train | self.test, key=_frame_order))}
         return {name: numbers[name] for name in (self.train if split == "train" else self.test)}
+
+    def refined(self, cameras: Sequence[Camera]) -> "Capture":
+        """With the poses of `cameras` for the training views."""
+        pairs = zip(self.train.items(), cameras, strict=True)
+        train = {name: old.posed(new.world_from_camera) for (name, old), new in pairs}
+        return self.model_copy(update={"given": self.given or self.train, "train": train})
+
+    def trained_on(self, view: View) -> bool:
+        """Whether a training view has this name and this pose, before refinement or after."""
+        known = (cameras[view.name] for cameras in (self.train, self.given) if view.name in cameras)
+        return any(same_place(camera, view.camera) for camera in known)
 
     def shifted(self, shift: float) -> "Capture":
         train, test = ({name: shifted(c, shift) for name, c in cameras.items()} for cameras in (self.train, self.test))

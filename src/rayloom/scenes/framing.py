@@ -24,6 +24,7 @@ _CORE_VIEWS = 1.4  # The core is at least so many times as wide as a photo, wher
 _SHELL = 0.22
 _NEAR_PLANE = 0.8  # Of the way to the nearest points, which may miss thin things in front of them.
 _DEPTH_FOR_DRIFT = 1.25
+_UNPOSED_SPREAD = 0.3  # How far cameras without poses may move sideways, for a near plane at 1.
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,43 +35,55 @@ class Framing:
     points: np.ndarray | None = None  # In the world.
 
     @property
+    def backdrop(self) -> Triple | None:
+        return self.outlines.backdrop if self.outlines else None
+
+    @property
     def summary(self) -> str:
         return {"object": "an object", "forward": "a forward-facing scene", "unbounded": "an unbounded scene"}[
             self.space.kind
         ]
 
 
-def frame_scene(scene: Scene, photos: Photos, kind: Kind | None = None) -> Framing:
-    """`kind` overrules the choice of type."""
+def frame_scene(scene: Scene, photos: Photos, kind: Kind | None = None, *, roughly: bool = False) -> Framing:
+    """`kind` overrules the choice of type. `roughly` asks for generous bounds, as the poses may be far off."""
     if kind not in (None, *get_args(Kind)):
         raise RayloomError(f"--space takes {', '.join(get_args(Kind))}, not {kind!r}.")
     rig = Rig.of(photos.cameras)
+    if roughly and rig.is_unposed and kind in (None, "forward"):
+        return Framing(_ahead_of(rig, photos), "the photos have no poses")
     _check_parallax(rig)
     outlines, focus = Silhouettes.find(photos) if kind in (None, "object") else None, rig.focus()
     if outlines and focus is not None:
-        return _object(rig, outlines, focus)
-    points, source = _surface_points(scene, photos, rig)
+        return _object(rig, outlines, focus, roughly)
+    points, source = _surface_points(scene, photos, rig, roughly)
     if outlines:
-        return _object(rig, outlines, np.median(points, 0))
+        return _object(rig, outlines, np.median(points, 0), roughly)
+    known = points if scene.points is not None or not roughly else None
     if kind == "object":
-        return Framing(_box_round(points, rig, photos), f"it was asked for; bounds from {source}", None, points)
+        return Framing(_box_round(points, rig, photos), f"it was asked for; bounds from {source}", None, known)
     if kind != "unbounded" and (space := _forward(rig, photos, points, insist=kind == "forward")):
-        return Framing(space, f"all cameras face one way from close together; depths from {source}", None, points)
+        return Framing(space, f"all cameras face one way from close together; depths from {source}", None, known)
     reason = f"the scene fills the photos, and the cameras turn or travel far; bounds from {source}"
-    return Framing(_unbounded(rig, photos, points), reason, None, points)
+    return Framing(_unbounded(rig, photos, points), reason, None, known)
 
 
 def _check_parallax(rig: Rig) -> None:
     if len(rig.positions) < 2:
         raise RayloomError(f"One training image shows no depth. {_ADVICE}")
-    if rig.radius <= 1e-12 * abs(rig.centre).max():
+    if rig.is_unposed:
+        raise RayloomError(
+            f"All {len(rig.positions)} cameras stand at one point, with one pose. `rayloom poses` finds theirs from "
+            "the photos. If they all face one way, --refine-poses can learn them instead."
+        )
+    if rig.is_one_point:
         raise RayloomError(f"All {len(rig.positions)} cameras stand at one point, which shows no depth. {_ADVICE}")
 
 
-def _object(rig: Rig, outlines: Silhouettes, centre: np.ndarray) -> Framing:
+def _object(rig: Rig, outlines: Silhouettes, centre: np.ndarray, roughly: bool) -> Framing:
     reach = np.linalg.norm(rig.positions - centre, axis=1).max()
     local_from_world = similarity(1 / reach, centre, frame_along(rig.up()))
-    low, high = outlines.bounds(local_from_world)
+    low, high = (outlines.rough_bounds if roughly else outlines.bounds)(local_from_world)
     middle = transformed(np.linalg.inv(local_from_world), (low + high) / 2)
     pixel = _sight(outlines.photos.cameras, middle[None]).pixel / reach
     space = Space.around(low, high, pixel, outlines.backdrop or (1, 1, 1))
@@ -87,11 +100,11 @@ def _box_round(points: np.ndarray, rig: Rig, photos: Photos) -> Space:
     return replace(space, field_from_world=space.field_from_world @ local_from_world)
 
 
-def _surface_points(scene: Scene, photos: Photos, rig: Rig) -> tuple[np.ndarray, str]:
+def _surface_points(scene: Scene, photos: Photos, rig: Rig, roughly: bool) -> tuple[np.ndarray, str]:
     """The best evidence at hand of where the surfaces are, and its name."""
     if scene.points is not None and len(scene.points) >= _ENOUGH_POINTS:
         return scene.points[:: len(scene.points) // 50_000 + 1], f"{len(scene.points):,} sparse points"
-    if len(points := find_points(photos)) >= _ENOUGH_POINTS:
+    if not roughly and len(points := find_points(photos)) >= _ENOUGH_POINTS:
         return points, f"{len(points):,} patches matched between photos"
     ranges = np.array([view.depth_range or (0, 0) for view in scene.train])
     if ranges.min() > 0 and np.ptp(ranges[:, 0]) > 0:  # Placeholders are the same for every view.
@@ -117,6 +130,14 @@ def _forward(rig: Rig, photos: Photos, points: np.ndarray, insist: bool) -> Spac
     if insist:
         raise RayloomError("These cameras do not all face one way from in front of the scene. Leave out --space.")
     return None
+
+
+def _ahead_of(rig: Rig, photos: Photos) -> Space:
+    """A frustum for cameras that have yet to spread out. Its near plane sets the world's unit."""
+    local_from_world = similarity(1, rig.centre, frame_along(rig.forward[0], rig.right[0]))
+    corners = _UNPOSED_SPREAD * np.array([[-1, -1, 0], [1, 1, 0]])
+    rays = np.tile(_rim_rays(photos, local_from_world).reshape(1, -1, 3), (2, 1, 1))
+    return _frustum_round(corners, rays, local_from_world, photos)
 
 
 def _frustum_round(positions: np.ndarray, rays: np.ndarray, local_from_world: np.ndarray, photos: Photos) -> Space:

@@ -79,6 +79,9 @@ class View:
     def downscaled(self, factor: float) -> Self:
         return replace(self, camera=self.camera.downscaled(factor), full_size=self._expected_size)
 
+    def posed(self, world_from_camera: np.ndarray) -> Self:
+        return replace(self, camera=self.camera.posed(world_from_camera))
+
     @property
     def _expected_size(self) -> Size:
         return self.full_size or (self.camera.width, self.camera.height)

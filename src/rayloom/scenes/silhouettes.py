@@ -19,6 +19,7 @@ _FAINT = 2  # Alpha up to this is the rounding error of nothing.
 _LEAST_CLEAR = 0.05  # Of all tiles. Undistorting a photo leaves less than this transparent.
 _BACKDROP_TOLERANCE = 6
 _SEARCH_CELLS = 48
+_ROUGH_MARGIN = 1.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +66,12 @@ class Silhouettes:
             box = self._tightened(box, lenses, rays)
         margin = (0.1 if self.backdrop else 0.01) * (box[1] - box[0]).max()  # Parts may have the backdrop's colour.
         return box[0] - margin, box[1] + margin
+
+    def rough_bounds(self, local_from_world: np.ndarray) -> Box:
+        """A cube about the origin that nearly every ray through an outline meets, however wrong the poses are."""
+        origins, directions = self._shown_rays(self.photos.lenses(local_from_world))
+        reach = _ROUGH_MARGIN * np.quantile(np.linalg.norm(np.cross(origins, directions), axis=1), 0.995)
+        return np.full(3, -reach), np.full(3, reach)
 
     def sightings(self, lenses: np.ndarray, points: np.ndarray, radius: float) -> np.ndarray:
         """How many of a choice of photos see each ball, or 0 if a few see that nothing is there."""

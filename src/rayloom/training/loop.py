@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -87,6 +88,7 @@ class Trainer:
             torch.default_generator.manual_seed(int(moment.rng.integers(2**63)))
         if not method.training:
             method.train()
+        self._prepare_poses(moment)
         method.prepare(moment)
         if self.ranks.count > 1 and refresh_is_due(tally.steps):  # Unlike processors round differently.
             self.ranks.follow(list(method.state_dict().values()))
@@ -95,11 +97,26 @@ class Trainer:
         error = self.picker.learn(draw, colours.numpy())
         if not math.isfinite(error):
             raise RayloomError(f"Training diverged at step {tally.steps}. Try a lower --learning-rate.")
-        self.optimiser.step(tally.steps + 1, lambda name: method.learning_rate(name, moment))
+        self.optimiser.step(tally.steps + 1, partial(self._learning_rate, moment))
+        if method.poses is not None and method.poses.rate:
+            method.poses.move()
         tally.steps, tally.rays, tally.samples = tally.steps + 1, tally.rays + len(colours), tally.samples + samples
         growth = min(2, method.batch_samples(moment) / max(1, samples))
         tally.next_rays = min(max(_FEWEST_RAYS, round(tally.next_rays * growth)), _MOST_RAYS)
         return error
+
+    def _prepare_poses(self, moment: Moment) -> None:
+        poses, settings = self.method.poses, self.method.settings
+        if poses is not None:
+            poses.schedule(
+                moment.step, moment.progress, settings.pose_rate, settings.coarse_to_fine, settings.pose_every
+            )
+            self.method.open_up(float(poses.opening))
+            self.picker.aim(poses.field_from_camera.cpu().numpy())
+
+    def _learning_rate(self, moment: Moment, name: str) -> float:
+        poses = self.method.poses
+        return poses.rate if poses is not None and name == "poses.moves" else self.method.learning_rate(name, moment)
 
     def release(self) -> None:
         """Leave the method as an ordinary module, ready to render."""

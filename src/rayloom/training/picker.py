@@ -31,6 +31,11 @@ class Picker:
         # An object's pixels are partly background, which has no exposure.
         self.exposure = Exposure(len(photos)) if space.kind != "object" else None
 
+    def aim(self, field_from_camera: np.ndarray) -> None:
+        """Draw from cameras with these (photos, 4, 4) poses from now on."""
+        for column, name in enumerate(("right", "down", "forward", "position")):
+            self._lenses[name] = field_from_camera[:, :3, column]
+
     def draw(self, count: int, rng: np.random.Generator) -> Draw:
         """Up to `count` rays: those that fall on masked pixels are left out."""
         if len(self.queue) < count:

@@ -14,6 +14,7 @@ from rayloom.base.jit import working_seconds
 from rayloom.base.progress import progress_bar
 from rayloom.base.threads import in_parallel, thread_count
 from rayloom.rendering.frames import render_frame
+from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.rendering.rays import Renderer
 from rayloom.scenes.images import png_bytes
 from rayloom.scenes.scene import View
@@ -33,6 +34,14 @@ class ViewScore(BaseModel):
     seconds: float  # To render it, with all threads, once kernels are compiled.
 
 
+class PoseErrors(BaseModel):
+    """From the refined training cameras to the scene's, once their frames are aligned."""
+
+    degrees: float  # The mean.
+    worst_degrees: float
+    distance: float  # The mean, in the scene's units.
+
+
 class Scores(BaseModel):
     """The means over the views, and the median of their times."""
 
@@ -42,6 +51,8 @@ class Scores(BaseModel):
     frame_seconds: float
     views: int
     protocol: str = PROTOCOL
+    test_poses_refined: bool = False  # Each view was rendered from the pose that suits the model best.
+    pose_errors: PoseErrors | None = None
     pictures: Path | None  # A folder with truth, render and error, side by side, for each view.
     per_view: list[ViewScore]
 
@@ -50,7 +61,12 @@ class Scores(BaseModel):
 
 
 def score(
-    renderer: Renderer, views: Sequence[View], lpips: Distance | None, pictures: Path | None, ranks: Ranks = ALONE
+    renderer: Renderer,
+    views: Sequence[View],
+    lpips: Distance | None,
+    pictures: Path | None,
+    ranks: Ranks = ALONE,
+    refine: Callable[[View], View] | None = None,
 ) -> Scores:
     """The `ranks` share the views. All get the scores, and those that name a folder for `pictures` write them."""
 
@@ -78,7 +94,9 @@ def score(
     at_once = ranks.count * int(ranks.least(1 if lpips else thread_count()))  # LPIPS has its own threads.
     with progress_bar("Scoring") as report:
         while group := views[len(rows) : len(rows) + at_once]:
-            ours = in_parallel(lambda frame: compare(*frame), map(timed_render, group[ranks.share(len(group))]))
+            share = group[ranks.share(len(group))]
+            frames = map(timed_render, infer_in_parallel(refine, share) if refine else share)
+            ours = in_parallel(lambda frame: compare(*frame), frames)
             results = ranks.collected([part for pair in ours for part in pair])
             for view, row, shown in zip(group, results[::2], results[1::2], strict=True):
                 rows.append(ViewScore(**json.loads(row)))
@@ -91,6 +109,8 @@ def score(
         lpips=statistics.fmean(row.lpips or 0 for row in rows) if lpips else None,
         frame_seconds=statistics.median(row.seconds for row in rows),
         views=len(rows),
+        protocol=PROTOCOL + ", test poses refined" * bool(refine),
+        test_poses_refined=bool(refine),
         pictures=pictures,
         per_view=rows,
     )

@@ -36,6 +36,7 @@ from rayloom.training.history import History
 from rayloom.training.loop import SEEDING, Budget, Tally, Trainer
 from rayloom.training.picker import Picker
 from rayloom.training.ranks import ALONE, LostRankError, Ranks
+from rayloom.training.rough_poses import FAR_OFF, rough_poses
 from rayloom.training.runs import Run, RunRecord
 
 DEFAULT_SECONDS = {"object": 60.0, "forward": 120.0, "unbounded": 180.0}
@@ -65,24 +66,31 @@ class Session:
 
     @classmethod
     def start(cls, folder: Path, scene: Scene, capture: Capture, plan: Plan, ranks: Ranks = ALONE) -> "Session":
-        checked_settings(plan.method, plan.settings)  # A typing error should not have to wait for the photos.
+        asked = checked_settings(plan.method, plan.settings)  # A typing error should not have to wait for the photos.
         preset = find_preset(plan.method, plan.preset)
         if scene.has_times and not plan.method.moves:
             log.warning("The views have different times, and what moves will be blurred. --method deform follows it.")
         shrink = choose_shrink(scene.train, effort(plan.budget or Budget(DEFAULT_SECONDS["unbounded"])))
         photos = _photos(scene, shrink)
-        framing = frame_scene(scene, photos, plan.kind)
-        space, backdrop = framing.space, framing.outlines.backdrop if framing.outlines else None
+        spent, far_off = 0.0, asked.refine_poses and asked.rough_poses != "given"
+        if far_off and asked.rough_poses == "before" and not plan.method.moves:  # Motion would be blamed on the poses.
+            seconds = effort(plan.budget or Budget(DEFAULT_SECONDS["forward"]))
+            cameras, spent = rough_poses(scene, photos, plan.kind, seconds, plan.seed)
+            photos, capture, far_off = dataclasses.replace(photos, cameras=cameras), capture.refined(cameras), False
+        framing = frame_scene(scene, photos, plan.kind, roughly=far_off)
+        space = framing.space
         budget = plan.budget or Budget(DEFAULT_SECONDS[space.kind])
-        chosen = plan.method.defaults(space, effort(budget)) | preset(space) | dict(plan.settings)
-        settings = checked_settings(plan.method, chosen)
+        chosen = plan.method.defaults(space, effort(budget)) | (FAR_OFF if far_off else {}) | preset(space)
+        settings = checked_settings(plan.method, chosen | dict(plan.settings))
         with SEEDING:
             torch.default_generator.manual_seed(plan.seed)
             method = plan.method(space, settings)
             method.meet(capture, scene.points)
             check_fields_shapes(method)
-            spent = give_head_start(method, framing.points) if framing.points is not None and settings.head_start else 0
-        method.occupancy.confine(possible_cells(photos, framing.outlines, space, settings.cells))
+            if framing.points is not None and settings.head_start:
+                spent += give_head_start(method, framing.points)
+        if not far_off:
+            method.occupancy.confine(possible_cells(photos, framing.outlines, space, settings.cells))
         record = RunRecord(
             method=name_of(plan.method),
             settings=dataclasses.asdict(settings),
@@ -90,7 +98,7 @@ class Session:
             budget=budget,
             tally=Tally(seconds=min(spent, (budget.seconds or math.inf) / 2)),
             space=space,
-            backdrop=backdrop,
+            backdrop=framing.backdrop,
             shrink=shrink,
             capture=capture,
         )
@@ -104,7 +112,7 @@ class Session:
         _check_same_cameras(run, capture)
         if record.training_file is None or not (path := run.folder / record.training_file).exists():
             raise RayloomError(f"{run.folder} renders, but has no training file to resume from. Train anew elsewhere.")
-        record.capture = capture
+        record.capture = capture.refined(list(run.capture.train.values())) if run.capture.given else capture
         if budget and budget.progress(record.tally) < 1:
             record.budget = budget
         elif budget and record.budget.progress(record.tally) < 1:
@@ -203,6 +211,9 @@ class Session:
             raise
 
     def _save(self) -> None:
+        record, poses = self.run.record, self.run.method.poses
+        if poses is not None:
+            record.capture = record.capture.refined(poses.applied_to(list(record.capture.train.values())))
         if self.trainer.ranks.leads:
             folder = self.run.folder
             runs.save_run(folder, self.run.record, runs.arrays_of(self.run.method), self.trainer.state())
@@ -231,7 +242,7 @@ def _same_view(a: Camera, b: Camera) -> bool:
 
 
 def _check_same_cameras(run: Run, capture: Capture) -> None:
-    before, now = run.capture.train, capture.train
+    before, now = run.capture.given or run.capture.train, capture.train
     if list(before) != list(now) or not all(_same_view(before[name], now[name]) for name in now):
         raise RayloomError(
             f"{run.folder} was trained on other views than these {len(now)}. "
