@@ -1,4 +1,4 @@
-"""Steps of gradient descent. Both leave alone what got no gradient, and clear the gradient while it is in the cache."""
+"""Steps of gradient descent. All leave alone what got no gradient, and clear the gradient while it is in the cache."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,10 +7,11 @@ import numpy as np
 
 from rayloom.base.jit import device, kernel
 from rayloom.kernels.hashgrid import FEATURES
-from rayloom.kernels.simd import load, rearranger, splat, store, where_positive
+from rayloom.kernels.simd import load, rearranger, splat, store, total, where_positive
 
 LANES = 16
 TABLE_LANES = LANES * FEATURES
+ROW_LANES = 8
 
 _first, _second, _third, _fourth = (rearranger(range(feature, TABLE_LANES, FEATURES)) for feature in range(FEATURES))
 _for_each_feature = rearranger(lane // FEATURES for lane in range(TABLE_LANES))
@@ -67,3 +68,35 @@ def table_rmsprop(values: np.ndarray, gradient: np.ndarray, squares: np.ndarray,
         store(values, at, value - slope * _for_each_feature(pace) - where_positive(each, value * step.shrink))
         store(squares, block * LANES, square)
         store(gradient, at, splat(0, TABLE_LANES))
+
+
+@kernel
+def scatter_rows(
+    gradient: np.ndarray, touched: np.ndarray, first: int, rows: np.ndarray, weights: np.ndarray, d_blends: np.ndarray
+) -> None:
+    """Add the gradient of weighted sums of `rows` to the part of a matrix that begins at row `first`."""
+    for i in range(len(rows)):
+        for k in range(rows.shape[1]):
+            row = rows[i, k] - first
+            if 0 <= row < len(gradient):
+                touched[row] = True
+                for column in range(0, gradient.shape[1], ROW_LANES):
+                    share = weights[i, k] * load(d_blends, (i, column), ROW_LANES)
+                    store(gradient, (row, column), load(gradient, (row, column), ROW_LANES) + share)
+
+
+@kernel
+def row_rmsprop(values: np.ndarray, gradient: np.ndarray, squares: np.ndarray, rows: np.ndarray, step: Descent) -> None:
+    """As `table_rmsprop`, for some `rows` of a matrix, whatever its length."""
+    width = values.shape[1]
+    for row in rows:
+        each = splat(0, ROW_LANES)
+        for column in range(0, width, ROW_LANES):
+            each += load(gradient, (row, column), ROW_LANES) * load(gradient, (row, column), ROW_LANES)
+        square = total(each) / np.float32(width)
+        squares[row] += (square - squares[row]) * step.forget_square * np.float32(square > 0)
+        pace = step.rate / (np.sqrt(squares[row]) + step.epsilon)
+        for column in range(0, width, ROW_LANES):
+            at = row, column
+            store(values, at, load(values, at, ROW_LANES) - pace * load(gradient, at, ROW_LANES))
+            store(gradient, at, splat(0, ROW_LANES))

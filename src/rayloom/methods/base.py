@@ -1,7 +1,7 @@
 """What a method is. With only `field` filled in, it is marched, composited and trained like the default one."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
@@ -52,6 +52,8 @@ class Moment(NamedTuple):
     step: int  # From 0.
     progress: float  # From 0 to 1 over the budget.
     rng: np.random.Generator  # Depends only on the run's seed and the step, and so does PyTorch's generator.
+    # Makes these tensors the same in all processes of a run, for a choice that rounding must not tip in only one.
+    agree: Callable[[Sequence[Tensor]], None] = lambda _: None
 
 
 class Trace(NamedTuple):
@@ -141,6 +143,13 @@ class Method(nn.Module):
             return {"distortion": 0.03}
         elbow_room = max(0.1, 1.5 * space.near) if space.kind == "unbounded" else space.extent[2] / 3
         return {"distortion": 0.015, "crowding": 0.004, "elbow_room": elbow_room, "huber": 0.2, "cutoff": 0.01}
+
+    def make_room(self, stored: Mapping[str, np.ndarray]) -> None:
+        """If training changes the shapes of tensors, take those of `stored`, or raise ValueError. It is loaded next."""
+
+    def describe(self) -> dict[str, Any]:
+        """What `rayloom info` says about this field, besides its settings."""
+        return {}
 
     # The field.
 

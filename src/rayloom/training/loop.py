@@ -83,7 +83,7 @@ class Trainer:
 
     def _step(self, progress: float) -> float:
         method, tally = self.method, self.tally
-        moment = Moment(tally.steps, progress, np.random.default_rng([self.seed, tally.steps]))
+        moment = Moment(tally.steps, progress, np.random.default_rng([self.seed, tally.steps]), self.ranks.follow)
         with SEEDING:
             torch.default_generator.manual_seed(int(moment.rng.integers(2**63)))
         if not method.training:

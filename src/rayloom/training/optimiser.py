@@ -1,4 +1,4 @@
-"""Stepping a module's parameters: Adam, and for hash tables a leaner RMSprop. `torch.optim` takes seconds to import."""
+"""Stepping a module's parameters: Adam, and for tables a leaner RMSprop. `torch.optim` takes seconds to import."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +12,8 @@ from rayloom.base.memory import Lender, aligned_zeros
 from rayloom.base.threads import in_parallel, over_spans, thread_count
 from rayloom.fields.hashgrid import HashGrid, Pull, in_fixed_order
 from rayloom.fields.networks import gradient_array
-from rayloom.kernels.descent import TABLE_LANES, Descent, adam, table_rmsprop
+from rayloom.fields.rows import Rows
+from rayloom.kernels.descent import TABLE_LANES, Descent, adam, row_rmsprop, scatter_rows, table_rmsprop
 from rayloom.kernels.hashgrid import FEATURES
 
 _SHARED_FROM = 2**16  # Fewer values are not worth waking a thread for.
@@ -29,30 +30,53 @@ class Adam(NamedTuple):
 
 class Optimiser:
     def __init__(self, module: nn.Module, adam: Sequence[float] = ()) -> None:
-        self._choice = choice = Adam(*adam)
-        self.state: dict[str, np.ndarray] = {}
-        self._updates: dict[str, Callable[[int, float], None]] = {}
-        grids = {grid.table: grid for grid in module.modules() if isinstance(grid, HashGrid)}
-        self._grids = list(grids.values())
-        for name, value in module.named_parameters():
-            if not value.requires_grad:
-                continue
-            if value in grids:
-                squares = self.state[f"square.{name}"] = aligned_zeros(value.numel() // FEATURES)
-                self._updates[name] = _TableUpdate(choice, grids[value], squares)
-            else:
-                means = self.state[f"mean.{name}"] = aligned_zeros(value.numel())
-                squares = self.state[f"square.{name}"] = aligned_zeros(value.numel())
-                self._updates[name] = partial(_adam_update, choice, value, means, squares)
+        self._choice = Adam(*adam)
+        self._state: dict[str, np.ndarray] = {}
+        self._grids = {grid.table: grid for grid in module.modules() if isinstance(grid, HashGrid)}
+        values = {name: value for name, value in module.named_parameters() if value.requires_grad}
+        self._rows = {name: value for name, value in values.items() if isinstance(value, Rows)}
+        self._updates = {name: self._update_for(name, value) for name, value in values.items()}
+        for rows in self._rows.values():
+            rows.origins = None
+
+    @property
+    def state(self) -> dict[str, np.ndarray]:
+        self._follow_rows()
+        return self._state
 
     def step(self, count: int, learning_rate: Callable[[str], float]) -> None:
         """Take step number `count`, from 1, and clear the gradients."""
+        self._follow_rows()
         for name, update in self._updates.items():
             update(count, learning_rate(name) * math.sqrt(1 - self._choice.beta_2**count))
 
     def release(self) -> None:
-        for grid in self._grids:
+        for grid in self._grids.values():
             grid.pending = None
+        for rows in self._rows.values():
+            rows.pending = None
+
+    def _update_for(self, name: str, value: nn.Parameter) -> Callable[[int, float], None]:
+        def state(kind: str, size: int) -> np.ndarray:
+            self._state[f"{kind}.{name}"] = zeros = aligned_zeros(size)
+            return zeros
+
+        if value in self._grids:
+            return _TableUpdate(self._choice, self._grids[value], state("square", value.numel() // FEATURES))
+        if isinstance(value, Rows) and value.lean:
+            return _RowUpdate(self._choice, value, state("square", len(value)))
+        return partial(_adam_update, self._choice, value, state("mean", value.numel()), state("square", value.numel()))
+
+    def _follow_rows(self) -> None:
+        """Give new rows the state of those that they came from. From zero, their first steps would be far too long."""
+        for name, rows in self._rows.items():
+            if rows.origins is not None:
+                before = {key: array for key, array in self._state.items() if key.partition(".")[2] == name}
+                self._updates[name] = self._update_for(name, rows)
+                for key, old in before.items():
+                    new = self._state[key].reshape(len(rows), -1)
+                    new[:] = old.reshape(-1, new.shape[1])[rows.origins.cpu().numpy()]
+                rows.origins = None
 
 
 def _adam_update(choice: Adam, value: Tensor, means: np.ndarray, squares: np.ndarray, count: int, rate: float) -> None:
@@ -90,3 +114,25 @@ class _TableUpdate:
 
     def _update(self, span: slice, gradient: np.ndarray, descent: Descent) -> None:
         table_rmsprop(self._values[span], gradient, self._squares[span.start // FEATURES :], descent)
+
+
+class _RowUpdate:
+    """Steps only the rows that got a gradient. Each thread owns a run of rows, so nothing needs atomics."""
+
+    def __init__(self, choice: Adam, rows: Rows, squares: np.ndarray) -> None:
+        self._choice, self._rows, self._squares = choice, rows, squares
+        self._gradient = aligned_zeros(*rows.shape)
+        rows.pending = rows.pending or []
+
+    def __call__(self, count: int, rate: float) -> None:
+        rows, descent = self._rows, self._choice.descent(rate)
+        values, pulls = rows.detach().numpy(), [[part.numpy() for part in pull] for pull in rows.take_pulls()]
+        gradient = self._gradient if rows.grad is None else rows.grad.numpy()  # The loss may use the rows directly.
+
+        def update(span: slice) -> None:
+            touched = np.full(span.stop - span.start, rows.grad is not None)
+            for pull in pulls:
+                scatter_rows(gradient[span], touched, span.start, *pull)
+            row_rmsprop(values[span], gradient[span], self._squares[span], np.flatnonzero(touched), descent)
+
+        over_spans(update, len(rows))

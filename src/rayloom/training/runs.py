@@ -95,6 +95,10 @@ def built_run(folder: Path, record: RunRecord, tensors: Arrays, method: str | ty
     with torch.random.fork_rng(devices=[]):
         module = kind(record.space, settings)
         module.meet(record.capture)
+    try:
+        module.make_room(tensors)
+    except ValueError as error:
+        raise RayloomError(f"{folder / record.field_file}: {error}. {DAMAGED}") from None
     check_tensors(folder / record.field_file, tensors, arrays_of(module))
     module.load_state_dict({name: torch.from_numpy(array) for name, array in tensors.items()})
     return Run(folder, record, module.eval())
@@ -105,8 +109,9 @@ def files_to_render(folder: Path) -> list[Path]:
 
 
 def describe_run(folder: Path) -> dict[str, Any]:
-    record = read_run(folder)[0]
+    record, tensors = read_run(folder)
     tally = record.tally
+    own = built_run(folder, record, tensors, None).method.describe() if record.method in BUILT_IN else {}
     return {
         "kind": "run",
         "format": record.format,
@@ -121,6 +126,7 @@ def describe_run(folder: Path) -> dict[str, Any]:
         "test_views": len(record.capture.test),
         "trained_at_size": f"1/{record.shrink:g}" if record.shrink > 1 else None,
         **record.space.describe(),
+        **own,
         "field_megabytes": (folder / record.field_file).stat().st_size / 1e6,
         "settings": record.settings,
     }

@@ -2,8 +2,10 @@
 
 import numpy as np
 import torch
+from safetensors import torch as tensor_files
 
 from rayloom.fields.hashgrid import HashGrid, Pull, in_fixed_order
+from rayloom.fields.rows import RowPull, Rows
 from rayloom.kernels.hashgrid import FEATURES
 from rayloom.methods.base import Batch, Method, Outcome
 from rayloom.training.ranks import Ranks
@@ -16,6 +18,10 @@ def backward_together(method: Method, batch: Batch, ranks: Ranks) -> Outcome:
     colours, samples = method.learn(batch.pick(ranks.share(len(batch.targets))))
     grids = [grid for grid in method.modules() if isinstance(grid, HashGrid) and grid.pending is not None]
     sparse = {grid.table for grid in grids if grid.table.grad is None}
+    for rows in method.parameters():
+        if isinstance(rows, Rows) and rows.pending is not None:
+            _exchange(rows, ranks)
+            sparse |= {rows} if rows.grad is None else set()
     dense = [value for value in method.parameters() if value.requires_grad and value not in sparse]
     for value in dense:
         value.grad = torch.zeros_like(value) if value.grad is None else value.grad
@@ -25,6 +31,15 @@ def backward_together(method: Method, batch: Batch, ranks: Ranks) -> Outcome:
     for grid, theirs in zip(grids, pulls, strict=True):
         grid.pending = [_unpacked(grid, numbers) for numbers in theirs]
     return Outcome(torch.from_numpy(np.concatenate(shares)).view(-1, 3).to(colours.device), int(np.sum(counts)))
+
+
+def _exchange(rows: Rows, ranks: Ranks) -> None:
+    """Leave every rank with the pulls of all."""
+    parts = [part for pull in rows.take_pulls() for part in pull]
+    named = {str(number): part.contiguous().cpu() for number, part in enumerate(parts)}
+    for theirs in map(tensor_files.load, ranks.collected([tensor_files.save(named)])):
+        parts = [theirs[str(number)].to(rows.device) for number in range(len(theirs))]
+        rows.pending = [*(rows.pending or []), *map(RowPull, parts[::3], parts[1::3], parts[2::3])]
 
 
 def _packed(grid: HashGrid) -> np.ndarray:
