@@ -40,9 +40,9 @@ def train(
     out
         The run folder to make.
     method
-        hash (the default), nerf, or module:Name for a method of your own.
+        hash (the default), nerf, nsvf, or module:Name for a method of your own.
     preset
-        A named choice of the method's settings. nerf has paper.
+        A named choice of the method's settings. nerf and nsvf have paper.
     seconds
         Training time in total, without loading and compiling. By default 60 to 180, to suit the scene.
     steps

@@ -15,7 +15,11 @@ from pydantic import TypeAdapter
 from rayloom.base.errors import RayloomError, explained
 from rayloom.methods.base import Method, Preset
 
-BUILT_IN = {"hash": "rayloom.methods.hash:Hash", "nerf": "rayloom.methods.nerf:Nerf"}
+BUILT_IN = {
+    "hash": "rayloom.methods.hash:Hash",
+    "nerf": "rayloom.methods.nerf:Nerf",
+    "nsvf": "rayloom.methods.nsvf:Nsvf",
+}
 
 
 def find_method(method: str | type[Method]) -> type[Method]:

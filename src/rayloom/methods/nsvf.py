@@ -1,0 +1,247 @@
+"""Neural Sparse Voxel Fields (Liu et al. 2020).
+
+The scene lives in a set of voxels. A point's embedding is interpolated from the corners of its voxel, and one network
+turns that into density and colour; it never sees the position. Training alternately *prunes* the voxels that have
+turned out empty and *splits* the rest, so capacity and samples gather at the surfaces. The defaults suit a CPU, and
+`paper` has the published settings.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from pydantic import AfterValidator, BeforeValidator, Field
+from torch import Tensor, nn
+
+from rayloom.base.errors import RayloomError
+from rayloom.base.memory import available_bytes
+from rayloom.base.threads import spans
+from rayloom.fields.encodings import positional_encoding
+from rayloom.fields.networks import TinyNetwork
+from rayloom.fields.voxels import SparseVoxels, trilinear
+from rayloom.geometry.space import Space
+from rayloom.methods.base import Method, Moment, Positive, Preset, Share, Trace, Weight
+from rayloom.rendering.parallel import infer_in_parallel
+
+Width = Annotated[int, Field(ge=8, le=1024, multiple_of=8)]
+Depth = Annotated[int, Field(ge=1, le=16)]
+Octaves = Annotated[int, Field(ge=0, le=16)]
+Schedule = Annotated[  # On the command line, 0.1,0.3 or none.
+    tuple[Share, ...],
+    BeforeValidator(lambda value: value.split(",") * (value != "none") if isinstance(value, str) else value),
+    AfterValidator(lambda shares: tuple(sorted(shares))),
+]
+
+_MOST_CELLS = 2**27  # Of the last grid. Each costs five bytes, voxel or not.
+_PROBES_AT_ONCE = 16384
+_PATIENT_STEPS = 512  # A young field has not yet told thin parts from air, and pruning cannot be undone.
+_LOGIT_LIMIT = 12
+_OUTPUTS = 8  # The narrowest layer that a `TinyNetwork` can have.
+
+
+class Network(nn.Module):
+    """The one network that all voxels share. Density branches off before the direction comes in."""
+
+    def __init__(self, settings: "Nsvf.Settings") -> None:
+        super().__init__()
+        layers, width, features = _normalised if settings.layer_norm else TinyNetwork, settings.width, settings.features
+        self.embedding = positional_encoding(settings.embedding, settings.embedding_octaves)
+        self.embedding.frequencies *= math.pi
+        self.direction = positional_encoding(3, settings.direction_octaves)
+        self.ones = -self.direction.width % 8  # They fill the layer up, and serve as its bias.
+        self.trunk = nn.Sequential(layers(self.embedding.width, *[width] * settings.depth, features))
+        if settings.layer_norm:
+            self.trunk.extend([nn.LayerNorm(features), nn.ReLU()])
+        self.to_density = layers(features, settings.density_width, _OUTPUTS) if settings.density_width else None
+        self.to_colour = layers(features + self.direction.width + self.ones, *[width] * settings.colour_depth, _OUTPUTS)
+
+    def forward(self, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+        """Density before its activation, and the features that colour is made of."""
+        features = self.trunk(self.embedding(embeddings))
+        return (features if self.to_density is None else self.to_density(features))[:, 0], features
+
+    def colour(self, features: Tensor, directions: Tensor) -> Tensor:
+        inputs = torch.cat([features, self.direction(directions), features.new_ones(len(features), self.ones)], 1)
+        return self.to_colour(inputs).sigmoid()[:, :3]
+
+
+def _normalised(*widths: int) -> nn.Module:
+    """The authors' layers: linear, layer normalisation and ReLU, of which the last has only the first."""
+    layers = nn.Sequential()
+    for inputs, outputs in pairwise(widths):
+        linear = nn.Linear(inputs, outputs)
+        nn.init.kaiming_normal_(linear.weight)
+        layers.extend([linear, nn.LayerNorm(outputs), nn.ReLU()])
+    return layers[:-2]
+
+
+def paper(space: Space) -> dict[str, Any]:
+    """The authors' configuration, for a scene whose longest side is 2 units and for 150,000 steps."""
+    voxels = {"cells": 1000, "samples": 8 * 8 * space.grid(1000)[1], "splits": (5 / 150, 25 / 150, 75 / 150)}
+    pruning = {"prune_every": 2500, "probes": 16, "threshold": 2 * math.log(2)}
+    inputs = {"embedding": 32, "spread": 32**-0.5, "embedding_octaves": 6, "direction_octaves": 4}
+    networks = {"width": 256, "depth": 2, "features": 256, "density_width": 128, "colour_depth": 4, "layer_norm": True}
+    # Their loss is 128 times the squared error of colours from -1 to 1. Ours is half that of colours from 0 to 1.
+    loss = {"activation": "relu", "huber": 1, "decisiveness": 1 / (128 * 4 * 2), "random_background": False}
+    descent = {"learning_rate": 1e-3, "network_rate": 1e-3, "beta2": 0.999, "batch": 2**19, "lean": False}
+    later_ideas = {"negligible": 0, "focus": 0, "distortion": 0, "crowding": 0, "head_start": False}
+    return {**voxels, **pruning, **inputs, **networks, **loss, **descent, **later_ideas, "cutoff": 0.01}
+
+
+class Nsvf(Method):
+    @dataclass(frozen=True)
+    class Settings(Method.Settings):
+        # The voxels. `cells` is their number at first, and `samples` applies after the last split.
+        cells: Annotated[int, Field(ge=64, le=2**24)] = 2**13
+        splits: Schedule = (0.05, 0.15, 0.35)  # As shares of the budget.
+        most_voxels: Annotated[int, Field(ge=64, le=2**24)] = 3_000_000  # A split waits until it would make no more.
+        prune_every: Annotated[int, Field(ge=0)] = 128  # Steps. 0 never prunes.
+        probes: Annotated[int, Field(ge=2, le=32)] = 3  # Pruning looks at the cube of so many points in a voxel.
+        faintest: Positive = 0.02
+        threshold: Positive | None = None  # A fixed density to prune below, in place of what `faintest` gives.
+        # The field.
+        embedding: Width = 16
+        spread: Weight = 0.01  # The deviation of the first embeddings.
+        embedding_octaves: Octaves = 1
+        direction_octaves: Octaves = 2
+        width: Width = 32
+        depth: Depth = 1  # Hidden layers between the embedding and the features...
+        features: Width = 16
+        colour_depth: Depth = 2  # ...and between those and colour.
+        density_width: Annotated[int, Field(ge=0, le=1024, multiple_of=8)] = 0  # 0 takes the first feature as it is.
+        layer_norm: bool = False
+        activation: Literal["relu", "exp"] = "exp"  # Of density.
+        # Training.
+        batch: Annotated[int, Field(ge=64, le=2**24)] = 2**15
+        learning_rate: Positive = 0.07
+        network_rate: Positive = 0.007  # `learning_rate` is the embeddings'.
+        beta2: Share = 0.99
+        lean: bool = True  # Step only the embeddings that were used, by RMSprop. False is Adam.
+        decisiveness: Weight = 3e-4  # The penalty on rays that are neither stopped nor let through.
+        random_background: bool = True  # Behind transparent photos. False is the scene's own: white.
+        growth: Annotated[float, Field(ge=1, le=1)] = 1  # The splits set the length of a step.
+
+    presets: ClassVar[dict[str, Preset]] = {"paper": paper}
+    samples_in_a_piece, rays_at_once, preview_size, stride = 2**15, 16384, 400, 4
+
+    occupancy: SparseVoxels
+
+    def __init__(self, space: Space, settings: Settings) -> None:
+        if settings.cells * 8 ** len(settings.splits) > _MOST_CELLS:
+            raise RayloomError(
+                f"{len(settings.splits)} splits of {settings.cells:,} cells would make a grid of over "
+                f"{_MOST_CELLS:,}. Give fewer --splits or --cells."
+            )
+        super().__init__(space, settings)
+        self.occupancy = SparseVoxels(space, settings.cells, settings.embedding, settings.spread)
+        self.occupancy.embeddings.lean = settings.lean
+        self.network = Network(settings)
+        self.adam = (0.9, settings.beta2, 1e-12)
+        self.backdrop = None if settings.random_background else space.background
+        if settings.layer_norm:  # Such layers are wide, and autograd keeps all that they compute.
+            self.samples_in_a_piece, self.rays_at_once, self.preview_size = 2**13, 1024, 100
+
+    @classmethod
+    def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
+        """More time buys smaller voxels, down to two pixels."""
+        finest = max(48, min(170 * (min(seconds, 1800) / 60) ** 0.2, 0.5 / space.pixel_size))
+        splits = cls.Settings.splits[finest < 96 :]
+        cells = round(math.prod(space.extent) * (finest / 2 ** len(splits)) ** 3)
+        chosen = {"cells": max(64, cells), "splits": splits, "samples": round(2 * finest)}
+        return super().defaults(space, seconds) | chosen | {"prune_every": max(32, round(seconds))}
+
+    @property
+    def voxels(self) -> SparseVoxels:
+        return self.occupancy
+
+    # The field.
+
+    def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        embeddings, inside = self.voxels(points)
+        raw, features = self.network(embeddings)
+        return self._activated(raw) * inside, self.network.colour(features, directions)
+
+    def density(self, points: Tensor) -> Tensor:
+        embeddings, inside = self.voxels(points)
+        return self._activated(self.network(embeddings)[0]) * inside
+
+    def _activated(self, raw: Tensor) -> Tensor:
+        """For one unit of the grid, which is two of the paper's."""
+        return 2 * raw.relu() if self.settings.activation == "relu" else raw.clamp(max=_LOGIT_LIMIT).exp()
+
+    def derive_occupancy(self) -> None:
+        """The voxels already say where the field is empty."""
+
+    # Training.
+
+    def penalty(self, trace: Trace) -> Tensor:
+        """The paper's beta prior on the light that a ray has left. It is least at 0 and at 1."""
+        left = 1 - trace.rendered.alpha
+        return super().penalty(trace) + self.settings.decisiveness * (left * (1 - left) / 0.11).log1p().sum()
+
+    def prepare(self, moment: Moment) -> None:
+        settings, voxels = self.settings, self.voxels
+        if moment.step == 0:
+            self._check_memory()
+        due = sum(moment.progress >= share for share in settings.splits)
+        self.coarseness = 2 ** (len(settings.splits) - max(due, voxels.level))
+        self.maturity = min(1, moment.progress / 0.4)
+        if settings.prune_every and moment.step and moment.step % settings.prune_every == 0:
+            threshold = settings.threshold or settings.faintest * settings.samples / self.coarseness
+            kept = self.solid(threshold * min(1, moment.step / _PATIENT_STEPS))
+            moment.agree([kept])
+            if kept.any():
+                voxels.keep(kept)
+        while voxels.level < due and 8 * voxels.count <= settings.most_voxels:
+            voxels.split()
+
+    def _check_memory(self) -> None:
+        """Better now than at the last split, which holds the embeddings several times over."""
+        settings = self.settings
+        most = min(settings.most_voxels, self.voxels.count * 8 ** len(settings.splits))
+        if (needed := most * (100 + 4 * settings.embedding * (4 if settings.lean else 7))) > available_bytes():
+            raise RayloomError(
+                f"Training may reach {most:,} voxels, which need {needed / 1e9:.1f} GB: more than is free. "
+                "Begin again with a lower --most-voxels."
+            )
+
+    def solid(self, threshold: float) -> Tensor:
+        """For each voxel, whether density exceeds `threshold` at any point of a lattice that spans it."""
+        corners, embeddings = self.voxels.corner_rows(), self.voxels.embeddings
+        places = torch.cartesian_prod(*[torch.linspace(0, 1, self.settings.probes)] * 3)
+        lattice = trilinear(places[(places - 0.5).norm(dim=1).argsort(descending=True, stable=True)]).to(corners.device)
+
+        def probe(span: slice) -> Tensor:
+            """One probe settles most voxels, so only the others get more: the outermost points first."""
+            found, done = corners.new_zeros(span.stop - span.start, dtype=torch.bool), 0
+            while done < len(lattice) and len(doubtful := (~found).nonzero()[:, 0]):
+                weights = lattice[done : done + max(1, min(done, _PROBES_AT_ONCE // len(doubtful)))]
+                rows = corners[span][doubtful].repeat_interleave(len(weights), 0)
+                raw = self.network(embeddings.blend(rows, weights.repeat(len(doubtful), 1)))[0]
+                found[doubtful] = (self._activated(raw).view(len(doubtful), -1) > threshold).any(1)
+                done += len(weights)
+            return found
+
+        return torch.cat(infer_in_parallel(probe, spans(len(corners), len(corners) // _PROBES_AT_ONCE + 2)))
+
+    def learning_rate(self, parameter: str, moment: Moment) -> float:
+        share = self.settings.network_rate / self.settings.learning_rate if parameter.startswith("network") else 1
+        return share * super().learning_rate(parameter, moment)
+
+    # Storing.
+
+    def make_room(self, stored: Mapping[str, np.ndarray]) -> None:
+        self.voxels.fit(stored.get("occupancy.gaps", np.zeros(0)), len(self.settings.splits))
+
+    def describe(self) -> dict[str, Any]:
+        voxels = self.voxels
+        return {
+            "voxels": voxels.count,
+            "corners": len(voxels.embeddings),
+            "voxel_grid": list(voxels.shape),
+            "splits_done": voxels.level,
+        }
