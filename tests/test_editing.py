@@ -49,6 +49,17 @@ def test_a_crop_cuts_a_flat_face_and_leaves_the_rest_alone():
     assert psnr(render_frame(lower_half, from_below).rgb, render_frame(ball, from_below).rgb) > 35
 
 
+def test_removed_boxes_show_what_lies_behind_them_in_frames_and_in_the_field_for_a_bake():
+    ball, camera = solids.ball((10, -5, 3), 2), looking((10, -5, 11), (10, -5, 3), fov=0.1)
+    pitted = Changes(remove=(9, -6, 2, 11, -4, 4.5)).applied_to(changed(ball, remove=(9, -6, 4, 11, -4, 9)))
+    frame = render_frame(pitted, camera)
+    assert frame.depth == pytest.approx(9, abs=0.03)
+    assert (frame.rgb == [0, 0, 255]).all()
+    with torch.no_grad():
+        found = Blend(pitted, [ball.method]).trace(camera_rays(camera, pitted.space.field_from_world)).rendered
+    torch.testing.assert_close(found.rgb[:, :3].argmax(1), torch.full((33 * 33,), 2))
+
+
 def test_the_subject_of_a_room_is_what_the_cameras_circle_and_can_be_given_its_real_size():
     edited = changed(solids.ball_in_a_room(), crop="subject", upright=True, size=0.22)
     assert edited.space.kind == "object"
@@ -148,6 +159,7 @@ def test_a_damaged_edit_is_refused(loom_run, tmp_path, change, message):
         ("{run} --out {out} --size nan", "--size"),
         ("{run} --out {out} --move 1,2", "--move"),
         ("{run} --out {out} --move up", "--move"),
+        ("{run} --out {out} --remove subject", "--remove takes two corners"),
         ("{run} --out {out} --crop everything", "--crop"),
         ("{run} --out {out} --crop -9,-9,-9,-8,-8,-8", "nothing solid"),
     ],

@@ -16,6 +16,7 @@ def edit(
     models: Model | Place | Sequence[Model | Place],
     out: Place,
     *,
+    remove: Crop | None = None,
     crop: Crop | None = None,
     upright: bool = False,
     size: float | None = None,
@@ -28,10 +29,10 @@ def edit(
 ) -> Model:
     """Combine models as they stand, change the whole, and keep it in the folder `out`, which needs no other.
 
-    In this order: `crop` to "subject" or to (x0, y0, z0, x1, y1, z1); stand the subject `upright` on the origin;
-    `scale`, or give the subject's longest side a `size`; `turn` by degrees about the vertical; `move`.
+    In this order: `remove` a box (x0, y0, z0, x1, y1, z1); `crop` to one, or to "subject"; stand the subject `upright`
+    on the origin; `scale`, or give the subject's longest side a `size`; `turn` by degrees about the vertical; `move`.
     """
-    folder, changes = Path(out).expanduser(), Changes(crop, upright, size, scale, turn, move)
+    folder, changes = Path(out).expanduser(), Changes(remove, crop, upright, size, scale, turn, move)
     listed = [models] if isinstance(models, str) or not isinstance(models, Sequence) else list(models)
     if not listed:
         raise RayloomError("Name one model or more to edit.")

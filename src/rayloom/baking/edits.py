@@ -61,6 +61,8 @@ class _Source:
         kept = stretch > 0
         for box in self.layer.crops:
             kept &= box.holds(in_field)
+        for box in self.layer.holes:
+            kept &= ~box.holds(in_field)
         rows = np.flatnonzero(kept)
         return torch.from_numpy(rows), torch.from_numpy(in_grid[rows]), torch.from_numpy(stretch[rows])
 

@@ -10,6 +10,7 @@ from rayloom.cli.options import Crop, Device, Force, Json, OwnMethod, Threads, s
 def edit(
     *models: Path,
     out: Path,
+    remove: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
     crop: Crop = None,
     upright: Annotated[bool, Parameter(show_default=False)] = False,
     size: float | None = None,
@@ -22,7 +23,7 @@ def edit(
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """Crop, scale, turn and move a model, or combine several. The changes are made in the order of this list.
+    """Cut, crop, scale, turn and move a model, or combine several. The changes are made in the order of this list.
 
     Parameters
     ----------
@@ -30,6 +31,8 @@ def edit(
         One model's folder or more. Several are combined as they stand, and then changed as one.
     out
         The folder for the new model.
+    remove
+        A box to cut out, as x0,y0,z0,x1,y1,z1.
     upright
         Stand the subject on the origin, with +z up.
     size
@@ -50,6 +53,7 @@ def edit(
     edited = rayloom.edit(
         [load_among_others(model, method) for model in models],
         out,
+        remove=remove,
         crop=crop,
         upright=upright,
         size=size,

@@ -1,1 +1,1 @@
-"""From models to another model: cropped, moved, scaled and combined."""
+"""From models to another model: cut, cropped, moved, scaled and combined."""

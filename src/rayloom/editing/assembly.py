@@ -25,13 +25,17 @@ _SPLITS = 2
 class Part:
     source: Model
     world_from_source: np.ndarray  # A rotation, a uniform scale and a shift.
-    crops: tuple[Box, ...] = ()  # In the source's world. Only what lies in all of them is kept.
+    crops: tuple[Box, ...] = ()  # In the source's world. Only what lies in all of them is kept...
+    holes: tuple[Box, ...] = ()  # ...and in none of these.
 
     def moved(self, new_from_world: np.ndarray) -> "Part":
         return replace(self, world_from_source=new_from_world @ self.world_from_source)
 
     def cropped(self, box: Box) -> "Part":
         return replace(self, crops=(*self.crops, box.moved(np.linalg.inv(self.world_from_source))))
+
+    def without(self, box: Box) -> "Part":
+        return replace(self, holes=(*self.holes, box.moved(np.linalg.inv(self.world_from_source))))
 
     @cached_property
     def space(self) -> Space:
@@ -71,6 +75,10 @@ class Layer:
         """In the part's own field."""
         return [box.moved(self.part.source.space.field_from_world) for box in self.part.crops]
 
+    @cached_property
+    def holes(self) -> list[Box]:
+        return [box.moved(self.part.source.space.field_from_world) for box in self.part.holes]
+
     def turned(self, directions: Tensor) -> Tensor:
         return directions @ torch.tensor(self.own_from_shared[:3, :3].T / self.scale, dtype=torch.float32)
 
@@ -83,7 +91,7 @@ class Layer:
         )
         for box in self.crops:
             own = own.within(*box.crossing(own))
-        rgb, alpha, nearness = self.part.source.render_rays(own)
+        rgb, alpha, nearness = _past(self.holes, self.part.source, own)
         return Rendered(rgb, alpha, nearness * self.scale)
 
 
@@ -122,6 +130,20 @@ class Assembly:
 
     def render_rays(self, rays: Rays) -> Rendered:
         return self.layers[0].render_rays(rays) if len(self.layers) == 1 else _merged(self.layers, rays, _SPLITS)
+
+
+def _past(holes: Sequence[Box], source: Model, rays: Rays) -> Rendered:
+    """Render all but what lies in the holes. A ray that crosses one is rendered up to it, and then from behind it."""
+    if not holes:
+        return source.render_rays(rays)
+    enter, leave = holes[0].crossing(rays)
+    whole = _past(holes[1:], source, rays.within(torch.zeros_like(enter), enter.where(enter < leave, torch.inf)))
+    through = ((enter < leave) & (whole.alpha < 1 - _FAINT)).nonzero()[:, 0]
+    if not len(through):
+        return whole
+    back = _past(holes[1:], source, rays.pick(through).within(leave[through], leave[through] + torch.inf))
+    joined = _in_front(Rendered(*(part[through] for part in whole)), back)
+    return Rendered(*(part.index_copy(0, through, piece) for part, piece in zip(whole, joined, strict=True)))
 
 
 def _merged(layers: Sequence[Layer], rays: Rays, splits: int) -> Rendered:

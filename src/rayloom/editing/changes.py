@@ -28,6 +28,7 @@ def box_of(crop: Crop | None) -> Box | None:
 class Changes:
     """Made in the order of the fields. Scaling and turning are about the origin."""
 
+    remove: Crop | None = None
     crop: Crop | None = None
     upright: bool = False
     size: float | None = None
@@ -37,6 +38,7 @@ class Changes:
 
     def __post_init__(self) -> None:
         box_of(self.crop)
+        self._hole()
         if self.size is not None and self.scale is not None:
             raise RayloomError("Give --size or --scale, not both.")
         if not all(1e-9 <= number <= 1e9 for number in (self.size, self.scale) if number is not None):
@@ -44,7 +46,12 @@ class Changes:
         if len(self.move) != 3 or not all(abs(number) < 1e12 for number in (*self.move, self.turn)):
             raise RayloomError("--move takes three finite numbers, as x,y,z, and --turn one, in degrees.")
 
+    def _hole(self) -> Box | None:
+        return None if self.remove is None else Box.parse(self.remove, "--remove takes")
+
     def applied_to(self, assembly: Assembly) -> Assembly:
+        if hole := self._hole():
+            assembly = Assembly(tuple(part.without(hole) for part in assembly.parts))
         box, new_from_world = box_of(self.crop), np.eye(4)
         up, scale = Rig.of(list(assembly.cameras().values())).up(), self.scale or 1
         if self.crop is not None or self.upright or self.size:

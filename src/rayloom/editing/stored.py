@@ -19,10 +19,12 @@ from pydantic import AfterValidator, BaseModel, Field
 from rayloom.base.files import new_folder, write_atomically
 from rayloom.base.stored import Stored, read_record
 from rayloom.editing.assembly import Assembly, Part
+from rayloom.editing.voxels import save_shown_voxels, voxels_of
 from rayloom.rendering.boxes import Box
 from rayloom.rendering.model import Capture, Model
+from rayloom.training.runs import Run
 
-FORMAT = 1
+FORMAT = 2  # 1 had no holes.
 RECORD_FILE = "edit.json"
 _COPY = r"part-[0-9a-f]{8}"
 
@@ -41,10 +43,11 @@ class _PartRecord(BaseModel):
     folder: Annotated[str, Field(pattern=f"^{_COPY}$")]
     world_from_source: Annotated[list[list[float]], AfterValidator(_similarity)]
     crops: list[Annotated[Box, Stored()]]
+    holes: list[Annotated[Box, Stored()]] = []
 
 
 class _EditRecord(BaseModel):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     parts: Annotated[list[_PartRecord], Field(min_length=1)]
 
 
@@ -74,14 +77,20 @@ def assembly_of(models: Iterable[Model]) -> Assembly:
 def open_edit(folder: Path, open_source: Callable[[Path], Model]) -> Edited:
     entries = read_record(folder / RECORD_FILE, _EditRecord, FORMAT).parts
     sources = {name: open_source(folder / name) for name in {entry.folder for entry in entries}}
-    parts = (Part(sources[entry.folder], np.array(entry.world_from_source), tuple(entry.crops)) for entry in entries)
+    parts = (
+        Part(sources[entry.folder], np.array(entry.world_from_source), tuple(entry.crops), tuple(entry.holes))
+        for entry in entries
+    )
     return Edited(tuple(parts), folder)
 
 
 def describe_edit(model: Edited) -> dict[str, Any]:
     def describe(part: Part) -> str:
         scale = np.linalg.norm(part.world_from_source[:3, 0])
-        return f"{part.source.folder.name}: scale {scale:.4g}, {'cropped' if part.crops else 'whole'}"
+        count = f", {voxels.count:,} voxels" if (voxels := voxels_of(part.source)) else ""
+        return (
+            f"{part.source.folder.name}: scale {scale:.4g}, {'cropped' if part.crops or part.holes else 'whole'}{count}"
+        )
 
     views = {"train_views": len(model.capture.train), "test_views": len(model.capture.test)}
     return (
@@ -94,16 +103,28 @@ def save_edit(folder: Path, assembly: Assembly, files_of: Callable[[Path], Itera
     copies = {part.source.folder: f"part-{secrets.token_hex(4)}" for part in assembly.parts}
     entries = [
         _PartRecord(
-            folder=copies[part.source.folder], world_from_source=part.world_from_source.tolist(), crops=list(part.crops)
+            folder=copies[part.source.folder],
+            world_from_source=part.world_from_source.tolist(),
+            crops=list(part.crops),
+            holes=list(part.holes),
         )
         for part in assembly.parts
     ]
     with new_folder(folder) as target:
         for source, name in copies.items():
             with new_folder(target / name) as copy:
-                for file in files_of(source):
-                    shutil.copyfile(file, copy / file.name)
+                _copy([part for part in assembly.parts if part.source.folder == source], files_of(source), copy)
         write_atomically(target / RECORD_FILE, _EditRecord(parts=entries).model_dump_json(indent=1).encode())
     for path in folder.iterdir():
         if re.fullmatch(_COPY, path.name) and path.name not in copies.values():
             shutil.rmtree(path)
+
+
+def _copy(parts: list[Part], files: Iterable[Path], folder: Path) -> None:
+    """Store the source that these parts share."""
+    source = parts[0].source
+    if isinstance(source, Run) and voxels_of(source) and all(part.crops or part.holes for part in parts):
+        save_shown_voxels(source, parts, folder)
+    else:
+        for file in files:
+            shutil.copyfile(file, folder / file.name)

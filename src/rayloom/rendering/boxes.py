@@ -32,14 +32,14 @@ class Box:
             raise RayloomError("A box needs finite numbers, and each of x1,y1,z1 must exceed its x0,y0,z0.")
 
     @classmethod
-    def parse(cls, numbers: str | Sequence[float]) -> Self:
+    def parse(cls, numbers: str | Sequence[float], usage: str = "--crop takes subject, or") -> Self:
         """x0,y0,z0,x1,y1,z1, and perhaps a rotation vector in degrees, which turns that box about its centre."""
         try:
             values = np.array(numbers.split(",") if isinstance(numbers, str) else numbers, float).ravel()
         except (TypeError, ValueError):
             values = np.zeros(0)
         if len(values) not in (6, 9) or not np.isfinite(values).all():
-            raise RayloomError(f"--crop takes subject, or two corners as x0,y0,z0,x1,y1,z1, not {numbers!r:.80}.")
+            raise RayloomError(f"{usage} two corners as x0,y0,z0,x1,y1,z1, not {numbers!r:.80}.")
         low, high, turn = np.append(values, [0, 0, 0])[:9].reshape(3, 3)
         return cls(triple((low + high) / 2), triple(high - low), Rotation.from_rotvec(turn, degrees=True).as_matrix().T)
 
