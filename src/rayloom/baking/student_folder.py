@@ -13,6 +13,7 @@ import torch
 from pydantic import BaseModel, Field
 from safetensors import numpy as tensor_files
 
+from rayloom.baking.kilonerf import KiloNerf
 from rayloom.baking.students import Lessons, Student
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import new_file, remove_outdated, write_atomically
@@ -25,7 +26,7 @@ from rayloom.rendering.model import Capture
 from rayloom.training.loop import Tally
 from rayloom.training.runs import arrays_of, check_tensors, read_tensors
 
-FORMS: dict[str, type[Student]] = {}
+FORMS: dict[str, type[Student]] = {"kilonerf": KiloNerf}
 
 FORMAT = 1
 RECORD_FILE = "student.json"

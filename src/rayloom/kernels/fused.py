@@ -107,7 +107,7 @@ def _launch_packet(work: Workspace, lattice: Lattice, origins: Any, directions: 
 
 
 @device
-def _find_samples(work: Workspace, lattice: Lattice, count: int, samples: Any, points: np.ndarray) -> int:
+def find_samples(work: Any, lattice: Lattice, count: int, samples: Any, points: np.ndarray) -> int:
     """Take each of the first `count` lit rays to its next sample, if it has one.
 
     The rays take turns, and are sorted out in a loop of their own, so that no read of the grid waits for another.
@@ -140,7 +140,7 @@ def activate(logits: Vector) -> tuple[Any, Vector]:
 
 
 @device
-def _absorb_samples(work: Workspace, lattice: Lattice, cutoff: Any, training: bool, samples: Any, outputs: Any) -> int:
+def absorb_samples(work: Any, lattice: Lattice, cutoff: Any, training: bool, samples: Any, outputs: Any) -> int:
     """Composite a round's samples. Returns how many of their rays go on."""
     for row in range(len(samples)):
         density, channels = activate(load(outputs, (row, 0), CHANNELS))
@@ -196,10 +196,10 @@ def _trace_packet(
     lit, taken = _launch_packet(work, lattice, origins, directions, offsets), 0
     while lit and (taken + lit < len(work.samples) or not training):
         start = taken if training else 0
-        stop = start + _find_samples(work, lattice, lit, work.samples[start:], points[start:])
+        stop = start + find_samples(work, lattice, lit, work.samples[start:], points[start:])
         look_up(parameters.table, parameters.levels, points[start:stop], work.decoder[0][start:stop])
         network.forward(parameters.decoder, work.decoder, start, stop)
-        lit = _absorb_samples(work, lattice, cutoff, training, work.samples[start:stop], work.decoder[-1][start:stop])
+        lit = absorb_samples(work, lattice, cutoff, training, work.samples[start:stop], work.decoder[-1][start:stop])
         taken += stop - start
     if taken or training:
         shade(work, parameters.shader, directions, rgb)
@@ -256,7 +256,7 @@ def shade_backward(work: Workspace, into: Gradients, huber: Any, rgb: Any, targe
 
 
 @device
-def _composite_backward(work: Workspace, lattice: Lattice, loss: Loss, rows: int) -> None:
+def composite_backward(work: Any, lattice: Lattice, loss: Loss, rows: int) -> None:
     """Replace the decoder's outputs by the gradient of its logits."""
     outputs = work.decoder[-1]
     for row in range(rows - 1, -1, -1):
@@ -340,7 +340,7 @@ def learn_rays(
             rgb[at],
         )
         shade_backward(work, into, loss.huber, rgb[at], targets[at], backgrounds[at])
-        _composite_backward(work, lattice, loss, rows)
+        composite_backward(work, lattice, loss, rows)
         weighty = _keep_weighty(work, loss.negligible, rows, start, points, into.owners[kept:])
         _decode_backward(work, into, weighty, kept)
         taken, kept = taken + rows, kept + weighty

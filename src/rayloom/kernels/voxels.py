@@ -134,7 +134,7 @@ _blend_packed, _blend_loose = _blender(_packed_edge), _blender(_loose_edge)
 
 
 @device
-def _place(legs: Legs, index: Vector, axis: int, blocks: int) -> Vector:
+def place(legs: Legs, index: Vector, axis: int, blocks: int) -> Vector:
     """Kept inside the grid, since lanes whose rays have ended are looked up as well."""
     return min(max(coordinate(legs, index, axis), 0), f32(blocks) - f32(1e-3))
 
@@ -169,7 +169,7 @@ def _tracer(blend: Callable[..., Vector], keep_rounds: bool) -> Callable[..., in
             going = min(end - index, light - CUTOFF)
             if not positive_lanes(going):
                 break
-            x, y, z = _place(legs, index, 0, width), _place(legs, index, 1, height), _place(legs, index, 2, depth)
+            x, y, z = place(legs, index, 0, width), place(legs, index, 1, height), place(legs, index, 2, depth)
             entry = gather(grid.entries, (to_int32(x) * height + to_int32(y)) * depth + to_int32(z))
             gap = max(-to_float32(entry), 0)
             inside = min(going, 0.5 - gap)

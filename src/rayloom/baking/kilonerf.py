@@ -1,0 +1,292 @@
+"""KiloNeRF (Reiser et al. 2021). Sections and figures are that paper's.
+
+The scene is cut into cubic cells, and each has a tiny network of its own, which costs a hundredth of NeRF's to ask.
+Trained from nothing, such networks fill free space with fog. So they first copy a teacher, and only then are they tuned
+on the photos. The defaults suit a CPU, and `paper` has the published settings.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rayloom.baking import kilonerf_cells as cells
+from rayloom.baking import kilonerf_fused as fused
+from rayloom.baking.students import Lessons, Student
+from rayloom.base.errors import RayloomError
+from rayloom.base.jit import working_seconds
+from rayloom.base.memory import aligned_zeros, available_bytes
+from rayloom.base.progress import progress_bar
+from rayloom.fields.encodings import FourierFeatures, positional_encoding
+from rayloom.fields.networks import gradient_array
+from rayloom.geometry.space import Space
+from rayloom.kernels import grouped
+from rayloom.kernels.fused import CHANNELS, LOGIT_LIMIT
+from rayloom.kernels.grouped import AIR, HEADS, LEAST, UNIT, WIDTH, Lesson, Networks
+from rayloom.methods.base import Batch, Moment, Outcome, Positive, Preset, Share, Weight
+from rayloom.rendering.parallel import infer_in_parallel
+from rayloom.rendering.rays import Rays, Rendered
+from rayloom.training.optimiser import Adam
+from rayloom.training.runs import Arrays
+
+Octaves = Annotated[int, Field(ge=0, le=12)]
+
+_BYTES_A_WEIGHT = 20  # Itself, its gradient, Adam's two moments, and a copy to save.
+_WARM_UP_STEPS = 20
+
+
+def paper(space: Space) -> dict[str, Any]:
+    """Section 4 and the authors' configuration for lego, whose box is 2.4 of their units long."""
+    encodings = {"position_octaves": 10, "direction_octaves": 4, "lowest": 1}
+    networks = {"resolution": 16, **encodings, "feature": True, "activation": "relu"}
+    sampling = {"voxels": 16, "probes": 3, "threshold": 10 * 2.4, "samples": 384, "cutoff": 0.01}
+    distilling = {"examples": 10**6, "distil_steps": 150_000, "distil_batch": 128, "distil_rate": 1e-3}
+    tuning = {"rays": 8192, "learning_rate": 1e-3, "schedule": "paper", "gloss_penalty": 1e-6, "huber": 1}
+    later_ideas = {
+        "only_seen": False,
+        "weigh_colour": False,
+        "focus": 0,
+        "negligible": 0,
+        "distortion": 0,
+        "crowding": 0,
+    }
+    return {**networks, **sampling, **distilling, "stretch": 0.0211 / 2.4, **tuning, **later_ideas}
+
+
+class KiloNerf(Student):
+    @dataclass(frozen=True)
+    class Settings(Student.Settings):
+        # The networks. Lengths are in the grid, whose longest side is 1.
+        resolution: Annotated[int, Field(ge=1, le=cells.MOST_CELLS)] | None = None  # Cells along that side, or...
+        networks: Annotated[int, Field(ge=1, le=2**17)] = 2000  # ...about how many should be occupied.
+        position_octaves: Octaves = 4
+        direction_octaves: Octaves = 2
+        lowest: Positive = 2.0  # Of the position's frequencies, in radians for half a cell.
+        activation: Literal["relu", "exp"] = "exp"  # Of density.
+        feature: bool = False  # The linear layer before the direction's. It adds nothing that the next cannot do.
+        # Empty space.
+        voxels: Annotated[int, Field(ge=1)] | None = None  # Along a cell's side. None makes about `cells` in all.
+        probes: Annotated[int, Field(ge=1, le=8)] = 2  # Along a voxel's side.
+        threshold: Positive | None = None  # The density that occupies a voxel. None gives a step a thickness of 0.5.
+        only_seen: bool = True  # Leave out what no training camera saw.
+        cutoff: Share = 0.01
+        # Distillation, for each network.
+        examples: Annotated[int, Field(ge=64, le=2**22)] = 4096
+        distil_steps: Annotated[int, Field(ge=0, le=10**7)] = 500  # 0 trains from scratch.
+        distil_batch: Annotated[int, Field(ge=1, le=2**16)] = 64
+        distil_rate: Positive = 0.015
+        stretch: Positive | None = None  # The length whose opacity is compared. None is one step.
+        weigh_colour: bool = True  # By the teacher's opacity, since the colour of air shows nowhere.
+        # Tuning.
+        rays: Annotated[int, Field(ge=64, le=2**17)] | None = None  # In a step, in place of `batch`.
+        learning_rate: Positive = 0.005
+        schedule: Literal["linear", "paper"] = "linear"
+        gloss_penalty: Weight = 0.0  # On the norms of the two layers that see the direction.
+
+    presets: ClassVar[dict[str, Preset]] = {"paper": paper}
+    default_seconds, rays_at_once = 120, 32768
+
+    def __init__(self, space: Space, settings: Any, occupied: np.ndarray) -> None:
+        """Only cells with `occupied` voxels get a network. By now `settings` must have `resolution` and `voxels`."""
+        super().__init__(space, replace(settings, cells=64))
+        self.settings, self.occupancy = settings, cells.voxel_grid(space, settings.resolution * settings.voxels)
+        self.occupancy.register_buffer("peaks", torch.empty(0), persistent=False)  # It is never probed again.
+        self.position = FourierFeatures(settings.lowest * positional_encoding(3, settings.position_octaves).frequencies)
+        self.direction = positional_encoding(3, settings.direction_octaves)
+        # The rows of a network's matrix, as kernels/grouped.py describes them.
+        inputs = [self.position.width, *[WIDTH] * (1 + settings.feature), WIDTH + self.direction.width, HEADS]
+        self.heights = [count + 1 for count in inputs]
+        numbers = cells.number_cells(occupied, settings.voxels)
+        shape = 1 + int(numbers.max()), sum(self.heights), WIDTH
+        if (need := _BYTES_A_WEIGHT * math.prod(shape)) > available_bytes():
+            raise RayloomError(f"{shape[0]:,} networks need {need / 1e9:.1f} GB. Lower --networks or --resolution.")
+        self.weights = nn.Parameter(torch.from_numpy(aligned_zeros(*shape)))
+        self.networks = Networks(
+            weights=self.weights.detach().numpy(),
+            edges=np.cumsum([0, *self.heights[:-1]], dtype=np.int64),
+            numbers=numbers,
+            resolution=np.float32(settings.resolution),
+            position=grouped.encoding_table(self.position.frequencies.numpy()),
+            direction=grouped.encoding_table(self.direction.frequencies.numpy()),
+            rectified=settings.activation == "relu",
+        )
+        self._tuner, self._samples_a_ray = fused.Tuner(), 1.0
+
+    @classmethod
+    def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
+        """More time buys more networks, until their cells are too few pixels wide to be worth one each."""
+        time, pixels = min(seconds, 3600) / 120, 1 / space.pixel_size
+        networks = round(max(200, min(2800 * time**0.35, 3 * (pixels / 12) ** 2)))
+        samples = round(max(96, min(0.55 * pixels, 384 if space.kind == "object" else 480)))
+        steps = round(max(100, 400 * time**0.65))
+        return super().defaults(space, seconds) | {
+            "networks": networks,
+            "batch": 120 * networks,  # Every step passes over all weights.
+            "samples": samples,
+            "cells": min(round((0.85 * samples) ** 3 * math.prod(space.extent)), 2**25),
+            "distil_steps": steps,
+            "examples": 8 * steps,
+        }
+
+    # The field.
+
+    def network(self, weights: Tensor, points: Tensor, directions: Tensor) -> Tensor:
+        """Figure 3: one network, at points of its cell's own [-1, 1]^3. Gives log density, and colour's logits."""
+        first, second, *to_feature, shader, heads = weights.split(self.heights)
+        trunk = _linear(_linear(self.position(points), first).relu(), second).relu()
+        feature = _linear(trunk, *to_feature) if to_feature else trunk
+        shaded = _linear(torch.cat([feature, self.direction(directions)], 1), shader).relu()
+        density, colour = trunk @ heads[:1].T + heads[HEADS, :1], shaded @ heads[1:HEADS].T + heads[HEADS, 1:HEADS]
+        return torch.cat([(UNIT * density).clamp(min=LEAST).log() if self.networks.rectified else density, colour], 1)
+
+    def cell_by_cell(self, points: Tensor, directions: Tensor) -> Tensor:
+        """Section 3.2 as a plain loop. The kernels do the same many times as fast, but not under autograd."""
+        places, numbers = points * self.settings.resolution, torch.from_numpy(self.networks.numbers)
+        owners = numbers[places.long().clamp(min=0).minimum(torch.tensor(numbers.shape) - 1).unbind(1)]
+        outputs, weights = points.new_zeros(len(points), HEADS), self.weights.unbind()
+        for number in owners.unique().tolist():
+            own = owners == number
+            outputs[own] = self.network(weights[number], 2 * places[own].frac() - 1, directions[own])
+        return outputs
+
+    def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        if torch.is_grad_enabled():
+            outputs = self.cell_by_cell(points, directions)
+        else:
+            outputs = fused.evaluate(self.networks, points, directions)
+        density = outputs[:, 0].clamp(-LOGIT_LIMIT, LOGIT_LIMIT).exp()
+        return density * self.occupancy.holds(points), outputs[:, 1:].sigmoid()
+
+    def render_rays(self, rays: Rays) -> Rendered:
+        """Section 3.4: skip empty voxels, end opaque rays, and group the samples by network."""
+        return fused.render(self.networks, rays, self.lattice(), self.settings.cutoff)
+
+    # Training: section 3.3.
+
+    @classmethod
+    def taught(cls, lessons: Lessons, settings: Settings) -> Self:
+        began = working_seconds()
+        student = cls.untrained(lessons, settings)
+        student.distil(lessons)
+        lessons.spent.seconds += working_seconds() - began
+        lessons.train(student, max(0.25, 1 - lessons.spent.seconds / (lessons.budget.seconds or math.inf)), "Tuning")
+        student._tuner = fused.Tuner()
+        return student
+
+    @classmethod
+    def untrained(cls, lessons: Lessons, settings: Settings) -> Self:
+        """A network for each cell in which the teacher has anything."""
+        finest = min(lessons.space.grid(settings.cells)[1], cells.MOST_VOXELS)
+        seen = cells.surfaces(lessons, finest) if settings.only_seen or not settings.resolution else np.empty((0, 3))
+        resolution = settings.resolution or cells.resolution_for(seen, settings.networks)
+        voxels = settings.voxels or max(finest // resolution, math.ceil(cells.FEWEST_VOXELS / resolution))
+        settings, threshold = (
+            replace(settings, resolution=resolution, voxels=voxels),
+            settings.threshold or settings.samples / 2,
+        )
+        grid = cells.voxel_grid(lessons.space, resolution * voxels)
+        occupied = cells.occupied_voxels(
+            lessons, grid, threshold, settings.probes, seen if settings.only_seen else None
+        )
+        student = cls(lessons.space, settings, occupied)
+        student.occupancy.occupy(occupied)
+        student.initialise()
+        return student
+
+    def initialise(self) -> None:
+        """All networks begin with the same weights, which make a thin haze."""
+        *layers, heads = (part.zero_() for part in torch.empty(self.weights.shape[1:]).split(self.heights))
+        for layer in layers:
+            layer[:-1].normal_(std=math.sqrt(2 / len(layer)))
+        heads[:HEADS].normal_(std=0.5 / math.sqrt(WIDTH))
+        heads[HEADS, 0] = 1 if self.networks.rectified else math.log(0.1 * self.settings.samples)
+        self.networks.weights[AIR + 1 :] = torch.cat([*layers, heads]).numpy()
+        self.networks.weights[AIR, -1, 0] = -LOGIT_LIMIT
+
+    def distil(self, lessons: Lessons) -> None:
+        """Each network copies the teacher at random points of its cell's occupied voxels, in random directions."""
+        settings, networks, choice = self.settings, self.networks, Adam()
+        steps, stretch = np.arange(1, settings.distil_steps + 1), settings.stretch or 1 / settings.samples
+        rates = settings.distil_rate * np.sqrt(1 - choice.beta_2**steps) / (1 - choice.beta_1**steps)
+        if settings.schedule == "linear":
+            rates *= np.minimum(1, steps / _WARM_UP_STEPS) * (1 - 0.99 * steps / max(1, len(steps)))
+        seen_along = lessons.sightlines.batch(0, 2**14).rays.directions
+        corners = np.argwhere(networks.numbers) * settings.voxels
+
+        def teach(number: int) -> None:
+            rng, corner = np.random.default_rng([lessons.seed, number]), corners[number - 1]
+            voxels = corner + np.argwhere(
+                self.occupancy.gaps.numpy()[tuple(map(slice, corner, corner + settings.voxels))] == 0
+            )
+            places = rng.choice(voxels, settings.examples) + rng.uniform(1e-3, 1 - 1e-3, (settings.examples, 3))
+            points = torch.from_numpy(places / self.occupancy.resolution).float()
+            directions = seen_along[rng.integers(len(seen_along), size=settings.examples)]
+            density, colour = lessons.ask(points, directions)
+            targets = torch.zeros(settings.examples, CHANNELS)
+            # Raw density would not do: its huge values, which all look alike, would swamp the loss.
+            targets[:, 0], targets[:, 1:HEADS] = 1 - (-stretch * density).exp(), colour
+            targets[:, -1] = targets[:, 0] if settings.weigh_colour else 1
+            examples = fused.as_queries(points, directions), targets.numpy()
+            lesson = Lesson(
+                *examples, np.float32(stretch), settings.distil_batch, rates.astype("f4"), choice.descent(0)
+            )
+            grouped.distil(
+                networks, number, grouped.new_bench(networks), lesson, aligned_zeros(3, *self.weights.shape[1:])
+            )
+            report(number / len(corners))
+
+        if settings.distil_steps:
+            with progress_bar("Distilling") as report:
+                infer_in_parallel(teach, range(AIR + 1, len(networks.weights)))
+
+    def backward(self, batch: Batch) -> Outcome:
+        gradients, settings = gradient_array(self.weights), self.settings
+        outcome = self._tuner.backward(self.networks, gradients, batch, self.lattice(), settings)
+        self._samples_a_ray = max(1, outcome.samples) / max(1, len(batch.targets))
+        if settings.gloss_penalty:  # The loss here sums half squares, where the paper's is their mean.
+            weight, (*_, shader, heads) = settings.gloss_penalty * batch.targets.numel() / 2, self.networks.edges
+            for part in (
+                np.s_[:, shader : heads - 1],
+                np.s_[:, heads - 1],
+                np.s_[:, heads + 1 : -1],
+                np.s_[:, -1, 1:HEADS],
+            ):
+                values = self.networks.weights[part]
+                gradients[part] += values * np.float32(weight / (np.linalg.norm(values) + 1e-12))
+        return outcome
+
+    def prepare(self, moment: Moment) -> None:
+        """The occupancy grid and the step stay as they are."""
+
+    def batch_samples(self, moment: Moment) -> float:
+        return self.settings.rays * self._samples_a_ray if self.settings.rays else super().batch_samples(moment)
+
+    def learning_rate(self, parameter: str, moment: Moment) -> float:
+        if self.settings.schedule == "paper":
+            return self.settings.learning_rate * 0.01**moment.progress
+        return super().learning_rate(parameter, moment)
+
+    # Storage.
+
+    @classmethod
+    def shaped_for(cls, space: Space, settings: Settings, arrays: Arrays) -> Self:
+        gaps, voxels = arrays["occupancy.gaps"], (settings.resolution or 0) * (settings.voxels or 0)
+        if gaps.ndim != 3 or max(gaps.shape) != voxels:
+            raise ValueError("its occupancy grid does not fit its settings")
+        return cls(space, settings, gaps == 0)
+
+    def facts(self) -> dict[str, int | float | str]:
+        return {
+            "networks": len(self.weights) - 1,
+            "cells": "x".join(map(str, self.networks.numbers.shape)),
+            "weights_a_network": sum(self.heights[:-1]) * WIDTH + HEADS * (WIDTH + 1),
+        }
+
+
+def _linear(inputs: Tensor, layer: Tensor) -> Tensor:
+    return functional.linear(inputs, layer[:-1].T, layer[-1])
