@@ -18,7 +18,7 @@ from rayloom.scenes.scene import Scene, View
 _INDIGO, _TEAL, _MADDER, _SAFFRON, _CREAM = "#27407a", "#1f9a98", "#d8452f", "#f4b02e", "#f6ead0"
 _DYES = np.hstack([colour(code) for code in (_INDIGO, _TEAL, _MADDER, _SAFFRON, _CREAM)])
 _BRASS = Material(plain("#dba63e"), gloss=0.2, roughness=0.25)
-_LAMPS = (
+LAMPS = (
     Lamp((-0.6, -0.65, 0.85), (0.92, 0.82, 0.68), spread=0.09, samples=4),
     Lamp((0.55, 0.8, 0.55), (0.46, 0.46, 0.48), spread=0.06, samples=2),
     Lamp((0.1, -0.1, 1.0), (0.42, 0.48, 0.58), spread=1.2, samples=8),
@@ -32,21 +32,23 @@ _TARGET = np.array([0.0, 0.0, 0.32])
 _DISTANCE, _FOV = 4.0, math.radians(33.5)
 _LOWEST, _HIGHEST = math.radians(8), math.radians(75)
 
+Bearing = tuple[float, float]  # Azimuth and elevation.
+
 
 def demo_scene(size: int = 256, train_views: int = 60, test_views: int = 8) -> Scene:
     """Square pictures of the loom from all around and above. The same arguments always give the same scene."""
     if size < 1 or train_views < 1 or test_views < 0:
         raise RayloomError("The demo scene needs a positive size, at least one training view, and 0 or more to test.")
     shapes = loom_shapes()
-    lights = illuminate(shapes, _LAMPS, resolution=min(max(3 * size, 192), 2048))
+    lights = illuminate(shapes, LAMPS, resolution=min(max(3 * size, 192), 2048))
 
-    def photograph(shot: tuple[str, np.ndarray]) -> View:
-        name, pose = shot
-        camera = Camera.centred(pose, size, size, _FOV)
+    def photograph(shot: tuple[str, Bearing]) -> View:
+        name, bearing = shot
+        camera = loom_camera(*bearing, size)
         return View(name, camera, trace(camera, shapes, lights))
 
-    shots = [(f"train_{index:03}", pose) for index, pose in enumerate(_spiral(train_views))]
-    shots += [(f"test_{index:03}", pose) for index, pose in enumerate(_ring(test_views))]
+    shots = [(f"train_{index:03}", bearing) for index, bearing in enumerate(_spiral(train_views))]
+    shots += [(f"test_{index:03}", bearing) for index, bearing in enumerate(_ring(test_views))]
     views = in_parallel(photograph, shots)
     return Scene(views[:train_views], views[train_views:])
 
@@ -55,22 +57,22 @@ def loom_shapes() -> list[Shape]:
     return [*_stand(), *_frame(), *_warp(), *_cloth(), *_notions()]
 
 
-def _pose(azimuth: float, elevation: float) -> np.ndarray:
+def loom_camera(azimuth: float, elevation: float, size: int) -> Camera:
     """Azimuth 0 faces the front of the cloth."""
     flat = math.cos(elevation)
     outward = np.array([flat * math.sin(azimuth), -flat * math.cos(azimuth), math.sin(elevation)])
-    return look_at(_TARGET + _DISTANCE * outward, _TARGET)
+    return Camera.centred(look_at(_TARGET + _DISTANCE * outward, _TARGET), size, size, _FOV)
 
 
-def _spiral(count: int) -> list[np.ndarray]:
+def _spiral(count: int) -> list[Bearing]:
     """Equal steps in height and golden steps in azimuth give each camera an equal share of the dome."""
     heights = np.linspace(math.sin(_LOWEST), math.sin(_HIGHEST), count)
-    return [_pose(index * math.pi * (3 - math.sqrt(5)), math.asin(height)) for index, height in enumerate(heights)]
+    return [(index * math.pi * (3 - math.sqrt(5)), math.asin(height)) for index, height in enumerate(heights)]
 
 
-def _ring(count: int) -> list[np.ndarray]:
+def _ring(count: int) -> list[Bearing]:
     """Once around, alternately low and high, starting from the three-quarter view that shows the most."""
-    return [_pose(0.45 + math.tau * index / count, math.radians(40 if index % 2 else 24)) for index in range(count)]
+    return [(0.45 + math.tau * index / count, math.radians(40 if index % 2 else 24)) for index in range(count)]
 
 
 def _blend(first: np.ndarray, second: np.ndarray, share: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A small classical ray tracer: spheres and rods under soft lights.
+"""A small classical ray tracer: spheres, rods and blocks under soft lights.
 
 It shares nothing but `Camera` with the volume renderer, so that its pictures can serve as that renderer's ground truth.
 Arrays of points, directions and colours are float32 with their three components on the *first* axis, which keeps
@@ -118,7 +118,39 @@ class Rod:
         return _normalised(np.where(on_end, axis[:, None] * from_middle, outward))
 
 
-Shape = Sphere | Rod
+@dataclass(frozen=True)
+class Block:
+    """A box, whose top leans towards +y by `lean` radians."""
+
+    centre: Vector
+    size: Vector
+    material: Material
+    lean: float = 0.0
+
+    @cached_property
+    def block_from_world(self) -> np.ndarray:
+        cosine, sine = math.cos(self.lean), math.sin(self.lean)
+        return np.array([[1, 0, 0], [0, cosine, -sine], [0, sine, cosine]], np.float32)
+
+    @cached_property
+    def corners(self) -> np.ndarray:
+        return self.centre + (_CUBE * self.size / 2) @ self.block_from_world
+
+    def hit(self, origin: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        """t where each ray is first between all three pairs of faces, or NaN."""
+        to_centre = _column(self.block_from_world @ (self.centre - origin))[..., None]
+        paces = 1 / (_turned(self.block_from_world, directions) + np.float32(1e-12))  # None is parallel to a face.
+        middle, half = to_centre * paces, _column(self.size)[..., None] / 2 * abs(paces)
+        enter, leave = (middle - half).max(0), (middle + half).min(0)
+        return np.where(enter <= leave, enter, np.nan)
+
+    def normals(self, points: np.ndarray) -> np.ndarray:
+        local = _turned(self.block_from_world, points - _column(self.centre))
+        beyond = abs(local) - _column(self.size) / 2
+        return _normalised(_turned(self.block_from_world.T, np.sign(local) * (beyond == beyond.max(0))))
+
+
+Shape = Sphere | Rod | Block
 
 
 @dataclass(frozen=True)
