@@ -12,7 +12,7 @@ from rayloom.base.threads import using_threads
 from rayloom.geometry.cameras import Camera, look_at
 from rayloom.scenes import raytracer
 from rayloom.scenes.demo import demo_scene
-from rayloom.scenes.raytracer import Lamp, Material, Rod, Sphere, illuminate, plain, trace, z_depth
+from rayloom.scenes.raytracer import Block, Lamp, Material, Rod, Sphere, illuminate, plain, trace, z_depth
 
 GREY, RED, BLUE = (Material(plain(code)) for code in ("#808080", "#c83214", "#1432c8"))
 BALL = Sphere((0, 0, 0), 1, RED)
@@ -131,3 +131,14 @@ def test_the_demo_scene_repeats_exactly_on_any_number_of_threads(scene):
 def test_impossible_demo_scenes_are_refused(arguments):
     with pytest.raises(RayloomError, match="demo scene"):
         demo_scene(*arguments)
+
+
+def test_a_leaning_block_has_the_depth_and_the_normal_of_its_front_face():
+    block = Block((0, 0, 0), (2, 0.2, 2), Material(plain("#ffffff")), lean=0.3)
+    camera = Camera.centred(look_at((0, -3, 0), (0, 0, 0)), 33, 33, 1.0)
+    depth = z_depth(camera, [block])
+    assert depth[16, 16] == pytest.approx(3 - 0.1 / math.cos(0.3))
+    assert depth[10, 16] > depth[22, 16]
+    assert np.isinf(depth[0, 0])
+    normal = block.normals(np.array([[0, depth[16, 16] - 3, 0]], np.float32).T)
+    assert normal[:, 0] == pytest.approx([0, -math.cos(0.3), math.sin(0.3)])

@@ -27,7 +27,7 @@ from rayloom.scenes.photos import Photos
 from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene
 from rayloom.scenes.sizing import choose_shrink
-from rayloom.training.loop import Budget, Tally
+from rayloom.training.loop import Budget, Tally, check_seed
 from rayloom.training.runs import Run
 from rayloom.training.sessions import Plan, effort
 from rayloom.viewer.page import PAGE_FILE, page_of
@@ -106,8 +106,7 @@ def _plan(
     kind = students.FORMS[form]
     if preset is not None and preset not in kind.presets:
         raise RayloomError(f"--to {form} has no preset {preset!r}. It has: {', '.join(kind.presets)}.")
-    if not 0 <= seed < 2**63:
-        raise RayloomError(f"--seed must be 0 or more, and under 2^63, not {seed}.")
+    check_seed(seed)
     checked_settings(kind, settings, f"--to {form}")
     budget = None if seconds is None and steps is None else Budget(seconds, steps)
     return Plan(kind, settings, budget, int(seed), preset=preset)
@@ -145,7 +144,7 @@ def _source(model: Model, scene: Scene | Place | None, wants_photos: bool) -> So
     capture, record, photos = model.capture, model.record, None
     if wants_photos and scene is not None:
         photos = _photos(scene, capture, record.shrink)
-    elif wants_photos and capture.scene:
+    elif wants_photos and capture.scene and not capture.around:  # So few photos would leave most voxels unseen.
         try:
             photos = _photos(capture.scene, capture, record.shrink)
         except RayloomError as error:

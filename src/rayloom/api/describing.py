@@ -8,6 +8,8 @@ from rayloom.api.machine import computing
 from rayloom.api.models import Place, kind_of
 from rayloom.base.errors import RayloomError
 from rayloom.geometry.rigs import Rig
+from rayloom.priors.stored import open_prior
+from rayloom.scenes.folders import IMAGE_SUFFIXES
 from rayloom.scenes.framing import frame_scene
 from rayloom.scenes.photos import Photos
 from rayloom.scenes.readers import load_scene
@@ -20,13 +22,15 @@ from rayloom.training.sessions import DEFAULT_SECONDS
 def info(
     target: Scene | Place, *, hold_out: int | None = None, downscale: float = 1, threads: int | None = None
 ) -> dict[str, Any]:
-    """Facts about a model's folder or a scene, as plain JSON values. For a scene they include how it is framed."""
+    """Facts about a model's folder, a prior or a scene, as plain JSON values. A scene's include how it is framed."""
     if isinstance(target, Scene):
         scene = target.downscaled(downscale).holding_out(hold_out)
     elif kind := kind_of(folder := Path(target).expanduser()):
         return kind.describe(folder)
     elif (folder / fits.RECORD_FILE).is_file():
         return fits.open_fit(folder).facts()
+    elif folder.is_file() and folder.suffix not in (".json", ".npy", *IMAGE_SUFFIXES):
+        return open_prior(folder).facts()
     else:
         scene = load_scene(folder, downscale=downscale, hold_out=hold_out)
     sizes = Counter(f"{view.camera.width}x{view.camera.height}" for view in (*scene.train, *scene.test))

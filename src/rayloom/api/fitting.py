@@ -17,6 +17,8 @@ from rayloom.base.errors import RayloomError
 from rayloom.base.files import check_unused, check_vacant, new_folder, write_atomically
 from rayloom.fields.encodings import Encoding
 from rayloom.fields.mlp import Precision
+from rayloom.priors.adapting import adapted_network, suited
+from rayloom.priors.stored import Prior, as_prior
 from rayloom.scenes.images import write_png
 from rayloom.signals import defaults, plots
 from rayloom.signals.fitting import Schedule
@@ -34,6 +36,7 @@ COMPARISON_FILE, SEARCH_FILE = "comparison.png", "bandwidth.png"
 _READERS: dict[str, Callable[..., Task]] = {"image": read_image, "shape": read_shape, "ct": read_ct, "mri": read_mri}
 _PICTURES, _MESHES = (".png", ".npy"), (".obj", ".ply", ".stl", ".glb", ".npy")
 _SHAPE_HOLD_OUT = 16
+_GENTLY = 0.3  # Of the usual learning rate, which would shake out what a prior knows.
 
 
 def fit(
@@ -63,7 +66,7 @@ def fit(
     acceleration: float | None = None,
     origin: Origin | None = None,
     points: int | None = None,
-    start: Callable[[Task], CoordinateNetwork] | None = None,
+    prior: Prior | Place | None = None,
     force: bool = False,
     device: Device = "auto",
     threads: int | None = None,
@@ -71,15 +74,15 @@ def fit(
     """Fit a coordinate network to a picture, a mesh, a CT scan or an MRI scan, and save it in `out` if that is given.
 
     `source`, `angles` and `mask` are files or arrays. Without a `scale`, the bandwidth is chosen on measurements that
-    are held out for the purpose. `start` is given the measurements, and returns the network to go on from; `steps` may
-    then be 0. The other keywords are the flags of `rayloom fit`.
+    are held out for the purpose. With a `prior`, fitting goes on from its network, once that has been adapted; `steps`
+    may then be 0. The other keywords are the flags of `rayloom fit`.
     """
     folder = None if out is None else Path(out).expanduser()
     if folder:
         check_vacant(folder, force=force)
     _check(kind, learning_rate, batch, precision, seed)
     budget = Budget(
-        seconds, defaults.STEPS[kind] if seconds is None and (steps is None or (start and not steps)) else steps
+        seconds, defaults.STEPS[kind] if seconds is None and (steps is None or (prior and not steps)) else steps
     )
     choices = {
         "encoding": encoding,
@@ -89,15 +92,17 @@ def fit(
         "width": width,
         "depth": depth,
     }
-    if start and (name := next((name for name, value in choices.items() if value is not None), None)):
-        raise RayloomError(f"The network to start from has its own {name}. Leave out --{name}.")
+    if prior and (name := next((name for name, value in choices.items() if value is not None), None)):
+        raise RayloomError(f"The prior has its own {name}. Leave out --{name}.")
+    start = as_prior(prior) if prior else None
     with computing(device, threads):
         scan = {"angles": angles, "size": size, "projections": projections, "mask": mask, "acceleration": acceleration}
         task = _read(kind, source, origin=origin, points=points, downscale=downscale, **scan)
-        seen, unseen = _split(task, hold_out, stride)
-        module = start and start(seen)
+        seen, unseen = _split(suited(task, start) if start else task, hold_out, stride)
+        module, early = adapted_network(start, seen) if start else (None, Tally())
         design = module.design if module else defaults.design_for(seen, **choices)
-        rate, batch = learning_rate or defaults.learning_rate_for(design), batch or defaults.batch_for(design)
+        rate = learning_rate or defaults.learning_rate_for(design) * (_GENTLY if start else 1)
+        batch = batch or defaults.batch_for(design)
         schedule, spent = Schedule(budget, rate, batch, precision=precision, seed=seed), 0.0
         search: dict[float, float] = {}
         if not module and scale is None and defaults.needs_search(design, seen):
@@ -105,7 +110,7 @@ def fit(
             schedule = replace(schedule, budget=Budget(max(seconds - spent, seconds / 4))) if seconds else schedule
         module = module or CoordinateNetwork(design, seed)
         tally = Tally() if steps == 0 else fit_visibly(module, seen, schedule)
-        times = {"steps": tally.steps, "seconds": tally.seconds, "search_seconds": spent}
+        times = {"steps": early.steps + tally.steps, "seconds": early.seconds + tally.seconds, "search_seconds": spent}
         result, signal = finished(module, seen, unseen, precision=precision, search=search, **times)
         if folder:
             with new_folder(folder) as partial:

@@ -62,13 +62,8 @@ def import_nerf(
         space=method.space,
         capture=capture.shifted(shift),
     )
-    folder.mkdir(parents=True, exist_ok=True)
-    with runs.sole_writer(folder):
-        runs.check_free_for_a_run(folder, force=force)
-        runs.save_run(folder, record, runs.arrays_of(method), None)
-        for outdated in (runs.LOG_FILE, runs.PREVIEW_FILE, runs.CURVE_FILE):
-            (folder / outdated).unlink(missing_ok=True)
-    return Run(folder, record, method)
+    runs.save_finished(run := Run(folder, record, method), force=force)
+    return run
 
 
 def _space(scene: Scene) -> Space:

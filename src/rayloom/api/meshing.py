@@ -42,7 +42,7 @@ def mesh(
         opened = as_model(model)
         roomy = subject_of(assembly_of([opened]), box).roomy
         bounds = (box and box.overlap(roomy)) or roomy
-        made = extract_mesh(opened, list(opened.capture.train.values()), bounds, detail)
+        made = extract_mesh(opened, opened.capture.viewpoints, bounds, detail)
     path.parent.mkdir(parents=True, exist_ok=True)
     if points:
         write_points(path, made, points)

@@ -197,7 +197,7 @@ def _named(model: Model, cameras: Cameras, frames: int) -> CameraFile:
         case str() if cameras in PATHS:
             if not 1 <= frames <= MAX_IMAGES:
                 raise RayloomError(f"--frames must be between 1 and {MAX_IMAGES:,}, not {frames}.")
-            return CameraFile(numbered(PATHS[cameras](model.space, list(capture.train.values()), frames)))
+            return CameraFile(numbered(PATHS[cameras](model.space, capture.viewpoints, frames)))
         case Mapping():
             for name in cameras:
                 check_view_name(name)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -18,10 +18,13 @@ from rayloom.rendering.model import Capture
 from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene
 from rayloom.training import runs
-from rayloom.training.loop import Budget
+from rayloom.training.loop import Budget, check_seed
 from rayloom.training.ranks import together
 from rayloom.training.runs import Run
 from rayloom.training.sessions import OnStep, Plan, Session
+
+if TYPE_CHECKING:
+    from rayloom.priors.stored import Prior
 
 
 def train(
@@ -36,6 +39,7 @@ def train(
     downscale: float | None = None,
     seed: int | None = None,
     space: Kind | None = None,
+    prior: "Prior | Place | None" = None,
     resume: bool = False,
     view: bool = False,
     port: int = 8080,
@@ -49,13 +53,13 @@ def train(
 
     The budget is `seconds` of training or `steps`, as a total; without one it suits the scene. `space` overrules the
     scene type that was found. `resume` goes on with the run in `out`, whose own options fill in those left out here.
+    With a `prior`, the field starts from that, adapted to the scene, and has its bounds and its sizes.
     `view` serves a live view at `port` while it trains. `on_step(run)` is called after every step. Further keywords
     are the method's settings, and win over a `preset`'s.
     """
     folder = Path(out).expanduser()
     budget = None if seconds is None and steps is None else Budget(seconds, steps)
-    if seed is not None and not 0 <= seed < 2**63:
-        raise RayloomError(f"--seed must be 0 or more, and under 2^63, not {seed}.")
+    check_seed(seed or 0)
     if view:
         from rayloom.viewer.live import check_port  # Slow to import.
 
@@ -78,7 +82,12 @@ def train(
                 log.info("%s holds no run yet, so one is begun.", folder)
             plan = Plan(find_method(method or "hash"), settings, budget, int(seed or 0), space, preset)
             split = read_scene(scene, 1 if downscale is None else downscale, hold_out)
-            session = Session.start(folder, *split, plan, ranks)
+            if prior is None:
+                session = Session.start(folder, *split, plan, ranks)
+            else:
+                from rayloom.priors.adapting import session_from  # Slow to import.
+
+                session = session_from(prior, folder, *split, plan, ranks)
             folder.mkdir(parents=True, exist_ok=True)
             locks.enter_context(runs.sole_writer(folder))
             runs.check_free_for_a_run(folder, force=force)  # Another process may have come first while photos loaded.

@@ -34,7 +34,7 @@ class Source:
     def cameras(self) -> Sequence[Camera]:
         if self.photos:
             return self.photos.cameras
-        return [camera.downscaled(self.shrink) for camera in self.capture.train.values()]
+        return [camera.downscaled(self.shrink) for camera in self.capture.viewpoints]
 
 
 class RenderPicker(Picker):

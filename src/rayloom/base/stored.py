@@ -64,9 +64,16 @@ def read_checksummed(path: Path, remedy: str = DAMAGED) -> bytes:
 def read_record(path: Path, kind: type[Record], newest_format: int) -> Record:
     """Read and check a JSON record whose key `format` is its version."""
     try:
-        content = json.loads(path.read_bytes())
+        text = path.read_bytes()
     except OSError as error:
         raise RayloomError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+    return parsed_record(path, text, kind, newest_format)
+
+
+def parsed_record(path: Path, text: str | bytes, kind: type[Record], newest_format: int) -> Record:
+    """`read_record`, for `text` that was found in the file `path`."""
+    try:
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise RayloomError(f"{path} is not valid JSON: {error}. {DAMAGED}") from None
     with explained(path, DAMAGED):

@@ -7,7 +7,23 @@ from importlib.metadata import version
 from cyclopts import App, CycloptsError, Parameter
 
 from rayloom.base.launch import launch
-from rayloom.cli import bake, demo, edit, evaluate, fit, importing, info, make, mesh, ntk, poses, render, train, view
+from rayloom.cli import (
+    bake,
+    demo,
+    edit,
+    evaluate,
+    fit,
+    importing,
+    info,
+    make,
+    mesh,
+    ntk,
+    poses,
+    prior,
+    render,
+    train,
+    view,
+)
 
 app = App(
     name="rayloom",
@@ -33,9 +49,14 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "sample": fit.sample,
     "ntk": ntk.ntk,
 }
-_SHARED = (train.train, evaluate.evaluate, render.render)  # The ranks of `torchrun` can do these together.
+_SHARED = (train.train, evaluate.evaluate, render.render, prior.train)  # The ranks of `torchrun` can do these together.
 for _order, (_name, _command) in enumerate(_COMMANDS.items()):
     app.command(_command, name=_name, sort_key=_order)
+_PRIOR_COMMANDS: list[Callable[..., None]] = [prior.train, prior.fit, prior.generate]
+_priors = App(name="prior", help="Learn a start for a class of signals, and use it.", sort_key=len(_COMMANDS))
+app.command(_priors)
+for _order, _command in enumerate(_PRIOR_COMMANDS):
+    _priors.command(_command, sort_key=_order)
 
 
 def run(arguments: Sequence[str] | None = None) -> int:
@@ -44,7 +65,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
         command, given, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
     except CycloptsError as error:
         return _complain(f"{error} See --help.")
-    if command not in _COMMANDS.values():  # Help or the version, which should not wait for more imports.
+    if command not in (*_COMMANDS.values(), *_PRIOR_COMMANDS):  # Help or the version need no more imports.
         command(*given.args, **given.kwargs)
         return 0
     if launch().ranks > 1 and command not in _SHARED:

@@ -37,6 +37,7 @@ def fit(
     acceleration: float | None = None,
     origin: Literal["corner", "centre"] | None = None,
     points: int | None = None,
+    prior: Path | None = None,
     features: Features = None,
     width: Width = None,
     depth: Depth = None,
@@ -85,6 +86,8 @@ def fit(
         mri: where the picture's origin was when it was transformed. By default it is found.
     points
         shape: how many to label as inside or outside. By default 524,288.
+    prior
+        image, ct: start from this file of `rayloom prior train`.
     learning_rate
         At its highest. By default it suits the encoding.
     batch

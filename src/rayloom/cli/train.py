@@ -21,6 +21,7 @@ def train(
     seed: int | None = None,
     space: Literal["object", "forward", "unbounded"] | None = None,
     refine_poses: Annotated[bool, Parameter(show_default=False)] = False,
+    prior: Path | None = None,
     resume: Annotated[bool, Parameter(show_default=False)] = False,
     view: Annotated[bool, Parameter(show_default=False)] = False,
     port: Port = 8080,
@@ -55,6 +56,8 @@ def train(
         Overrule the type of scene that was found.
     refine_poses
         Correct the cameras' poses while training. `rayloom poses RUN` exports them.
+    prior
+        Start from this file of `rayloom prior train`.
     resume
         Go on with the run in --out. A larger budget extends it.
     view
@@ -71,6 +74,7 @@ def train(
         downscale=downscale,
         seed=seed,
         space=space,
+        prior=prior,
         resume=resume,
         view=view,
         port=port,

@@ -65,7 +65,7 @@ class Edited(Assembly):
         first, *others = self.parts
         if not others and np.array_equal(first.world_from_source, np.eye(4)):  # The photos' poses still hold.
             return first.source.capture
-        return Capture(train=self.cameras("train"), test=self.cameras("test"))
+        return Capture(train=self.cameras("train"), test=self.cameras("test"), around=self.cameras("around"))
 
 
 def assembly_of(models: Iterable[Model]) -> Assembly:

@@ -72,6 +72,7 @@ class Method(nn.Module):
         batch: Annotated[int, Field(ge=64, le=2**24)] = 2**16  # Samples in a step. The number of rays adapts.
         samples: Annotated[int, Field(ge=4, le=8192)] = 256  # Steps along the grid's longest side.
         growth: Annotated[float, Field(ge=1, le=16)] = 2  # Training begins with steps that are so many times as long.
+        coarse_start: bool = True  # The very first ones are up to 8 times as long.
         cells: Annotated[int, Field(ge=64, le=2**27)] = 64**3  # In the occupancy grid.
         skip: bool = True  # Leap over empty cells.
         faintest: Positive = 0.03  # A cell is empty unless one step through it absorbs this share of the light.
@@ -303,7 +304,9 @@ class Method(nn.Module):
     def prepare(self, moment: Moment) -> None:
         """Called before every step."""
         step, settings = moment.step, self.settings
-        self.coarseness = max(1, 8 * 0.5 ** (step / 48), settings.growth ** (1 - moment.progress / 0.7))
+        self.coarseness = max(
+            1, settings.coarse_start * 8 * 0.5 ** (step / 48), settings.growth ** (1 - moment.progress / 0.7)
+        )
         self.maturity = min(1, moment.progress / 0.4)
         if settings.skip and refresh_is_due(step):
             self.occupancy.refresh(self.density, settings.faintest * settings.samples, 0.7, moment.rng)

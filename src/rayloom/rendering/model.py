@@ -44,6 +44,7 @@ class Capture(BaseModel):
     train: Annotated[NamedCameras, Field(min_length=1)]
     test: NamedCameras
     given: NamedCameras = {}  # If the poses in `train` are refined: those cameras as the scene has them.
+    around: NamedCameras = {}  # A prior's cameras, where the model knows more than its few `train` views show.
     train_times: dict[str, FiniteFloat] = {}  # Of those views that have one, and only if they differ.
     test_times: dict[str, FiniteFloat] = {}
 
@@ -58,6 +59,11 @@ class Capture(BaseModel):
         )
         times: dict[str, Any] = {"train_times": train_times, "test_times": test_times}
         return cls(scene=path, downscale=downscale, hold_out=hold_out, train=train, test=test, **times)
+
+    @property
+    def viewpoints(self) -> list[Camera]:
+        """The cameras from which the model is known."""
+        return [*self.train.values(), *self.around.values()]
 
     def instants(self, split: str) -> dict[str, float]:
         """When the "train" or "test" views were taken. Without times, they are numbered in the order of their names."""

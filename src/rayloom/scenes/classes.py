@@ -11,8 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 from rayloom.geometry.cameras import Camera, look_at
+from rayloom.geometry.space import triple
 from rayloom.scenes.demo import LAMPS, loom_camera, loom_shapes
-from rayloom.scenes.raytracer import Block, Lamp, Material, Rod, Shape, illuminate, trace
+from rayloom.scenes.raytracer import Block, Lamp, Light, Material, Rod, Shape, illuminate, trace
 from rayloom.scenes.scene import Scene, View
 
 Rng = np.random.Generator
@@ -126,18 +127,22 @@ def chair_shapes(rng: Rng) -> Iterator[Shape]:
             yield Rod((side, -y - leg, arms), on_back(side, arms), leg, frame)
 
 
-def changing_light(rng: Rng, size: int, views: int) -> Scene:
-    """The built-in loom, with lamps of other colours and strengths in every photo."""
+def changing_light(rng: Rng, size: int, views: int, alike: int = 1) -> Scene:
+    """The built-in loom. After every `alike` photos, its lamps change in colour and strength."""
     shapes = loom_shapes()
     lights = illuminate(shapes, [replace(lamp, samples=1) for lamp in LAMPS], resolution=max(3 * size, 192))
     photos = []
     for index in range(views):
+        if index % alike == 0:
+            tint = _dye(rng, saturation=(0, 0.7), value=(0.5, 1.4))
+            relit = [_tinted(light, rng.uniform(0.5, 1.5) * tint) for light in lights]
         camera = loom_camera(index * math.pi * (3 - math.sqrt(5)), rng.uniform(0.25, 0.9), size)
-        tint = _dye(rng, saturation=(0, 0.7), value=(0.5, 1.4))
-        lamps = [replace(light.lamp, colour=tuple(rng.uniform(0.5, 1.5) * tint * light.lamp.colour)) for light in lights]
-        relit = [replace(light, lamp=lamp) for light, lamp in zip(lights, lamps, strict=True)]
         photos.append(View(f"{index:03}", camera, trace(camera, shapes, relit)))
     return Scene(photos)
+
+
+def _tinted(light: Light, tint: np.ndarray) -> Light:
+    return replace(light, lamp=replace(light.lamp, colour=triple(tint * light.lamp.colour)))
 
 
 def _dye(

@@ -1,6 +1,7 @@
 """The training photos in memory: 8 bits a channel, end to end, with a summary of each 8x8 tile."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,9 +35,9 @@ class Photos:
         )
 
     @classmethod
-    def load(cls, views: Sequence[View]) -> "Photos":
+    def load(cls, views: Sequence[View], *, quiet: bool = False) -> "Photos":
         photos = cls.blank([view.camera for view in views])
-        with progress_bar("Loading") as report:
+        with nullcontext(lambda _: None) if quiet else progress_bar("Loading") as report:
 
             def load_one(index: int) -> None:
                 photos._fill(index, views[index])
@@ -48,6 +49,12 @@ class Photos:
 
     def __len__(self) -> int:
         return len(self.cameras)
+
+    def only(self, index: int) -> "Photos":
+        """One of the photos, in the same memory."""
+        pixels, tiles = (firsts[index : index + 2] for firsts in (self.album.first_pixel, self.album.first_tile))
+        album, own = Album(self.album.pixels[slice(*pixels)], pixels - pixels[0], tiles - tiles[0]), slice(*tiles)
+        return Photos([self.cameras[index]], album, self.lowest[own], self.highest[own], self.masked[own])
 
     def image(self, index: int) -> np.ndarray:
         start, stop = self.album.first_pixel[index : index + 2]

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, NamedTuple
@@ -64,6 +64,22 @@ class Step(NamedTuple):
     error: float  # The mean squared error of the training pixels, estimated from this step's.
 
 
+def check_seed(seed: int) -> None:
+    if not 0 <= seed < 2**63:
+        raise RayloomError(f"--seed must be 0 or more, and under 2^63, not {seed}.")
+
+
+def spend(budget: Budget, tally: Tally, step: Callable[[float], float], ranks: Ranks) -> Iterator[Step]:
+    """Keep the clock while `step(progress)`, which counts itself in the tally and returns its error, is repeated."""
+    before = working_seconds()
+    while (progress := budget.progress(tally)) < 1:
+        error = step(progress)
+        longest = _LONGEST_PAUSE + 10 * tally.seconds / tally.steps
+        before, taken = (now := working_seconds()), now - before
+        tally.seconds += ranks.least(min(taken, longest))  # The others may have waited for one to compile.
+        yield Step(budget.progress(tally), error)
+
+
 class Trainer:
     """Several `ranks` each hold the whole state and draw the same rays, so any one of them could go on alone."""
 
@@ -73,13 +89,7 @@ class Trainer:
 
     def run(self, budget: Budget) -> Iterator[Step]:
         """Train until the budget is spent. The caller may save or stop between any two steps, on the same clock."""
-        tally, before = self.tally, working_seconds()
-        while (progress := budget.progress(tally)) < 1:
-            error = self._step(progress)
-            longest = _LONGEST_PAUSE + 10 * tally.seconds / tally.steps
-            before, taken = (now := working_seconds()), now - before
-            tally.seconds += self.ranks.least(min(taken, longest))  # The others may have waited for one to compile.
-            yield Step(budget.progress(self.tally), error)
+        return spend(budget, self.tally, self._step, self.ranks)
 
     def _step(self, progress: float) -> float:
         method, tally = self.method, self.tally

@@ -132,7 +132,7 @@ def describe_run(folder: Path) -> dict[str, Any]:
     }
 
 
-def arrays_of(method: Method) -> Arrays:
+def arrays_of(method: torch.nn.Module) -> Arrays:
     return {name: tensor.contiguous().numpy() for name, tensor in method.state_dict().items()}
 
 
@@ -162,6 +162,16 @@ def save_run(folder: Path, record: RunRecord, field: Arrays, training: Arrays | 
     write_atomically(folder / RECORD_FILE, record.model_dump_json(indent=1).encode(), durable=True)
     current = record.field_file, record.training_file
     remove_outdated(path for path in folder.iterdir() if _LEFTOVER.fullmatch(path.name) and path.name not in current)
+
+
+def save_finished(run: Run, *, force: bool) -> None:
+    """Write a run that was not made by training, and so cannot be resumed."""
+    run.folder.mkdir(parents=True, exist_ok=True)
+    with sole_writer(run.folder):
+        check_free_for_a_run(run.folder, force=force)
+        save_run(run.folder, run.record, arrays_of(run.method), None)
+        for outdated in (LOG_FILE, PREVIEW_FILE, CURVE_FILE):
+            (run.folder / outdated).unlink(missing_ok=True)
 
 
 def check_free_for_a_run(folder: Path, *, force: bool) -> None:

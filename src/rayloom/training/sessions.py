@@ -107,11 +107,19 @@ class Session:
         return cls._of(Run(folder, record, method), photos, History([]), ranks)
 
     @classmethod
+    def start_from(cls, run: Run, photos: Photos, budget: Budget | None, ranks: Ranks = ALONE) -> "Session":
+        """Begin with a field that has been made ready for these photos."""
+        run.record.budget, run.record.tally = budget or Budget(DEFAULT_SECONDS[run.space.kind]), Tally()
+        log.info("Training %s for %s.", run.record.method, run.record.budget)
+        return cls._of(run, photos, History([]), ranks)
+
+    @classmethod
     def resume(cls, run: Run, scene: Scene, capture: Capture, budget: Budget | None, ranks: Ranks = ALONE) -> "Session":
         record = run.record
         _check_same_cameras(run, capture)
         if record.training_file is None or not (path := run.folder / record.training_file).exists():
             raise RayloomError(f"{run.folder} renders, but has no training file to resume from. Train anew elsewhere.")
+        capture = capture.model_copy(update={"around": run.capture.around})
         record.capture = capture.refined(list(run.capture.train.values())) if run.capture.given else capture
         if budget and budget.progress(record.tally) < 1:
             record.budget = budget
@@ -220,11 +228,15 @@ class Session:
             self.history.write(folder / runs.LOG_FILE)
 
     def _illustrate(self) -> None:
-        capture, method = self.run.capture, self.run.method
-        camera = next(iter((capture.test or capture.train).values()))
-        camera = camera.downscaled(max(1, max(camera.width, camera.height) / method.preview_size))
-        write_png(self.run.folder / runs.PREVIEW_FILE, render_frame(method, camera).rgb)
+        write_preview(self.run)
         self.history.draw(self.run.folder / runs.CURVE_FILE)
+
+
+def write_preview(run: Run) -> None:
+    capture, method = run.capture, run.method
+    camera = next(iter((capture.test or capture.train).values()))
+    camera = camera.downscaled(max(1, max(camera.width, camera.height) / method.preview_size))
+    write_png(run.folder / runs.PREVIEW_FILE, render_frame(method, camera).rgb)
 
 
 def effort(budget: Budget) -> float:

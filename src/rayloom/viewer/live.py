@@ -126,7 +126,7 @@ class LiveViewer:
 
     @cached_property
     def _depths(self) -> tuple[float, float]:
-        return depth_range(self._model, list(self._model.capture.train.values()))
+        return depth_range(self._model, self._model.capture.viewpoints)
 
     def _pictures(self, client: viser.ClientHandle, moved: bool = True) -> Iterator[bool]:
         """Send ever sharper pictures, and yield after each piece whether that was work or waiting."""

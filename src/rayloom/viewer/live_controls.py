@@ -27,7 +27,7 @@ _INK, _CROP_INK = (39, 64, 122), (216, 69, 47)
 
 class Controls:
     def __init__(self, server: viser.ViserServer, model: Model) -> None:
-        self._server, self._cameras = server, list(model.capture.train.values())
+        self._server, self._cameras = server, model.capture.viewpoints
         rig, space = Rig.of(self._cameras), model.space
         focus = rig.focus() if space.kind == "unbounded" else None
         centre, axes = space.centre if focus is None else focus, frame_along(rig.up())

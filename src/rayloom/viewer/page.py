@@ -51,7 +51,7 @@ def _static(name: str) -> str:
 
 def _scene(record: BakeRecord) -> dict[str, Any]:
     space = record.space
-    cameras = [camera.moved(space.field_from_world) for camera in record.capture.train.values()]
+    cameras = [camera.moved(space.field_from_world) for camera in record.capture.viewpoints]
     return record.model_dump(include={"codec", "resolution", "blocks", "step", "gain", "void", "basis", "shader"}) | {
         "shape": record.shape,
         "gapPictures": len(record.gaps),

@@ -1,0 +1,189 @@
+"""From a prior and a new member to a fitted network, or to a run."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from rayloom.base.errors import RayloomError
+from rayloom.methods.hash import Hash
+from rayloom.methods.registry import find_preset
+from rayloom.priors.fields import SETTINGS, FieldStart, descend
+from rayloom.priors.pictures import NetworkStart
+from rayloom.priors.stored import Prior, as_prior
+from rayloom.rendering.model import Capture
+from rayloom.rendering.samplers import ray_lengths
+from rayloom.scenes.folders import IMAGE_SUFFIXES
+from rayloom.scenes.images import image_size
+from rayloom.scenes.photos import Photos
+from rayloom.scenes.readers import is_scene, load_scene
+from rayloom.scenes.reading import posed_view
+from rayloom.scenes.scene import Scene, View
+from rayloom.scenes.silhouettes import Silhouettes
+from rayloom.scenes.sizing import choose_shrink
+from rayloom.signals.fitting import Schedule, fit_network, infer
+from rayloom.signals.network import CoordinateNetwork
+from rayloom.signals.tasks import Pixels, Task, extent_of
+from rayloom.training.loop import SEEDING, Budget, Tally
+from rayloom.training.picker import Picker
+from rayloom.training.ranks import Ranks
+from rayloom.training.runs import Run, RunRecord
+from rayloom.training.sessions import Plan, Session
+
+_FIT_PIXELS = 2**16  # In a step on a new picture.
+_MOST_HALVINGS = 8
+_RAYS = 4  # Times those of an inner step. A fit is made once, so it can afford less noise.
+_FEW_VIEWS, _MOST_AROUND = 8, 48
+_LEAST_MET = 0.02  # The share of the photos' rays that must cross the prior's box.
+
+
+def suited(task: Task, prior: Prior) -> Task:
+    """`task` in the channels and the units that the start was learnt in."""
+    if not (isinstance(start := prior.record.start, NetworkStart) and start.task == task.kind):
+        raise RayloomError(
+            f"{prior.name} was learnt for the task {start.task}, not {task.kind}. Use `rayloom prior fit`."
+        )
+    if isinstance(task, Pixels):
+        truth = None if task.truth is None else task.truth.expand(-1, -1, 3)
+        return replace(task, measurements=task.measurements.expand(-1, 3), truth=truth)
+    if task.truth is not None:
+        return task
+    # A sinogram's unit is a guess at the slice's peak, which few projections hardly show. Its mean they show exactly.
+    brightness = float(task.measurements.sum(1).mean()) * max(task.shape) / math.prod(task.shape)
+    gain = start.brightness / brightness
+    return replace(task, measurements=task.measurements * gain, unit=task.unit / gain)
+
+
+def adapted_network(prior: Prior, task: Task) -> tuple[CoordinateNetwork, Tally]:
+    """The prior's network after its recipe's steps on `task`. The rate is halved for as long as that fits it better.
+
+    Fewer projections, or a brighter signal, than the start has met may make its own rate overshoot.
+    """
+    start, steps, rate = prior.module, prior.record.recipe.fit_steps, prior.record.recipe.inner_rate
+    assert isinstance(start, CoordinateNetwork)
+
+    def attempt(rate: float) -> tuple[float, CoordinateNetwork, Tally]:
+        network = CoordinateNetwork(start.design.model_copy(update={"extent": extent_of(task.shape)}))
+        network.load_state_dict(start.state_dict())
+        with suppress(RayloomError):
+            schedule = Schedule(Budget(steps=steps or 1), rate, _FIT_PIXELS, "sgd", "float32")
+            tally = fit_network(network, task, schedule) if steps else Tally()
+            if (error := float(task.error(infer(network, task.points, "float32")))) < math.inf:
+                return error, network, tally
+        return math.inf, network, Tally()
+
+    best = attempt(rate)
+    for halvings in range(1, _MOST_HALVINGS):
+        other = attempt(rate / 2**halvings)
+        if best[0] <= min(other[0], 1):
+            return best[1:]
+        best = other
+    if not best[0] <= 1:
+        raise RayloomError("Adapting diverged. Try a lower --learning-rate.")
+    return best[1:]
+
+
+def field_start(prior: Prior) -> FieldStart:
+    if not isinstance(start := prior.record.start, FieldStart):
+        raise RayloomError(f"{prior.name} is for `fit {start.task}`, not for scenes. Learn one from scenes.")
+    return start
+
+
+def adapted_run(
+    prior: Prior, scene: Scene, capture: Capture, folder: Path, seed: int, settings: Mapping[str, Any]
+) -> tuple[Run, Photos]:
+    """The prior's field after its recipe's steps on the scene's training views. Nothing is written yet."""
+    start, recipe, rng = field_start(prior), prior.record.recipe, np.random.default_rng(seed)
+    if fixed := sorted(set(settings).intersection(SETTINGS)):
+        raise RayloomError(f"{prior.name} has its own {fixed[0]}. Leave out --{fixed[0].replace('_', '-')}.")
+    field, shrink = start.module(), choose_shrink(scene.train, 60)
+    result = start.module(**{"coarse_start": False, "growth": 1, **settings})
+    field.load_state_dict(prior.module.state_dict())
+    photos = Photos.load([view.downscaled(shrink) for view in scene.train])
+    outlines = Silhouettes.find(photos) if start.space.kind == "object" else None
+    backdrop = outlines.backdrop if outlines else start.backdrop
+    picker = Picker(photos, start.space, field.settings.focus, backdrop)
+    if (ray_lengths(picker.draw(1024, rng).batch.rays, field.lattice()) > 0).float().mean() < _LEAST_MET:
+        raise RayloomError(
+            f"These cameras do not look at what {prior.name} has learnt. Pose them in the frame and unit of its class."
+        )
+    began = time.perf_counter()
+    descend(field, picker, recipe.fit_steps, recipe.inner_rate, _RAYS * recipe.inner_batch, rng)
+    if start.task == "object":
+        field.derive_occupancy()
+    if len(scene.train) < _FEW_VIEWS:
+        named = list(start.capture.train.items())
+        capture = capture.model_copy(update={"around": dict(named[:: math.ceil(len(named) / _MOST_AROUND)])})
+    result.load_state_dict(field.state_dict())
+    with SEEDING, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        result.meet(capture, scene.points)
+    record = RunRecord(
+        method="hash",
+        settings=dataclasses.asdict(result.settings),
+        seed=seed,
+        budget=Budget(steps=recipe.fit_steps or 1),
+        tally=Tally(steps=recipe.fit_steps, seconds=time.perf_counter() - began),
+        space=start.space,
+        backdrop=backdrop,
+        shrink=shrink,
+        capture=capture,
+    )
+    return Run(folder, record, result.eval()), photos
+
+
+def session_from(
+    prior: Prior | str | PathLike[str], folder: Path, scene: Scene, capture: Capture, plan: Plan, ranks: Ranks
+) -> Session:
+    """Training that goes on from the adapted prior."""
+    opened = as_prior(prior)
+    if plan.method is not Hash or plan.kind not in (None, field_start(opened).space.kind):
+        raise RayloomError(
+            f"{opened.name} has its own method, hash, and its own bounds. Leave out --method and --space."
+        )
+    find_preset(Hash, plan.preset)
+    return Session.start_from(
+        *adapted_run(opened, scene, capture, folder, plan.seed, plan.settings), plan.budget, ranks
+    )
+
+
+def is_photo(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES and not path.is_dir()
+
+
+def scene_of_photo(photo: Path, start: FieldStart, downscale: float) -> Scene:
+    """A scene in which only `photo` trains. Its pose is from the scene that it lies in, or else the place's own."""
+    size = image_size(photo := photo.resolve())
+    for folder in filter(is_scene, photo.parents[:3]):
+        scene = load_scene(folder, downscale=downscale)
+        views = [*scene.train, *scene.test]
+        own = [view for view in views if isinstance(view.image, Path) and view.image.resolve() == photo]
+        if own := own or [view for view in views if view.name == photo.stem]:  # It may have been read from a copy.
+            return _training_on(scene, own[:1])
+    if start.task == "place" and (camera := (start.capture.train | start.capture.test).get(photo.stem)):
+        return Scene([posed_view(photo.stem, camera, photo, size)]).downscaled(downscale)
+    raise RayloomError(
+        f"{photo} has no pose, since it is not a view of any scene round it. Name a posed photo, or its scene's folder."
+    )
+
+
+def with_views(scene: Scene, names: Sequence[str]) -> Scene:
+    """`scene`, with only the views of these names to train on."""
+    known = {view.name: view for view in (*scene.test, *scene.train)}
+    names = [name if name in known else Path(name).stem for name in names]
+    if unknown := [name for name in names if name not in known]:
+        raise RayloomError(f"The scene has no view {unknown[0]!r}. --views takes {', '.join(list(known)[:3])}...")
+    return _training_on(scene, [known[name] for name in dict.fromkeys(names)])
+
+
+def _training_on(scene: Scene, views: Sequence[View]) -> Scene:
+    """Without a split of its own, the scene's other views test."""
+    return replace(scene, train=views, test=[view for view in scene.test or scene.train if view not in views])

@@ -1,0 +1,135 @@
+"""Meta-learning a start (Tancik et al. 2021), with MAML (Finn et al. 2017) or Reptile (Nichol et al. 2018).
+
+A *family* is a class of signals with a module that can hold any one of them. In a *task*, a twin of that module begins
+at the start and takes a few *inner* steps on a random member. An *outer* step moves the start by what some tasks found.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Annotated, Any, Literal, Protocol, TypeVar
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict, Field
+from torch import Tensor, nn
+
+from rayloom.base.errors import RayloomError
+from rayloom.base.threads import in_parallel
+from rayloom.methods.base import Moment, Positive, refresh_is_due
+from rayloom.rendering.parallel import torch_threads
+from rayloom.training.loop import Budget, Step, Tally, spend
+from rayloom.training.optimiser import Optimiser
+from rayloom.training.ranks import ALONE, Ranks
+
+Kind = Literal["maml", "reptile"]
+Member = TypeVar("Member")
+Rng = np.random.Generator
+
+_WARM_UP_STEPS = 10
+_DIVERGED = 10  # Signals lie between 0 and 1, so no sound fit has such a mean squared error.
+_PATIENCE = 20  # Outer steps in a row in which every task may diverge.
+
+
+class Recipe(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    inner_steps: Annotated[int, Field(ge=1, le=256)]
+    inner_rate: Positive
+    inner_batch: Annotated[int, Field(ge=1, le=2**16)]  # Pixels, projections or rays.
+    outer_rate: Positive  # Adam's, at its highest.
+    tasks: Annotated[int, Field(ge=1, le=256)] = 2  # In an outer step. Threads and ranks share them.
+    fit_steps: Annotated[int, Field(ge=0)]  # Those that a new member gets.
+
+
+class Family(Protocol):
+    @property
+    def start(self) -> nn.Module: ...
+
+    @property
+    def recipe(self) -> Recipe: ...
+
+    def twin(self) -> nn.Module:
+        """A module like `start`, with tensors of its own."""
+
+    def prepare(self, moment: Moment) -> None:
+        """Called before every outer step."""
+
+    def pace(self, parameter: str) -> float:
+        """That parameter's outer rate, as a multiple of the recipe's."""
+
+    def adapt(self, twin: Any, rng: Rng) -> float:
+        """Take the inner steps on a random member. Returns the last error."""
+
+    def differentiate(self, twin: Any, rng: Rng) -> float:
+        """Take the inner steps on a part of a random member, and return the error on the rest.
+
+        Its gradient with respect to the weights that they began with is left in the twin's `grad`.
+        """
+
+
+def drawn(members: Sequence[Member], rng: Rng) -> Member:
+    return members[int(rng.integers(len(members)))]
+
+
+def reptile(family: Family, twin: nn.Module, rng: Rng) -> tuple[list[Tensor], float]:
+    """The way back from the adapted weights to the start stands in for a gradient."""
+    error = family.adapt(twin, rng)
+    pairs = zip(family.start.parameters(), twin.parameters(), strict=True)
+    return [before.detach() - after.detach() for before, after in pairs], error
+
+
+def maml(family: Family, twin: nn.Module, rng: Rng) -> tuple[list[Tensor], float]:
+    error = family.differentiate(twin, rng)
+    return [torch.zeros_like(value) if value.grad is None else value.grad for value in twin.parameters()], error
+
+
+KINDS: dict[str, Callable[[Family, nn.Module, Rng], tuple[list[Tensor], float]]] = {"maml": maml, "reptile": reptile}
+
+
+class MetaTrainer:
+    """A task depends only on the seed, the step and its number, so any threads and ranks learn the same start."""
+
+    def __init__(self, family: Family, kind: Kind, seed: int, ranks: Ranks = ALONE) -> None:
+        self.family, self.seed, self.ranks, self.tally = family, seed, ranks, Tally()
+        self._gradient, self._failures = KINDS[kind], 0
+        self._twins = {task: family.twin() for task in range(family.recipe.tasks)[ranks.share(family.recipe.tasks)]}
+        self._names, self._weights = zip(*family.start.named_parameters(), strict=True)
+        self._optimiser = Optimiser(nn.ParameterList(self._weights))  # As a plain list, a hash table gets Adam too.
+
+    def run(self, budget: Budget) -> Iterator[Step]:
+        return spend(budget, self.tally, self._step, self.ranks)
+
+    def _step(self, progress: float) -> float:
+        family, step = self.family, self.tally.steps
+        family.prepare(Moment(step, progress, np.random.default_rng([self.seed, step])))
+        if step == 0 or refresh_is_due(step):  # Unlike processors round differently.
+            self.ranks.follow(list(family.start.state_dict().values()))
+        with torch_threads(1):
+            sums = [*map(torch.zeros_like, self._weights), torch.zeros(2)]
+            for shares in filter(None, in_parallel(self._task, self._twins)):
+                for total, share in zip(sums, shares, strict=True):
+                    total += share
+            self.ranks.add_up(sums)
+        *gradients, (errors, sound) = sums
+        self._failures = 0 if sound else self._failures + 1
+        if self._failures == _PATIENCE:
+            raise RayloomError(f"Adapting diverges at step {step}. Try a lower --inner-rate or --outer-rate.")
+        for weight, gradient in zip(self._weights, gradients, strict=True):
+            weight.grad = gradient
+        rate = family.recipe.outer_rate * min(1, (step + 1) / _WARM_UP_STEPS) * (1 - 0.98 * progress)
+        self._optimiser.step(step + 1, lambda index: rate * family.pace(self._names[int(index)]))
+        self.tally.steps += 1
+        return float(errors / sound) if sound else math.nan
+
+    @torch.enable_grad()
+    def _task(self, number: int) -> Sequence[Tensor]:
+        """Its gradients, then its error and a count of 1. Nothing if it diverged."""
+        twin, rng = self._twins[number], np.random.default_rng([self.seed, self.tally.steps, 1 + number])
+        twin.load_state_dict(self.family.start.state_dict())
+        twin.zero_grad()
+        gradients, error = self._gradient(self.family, twin, rng)
+        # Every task gets the same say. One that nearly diverged would otherwise stall Adam for hundreds of steps.
+        length = math.hypot(*(float(gradient.norm()) for gradient in gradients))
+        if not (error < _DIVERGED and length < math.inf):
+            return []
+        return [*(gradient.div_(length or 1) for gradient in gradients), torch.tensor([error, 1.0])]

@@ -1,0 +1,99 @@
+"""The prior's file: safetensors, with a JSON record in its header."""
+
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BaseModel, Field
+from safetensors import SafetensorError, safe_open
+from safetensors import numpy as tensor_files
+from torch import nn
+
+from rayloom.base.errors import RayloomError
+from rayloom.base.files import write_atomically
+from rayloom.base.stored import DAMAGED, checksum, parsed_record
+from rayloom.priors.fields import FieldStart
+from rayloom.priors.meta import Kind, Recipe
+from rayloom.priors.pictures import NetworkStart
+from rayloom.training.loop import Tally
+from rayloom.training.runs import Arrays, arrays_of, check_tensors
+
+FORMAT = 1
+_RECORD_KEY = "rayloom.prior"
+_REMEDY = "Name the file that `rayloom prior train` wrote."
+
+
+class PriorRecord(BaseModel):
+    format: Literal[1] = 1
+    kind: Kind
+    members: int
+    seed: int
+    tally: Tally
+    psnr: Annotated[float, Field(allow_inf_nan=False)] = 0  # Of the last tasks, once they had adapted.
+    recipe: Recipe
+    start: Annotated[NetworkStart | FieldStart, Field(discriminator="task")]
+    checksum: str = ""  # Of the tensors.
+
+
+@dataclass(frozen=True, eq=False)
+class Prior:
+    """A learned start. `module` holds its weights: a coordinate network, or a radiance field."""
+
+    record: PriorRecord
+    module: nn.Module
+    path: Path | None = None
+
+    def __repr__(self) -> str:
+        return f"Prior({self.record.kind!r}, task={self.record.start.task!r}, steps={self.record.tally.steps})"
+
+    @property
+    def name(self) -> str:
+        return str(self.path or "This prior")
+
+    def facts(self) -> dict[str, Any]:
+        record = self.record
+        return {
+            "kind": record.kind,
+            "task": record.start.task,
+            **record.model_dump(include={"format", "members", "seed"}),
+            **record.tally.model_dump(include={"steps", "seconds"}),
+            "adapted_psnr": record.psnr,
+            "parameters": sum(parameter.numel() for parameter in self.module.parameters()),
+            **record.recipe.model_dump(),
+        }
+
+
+def save_prior(path: Path, prior: Prior) -> None:
+    tensors = dict(arrays_of(prior.module))
+    record = prior.record.model_copy(update={"checksum": _checksum(tensors)})
+    write_atomically(path, tensor_files.save(tensors, {_RECORD_KEY: record.model_dump_json()}), durable=True)
+
+
+def open_prior(path: Path) -> Prior:
+    if not path.is_file():
+        raise RayloomError(f"{path} {'is a folder' if path.exists() else 'does not exist'}. {_REMEDY}")
+    try:
+        with safe_open(path, "numpy") as file:
+            text, names = (file.metadata() or {}).get(_RECORD_KEY), file.keys()
+            tensors = {name: file.get_tensor(name) for name in names} if text else {}
+    except (SafetensorError, OSError, TypeError) as error:
+        raise RayloomError(f"{path} is not a prior, or is damaged ({error}). {_REMEDY}") from None
+    if text is None:
+        raise RayloomError(f"{path} holds weights, but is not a prior. {_REMEDY}")
+    record = parsed_record(path, text, PriorRecord, FORMAT)
+    if _checksum(tensors) != record.checksum:
+        raise RayloomError(f"{path} does not match its checksum. {DAMAGED}")
+    module = record.start.module()
+    check_tensors(path, tensors, arrays_of(module), "its header")
+    module.load_state_dict({name: torch.from_numpy(array) for name, array in tensors.items()})
+    return Prior(record, module.eval(), path)
+
+
+def as_prior(prior: Prior | str | PathLike[str]) -> Prior:
+    return prior if isinstance(prior, Prior) else open_prior(Path(prior).expanduser())
+
+
+def _checksum(tensors: Arrays) -> str:
+    return checksum(b"".join(tensors[name].tobytes() for name in sorted(tensors)))
