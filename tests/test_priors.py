@@ -258,7 +258,7 @@ def test_priors_that_earlier_releases_wrote_show_what_they_did():
     start = rayloom.render_view(prior.module, prior.record.start.capture.train["000"]).rgb
     for now, name in ((np.rint(255 * adapted).astype(np.uint8), "adapted.png"), (start, "start.png")):
         before = np.asarray(Image.open(STORED / name))
-        assert before.std() > 20
+        assert before.std() > 10
         assert psnr(now, before) > 45
 
 

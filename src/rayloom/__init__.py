@@ -18,11 +18,11 @@ if TYPE_CHECKING:
     from rayloom.api.making import make as make
     from rayloom.api.meshing import mesh as mesh
     from rayloom.api.models import load as load
-    from rayloom.api.refining import export_poses as export_poses
     from rayloom.api.priors import fit_prior as fit_prior
     from rayloom.api.priors import generate_class as generate_class
     from rayloom.api.priors import load_prior as load_prior
     from rayloom.api.priors import train_prior as train_prior
+    from rayloom.api.refining import export_poses as export_poses
     from rayloom.api.rendering import render as render
     from rayloom.api.rendering import render_view as render_view
     from rayloom.api.scoring import evaluate as evaluate

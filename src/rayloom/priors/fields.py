@@ -62,7 +62,9 @@ class FieldStart(BaseModel):
             return Hash(self.space, checked_settings(Hash, self.settings | changes))
 
 
-def descend(field: Method, picker: Picker, steps: int, rate: float, rays: int, rng: Rng, pace: float = INNER_PACE) -> float:
+def descend(
+    field: Method, picker: Picker, steps: int, rate: float, rays: int, rng: Rng, pace: float = INNER_PACE
+) -> float:
     """The inner loop: Adam, at a falling rate, of which the table gets the share `pace`. Returns the last error."""
     optimiser, error = Optimiser(field, _ADAM), math.nan
     for step in range(steps):
