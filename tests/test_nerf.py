@@ -215,9 +215,18 @@ def test_the_preset_and_the_ablations_are_flags(command, loom_folder, tmp_path):
     assert command(*start, "--steps", 3, "--resume", *flags, "--json")[1]["steps"] == 3
 
 
+@pytest.mark.parametrize(("encoding", "tensor"), [("gaussian", "frequencies"), ("hash", "grid.table")])
+def test_other_encodings_train_and_open_again(loom, tmp_path, encoding, tensor):
+    run = rayloom.train(loom, tmp_path, method="nerf", steps=8, downscale=4, encoding=encoding, scale=8, **SMALL)
+    camera = loom.downscaled(4).test[0].camera
+    assert (rayloom.render_view(rayloom.load(tmp_path), camera).rgb == rayloom.render_view(run, camera).rgb).all()
+    assert run.method.state_dict()[f"fine.position.{tensor}"].abs().max() > 1e-3  # A table starts at a tenth of this.
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"method": "nerf", "scale": 3}, "--scale is for"),
         ({"method": "nerf", "preset": "best"}, "no preset 'best'. It has: paper"),
         ({"preset": "paper"}, "hash has no preset"),
         ({"method": "nerf", "near": 2}, "go together"),

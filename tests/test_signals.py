@@ -6,10 +6,13 @@ import torch
 from skimage.transform import radon
 
 from rayloom.base.threads import using_threads
+from rayloom.signals import fused
+from rayloom.signals.bandwidth import search
 from rayloom.signals.fitting import Schedule, fit_network, infer
+from rayloom.signals.kspace import read_mri
 from rayloom.signals.network import CoordinateNetwork, Design
 from rayloom.signals.radon import Projector
-from rayloom.signals.tasks import Pixels, Projections
+from rayloom.signals.tasks import Pixels, Projections, grid_points, opposites
 from rayloom.training.loop import Budget
 
 ANGLES = np.array([0, 17.5, 45, 90, 133, 180, 270, -20])
@@ -40,16 +43,52 @@ def test_the_projector_has_first_and_second_derivatives():
     assert torch.autograd.gradgradcheck(lambda x: projector(x).square(), picture)
 
 
+def gradients(network):
+    return torch.cat([parameter.grad.flatten() for parameter in network.parameters()])
+
+
+@pytest.mark.parametrize("room", [True, False], ids=["kept", "computed twice"])
 @pytest.mark.parametrize("choice", [{}, {"encoding": "none", "network": "siren"}, {"encoding": "hash"}], ids=str)
-@pytest.mark.parametrize("task", [Pixels.of(waves()), Projections.of(waves(), ANGLES)], ids=["image", "ct"])
-def test_a_step_of_the_loop_is_a_step_of_plain_autograd(task, choice):
-    network = CoordinateNetwork(Design(channels=1, width=16, features=8, **choice))
-    twin = CoordinateNetwork(network.design)
-    with using_threads(3):
-        fit_network(network, task, Schedule(Budget(steps=1), 0.5, optimiser="sgd", precision="float32"))
-    task.loss(twin).backward()
-    for ours, plain in zip(network.parameters(), twin.parameters(), strict=True):
-        torch.testing.assert_close((plain - ours) / 0.5, plain.grad, atol=1e-3 * plain.grad.abs().max() + 2e-7, rtol=0)
+def test_a_step_of_the_loop_is_a_step_of_plain_autograd(monkeypatch, choice, room):
+    if not room:
+        monkeypatch.setattr(fused, "_MOST_KEPT", 0)
+        monkeypatch.setattr(fused, "available_bytes", lambda: 0)
+    for task in (Pixels.of(waves(61, 57)), Projections.of(waves(), ANGLES), read_mri(waves())):
+        network, twin = (CoordinateNetwork(Design(channels=1, width=21, features=7, **choice)) for _ in range(2))
+        with using_threads(3):
+            fit_network(network, task, Schedule(Budget(steps=1), 1000, optimiser="sgd"))
+        task.loss(twin).backward()
+        for ours, plain in zip(network.parameters(), twin.parameters(), strict=True):
+            assert (ours - plain + 1000 * plain.grad).norm() < 0.01 * (1000 * plain.grad).norm()
+        torch.testing.assert_close(infer(twin, task.points), twin(task.points), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("layers", ["relu", "siren"])
+def test_rounded_products_give_nearly_the_same_gradient(layers):
+    network, points = CoordinateNetwork(Design(width=128, features=32, network=layers)), grid_points((23, 17))
+    network(points).sum().backward()
+    exact, everything = gradients(network), slice(0, len(points))
+    network.zero_grad()
+    fast = fused.FusedNetwork(network, points, len(points), rounded=True)
+    raw = fast.forward(everything).requires_grad_()
+    fast.backward(everything, *torch.autograd.grad(network.activated(raw).sum(), raw))
+    assert (gradients(network) - exact).norm() < 0.06 * exact.norm()
+
+
+def test_the_search_finds_the_top_of_a_hill_from_either_side():
+    for guess in (3, 20, 100):
+        found, scores = search(lambda scale: -(np.log(scale / 17) ** 2), guess, 1000)
+        assert found == pytest.approx(17, rel=0.01)
+        assert len(scores) <= 6
+    assert search(lambda scale: scale, 1, 5)[0] == 4
+
+
+def test_opposite_frequencies_are_held_out_together():
+    task = read_mri(waves(), acceleration=3)
+    seen, unseen = task.split(task.spare(4))
+    assert 0 in seen.indices
+    assert not np.isin(opposites(task.shape)[unseen.indices], seen.indices).any()
+    assert len(unseen.indices) / len(task.indices) == pytest.approx(0.25, abs=0.05)
 
 
 def test_gaussian_features_fill_in_pixels_that_bare_coordinates_cannot():

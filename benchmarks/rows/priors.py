@@ -98,14 +98,12 @@ def compare_networks(name, make, task_of, budgets, steps, counts, **options):
     first = next(iter(priors.values()))
 
     def fitted(start, task, steps, optimiser, rate):
-        fit_network(
-            network := copy.deepcopy(start), task, Schedule(Budget(steps=steps), rate, 2**16, optimiser, "float32")
-        )
+        fit_network(network := copy.deepcopy(start), task, Schedule(Budget(steps=steps), rate, 2**16, optimiser))
         return network
 
     def picture(start, task, *how):
         try:
-            values = infer(fitted(start, task, steps, *how), task.points, "float32")
+            values = infer(fitted(start, task, steps, *how), task.points)
         except RayloomError:
             return torch.zeros_like(task.truth)
         return values.nan_to_num().clamp(0, 1).view_as(task.truth)
@@ -120,7 +118,7 @@ def compare_networks(name, make, task_of, budgets, steps, counts, **options):
     starts = {
         "random": random,
         "mean": fit_to(np.mean(members, 0) / 255),
-        "matched": fit_to(infer(first.module, scored[0].points, "float32")),
+        "matched": fit_to(infer(first.module, scored[0].points)),
         "shuffled": shuffled(copy.deepcopy(first.module)),
     } | {kind: prior.module for kind, prior in priors.items()}
     table, shown = [], {"truth": [task.truth for task in scored[:2]]}

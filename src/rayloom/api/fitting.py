@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -16,7 +16,6 @@ from rayloom.api.models import Place
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import check_unused, check_vacant, new_folder, write_atomically
 from rayloom.fields.encodings import Encoding
-from rayloom.fields.mlp import Precision
 from rayloom.priors.adapting import adapted_network, suited
 from rayloom.priors.stored import Prior, as_prior
 from rayloom.scenes.images import write_png
@@ -29,7 +28,7 @@ from rayloom.signals.sessions import finished, fit_visibly, with_best_scale
 from rayloom.signals.shapes import read_shape, surface_file
 from rayloom.signals.stored import Fit, open_fit, save_fit
 from rayloom.signals.tasks import Kind, Pixels, Task
-from rayloom.training.loop import Budget, Tally
+from rayloom.training.loop import Budget, Tally, check_seed
 
 COMPARISON_FILE, SEARCH_FILE = "comparison.png", "bandwidth.png"
 
@@ -54,7 +53,6 @@ def fit(
     seconds: float | None = None,
     learning_rate: float | None = None,
     batch: int | None = None,
-    precision: Precision = "auto",
     seed: int = 0,
     hold_out: int | None = None,
     stride: int | None = None,
@@ -80,7 +78,7 @@ def fit(
     folder = None if out is None else Path(out).expanduser()
     if folder:
         check_vacant(folder, force=force)
-    _check(kind, learning_rate, batch, precision, seed)
+    _check(kind, learning_rate, batch, seed)
     budget = Budget(
         seconds, defaults.STEPS[kind] if seconds is None and (steps is None or (prior and not steps)) else steps
     )
@@ -102,16 +100,16 @@ def fit(
         module, early = adapted_network(start, seen) if start else (None, Tally())
         design = module.design if module else defaults.design_for(seen, **choices)
         rate = learning_rate or defaults.learning_rate_for(design) * (_GENTLY if start else 1)
-        batch = batch or defaults.batch_for(design)
-        schedule, spent = Schedule(budget, rate, batch, precision=precision, seed=seed), 0.0
+        batch = batch or defaults.batch_for(design, seen)
+        schedule, spent = Schedule(budget, rate, batch, seed=seed), 0.0
         search: dict[float, float] = {}
         if not module and scale is None and defaults.needs_search(design, seen):
             design, search, spent = with_best_scale(design, seen, schedule)
-            schedule = replace(schedule, budget=Budget(max(seconds - spent, seconds / 4))) if seconds else schedule
+            schedule = replace(schedule, budget=Budget(max(seconds - spent, seconds / 8))) if seconds else schedule
         module = module or CoordinateNetwork(design, seed)
         tally = Tally() if steps == 0 else fit_visibly(module, seen, schedule)
         times = {"steps": early.steps + tally.steps, "seconds": early.seconds + tally.seconds, "search_seconds": spent}
-        result, signal = finished(module, seen, unseen, precision=precision, search=search, **times)
+        result, signal = finished(module, seen, unseen, search=search, **times)
         if folder:
             with new_folder(folder) as partial:
                 _write(partial, result, seen, signal)
@@ -149,13 +147,12 @@ def sample(
     return result.as_array(signal)
 
 
-def _check(kind: str, learning_rate: float | None, batch: int | None, precision: str, seed: int) -> None:
+def _check(kind: str, learning_rate: float | None, batch: int | None, seed: int) -> None:
     if kind not in _READERS:
         raise RayloomError(f"There is no task {kind!r}. Choose {', '.join(_READERS)}.")
-    if precision not in get_args(Precision):
-        raise RayloomError(f"There is no precision {precision!r}. Choose {', '.join(get_args(Precision))}.")
-    if not all(value is None or 0 < value < math.inf for value in (learning_rate, batch)) or not 0 <= seed < 2**63:
-        raise RayloomError("--learning-rate and --batch must be more than 0 and finite, and --seed 0 or more.")
+    if not all(value is None or 0 < value < math.inf for value in (learning_rate, batch)):
+        raise RayloomError("--learning-rate and --batch must be more than 0 and finite.")
+    check_seed(seed)
     if batch and kind in ("ct", "mri"):
         raise RayloomError("Every step of a scan takes all its measurements. Leave out --batch.")
 

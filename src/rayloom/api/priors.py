@@ -176,7 +176,7 @@ def fit_prior(
     if not isinstance(start, FieldStart):
         shared: dict[str, Any] = {"seed": seed, "force": force, "device": device, "threads": threads, **scan}
         shared |= {"hold_out": hold_out, "downscale": downscale}
-        return fit(start.task, source, out, prior=opened, steps=0, precision="float32", **shared)
+        return fit(start.task, source, out, prior=opened, steps=0, **shared)
     if out is None:
         raise RayloomError("A scene's model needs a folder. Give `out`.")
     runs.check_free_for_a_run(folder := Path(out).expanduser(), force=force)

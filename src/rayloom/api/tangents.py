@@ -14,6 +14,7 @@ from rayloom.signals.defaults import chosen_design
 from rayloom.signals.network import Network
 from rayloom.signals.plots import draw_convergence, draw_kernels, draw_spectra
 from rayloom.signals.tangents import Study, study
+from rayloom.training.loop import check_seed
 
 _SCALES = {"positional": 32, "gaussian": 8, "hash": 64, "none": 30}
 _MOST_POINTS = 2048
@@ -41,8 +42,9 @@ def ntk(
     folder = None if out is None else Path(out).expanduser()
     if folder:
         check_vacant(folder, force=force)
-    if not (8 <= points <= _MOST_POINTS and steps >= 1 and 0 <= seed < 2**63):
-        raise RayloomError(f"--points must be between 8 and {_MOST_POINTS:,}, --steps 1 or more, and --seed 0 or more.")
+    if not (8 <= points <= _MOST_POINTS and steps >= 1):
+        raise RayloomError(f"--points must be between 8 and {_MOST_POINTS:,}, and --steps 1 or more.")
+    check_seed(seed)
 
     def usual(name: str) -> dict[str, object]:
         sizes = {"width": 32, "depth": 1} if name == "hash" else {"width": 512}

@@ -12,7 +12,7 @@ Encoding = Annotated[
 ]
 Network = Annotated[Literal["relu", "siren"] | None, Parameter(help="The layers' activation. By default relu.")]
 Features = Annotated[int | None, Parameter(help="The number of positional or Gaussian frequencies.")]
-Width = Annotated[int | None, Parameter(help="Of the hidden layers: a multiple of 8.")]
+Width = Annotated[int | None, Parameter(help="Of the hidden layers.")]
 Depth = Annotated[int | None, Parameter(help="The number of hidden layers.")]
 
 
@@ -43,7 +43,6 @@ def fit(
     depth: Depth = None,
     learning_rate: float | None = None,
     batch: int | None = None,
-    precision: Literal["auto", "float32", "bfloat16"] = "auto",
     seed: int = 0,
     device: Device = "auto",
     threads: Threads = None,
@@ -67,7 +66,7 @@ def fit(
     stride
         image: fit every K-th row and column, and score the other pixels. 2 fits a quarter.
     steps
-        Of the final fit. Each trial of the search takes a third as many.
+        Of the final fit, and of each trial of the search. By default 1,000, or 300 for a scan.
     seconds
         A budget in time instead, for the search and the fit together.
     downscale
@@ -92,8 +91,6 @@ def fit(
         At its highest. By default it suits the encoding.
     batch
         Pixels or points in a step.
-    precision
-        Of the hidden layers. auto is bfloat16 where the processor has it.
     seed
         Seeds the frequencies, the weights and the batches.
     """

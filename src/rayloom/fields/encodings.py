@@ -55,9 +55,11 @@ class HashFeatures(nn.Module):
         self.window: Tensor | None = None
 
     def forward(self, values: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        points = (values + values.new_tensor(self.extent)).flip(1) / 2
-        features = self.grid(functional.pad(points, (0, 3 - len(self.extent))))
+        features = self.grid(self.places(values))
         return (features if self.window is None else features * self.window).to(dtype)
+
+    def places(self, values: Tensor) -> Tensor:
+        return functional.pad((values + values.new_tensor(self.extent)).flip(1) / 2, (0, 3 - len(self.extent)))
 
     def open_up(self, opening: float) -> None:
         self.window = grid_window(opening, _LEVELS).to(self.grid.table.device) if opening < 1 else None

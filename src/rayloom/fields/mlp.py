@@ -33,12 +33,10 @@ class MLP(nn.Module):
         sizes = [inputs, *(width + inputs * (index == rejoin) for index in range(1, depth))]
         self.layers = nn.ModuleList(Linear(size, width) for size in sizes)
 
-    def forward(self, inputs: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """With a `dtype`, only the first layer computes in the precision of the inputs."""
+    def forward(self, inputs: Tensor) -> Tensor:
         values = inputs
         for index, layer in enumerate(self.layers):
-            values = layer(torch.cat([inputs, values], -1) if index == self.rejoin else values)
-            values = values.to(dtype or inputs.dtype).relu_()
+            values = layer(torch.cat([inputs, values], -1) if index == self.rejoin else values).relu_()
         return values
 
 
@@ -54,11 +52,9 @@ class Siren(nn.Module):
             nn.init.uniform_(layer.weight, -bound, bound)
         nn.init.uniform_(layers[0].bias, -math.pi / first_omega, math.pi / first_omega)  # Waves of every phase.
 
-    def forward(self, inputs: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """As for `MLP`. The first layer's angles are too large to be rounded."""
-        values = inputs
+    def forward(self, values: Tensor) -> Tensor:
         for layer, omega in zip(self.layers, self.omegas, strict=True):
-            values = (omega * layer(values)).sin().to(dtype or inputs.dtype)
+            values = (omega * layer(values)).sin()
         return values
 
 

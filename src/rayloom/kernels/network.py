@@ -24,7 +24,12 @@ WIDE = 32 if HAS_AVX512 else 16  # Two registers a row: eight running sums hide 
 REPLACE, RELU, ADD, WHERE_ACTIVE = range(4)
 
 
-def _strip(lanes: int) -> Callable[..., None]:
+@device
+def _add_product(sums: Vector, factor: float, across: Vector) -> Vector:
+    return sums + factor * across
+
+
+def strip_of(lanes: int, add_product: Callable[..., Vector] = _add_product) -> Callable[..., None]:
     """Build the function that computes `lanes` columns of a matrix product."""
 
     @device
@@ -44,10 +49,10 @@ def _strip(lanes: int) -> Callable[..., None]:
             a = b = c = d = splat(0, lanes)
             for k in range(len(right)):
                 across = load(right, (k, column), lanes)
-                a += left[row, k] * across
-                b += left[row + 1, k] * across
-                c += left[row + 2, k] * across
-                d += left[row + 3, k] * across
+                a = add_product(a, left[row, k], across)
+                b = add_product(b, left[row + 1, k], across)
+                c = add_product(c, left[row + 2, k], across)
+                d = add_product(d, left[row + 3, k], across)
             put(out, row, column, a, mode)
             put(out, row + 1, column, b, mode)
             put(out, row + 2, column, c, mode)
@@ -56,7 +61,7 @@ def _strip(lanes: int) -> Callable[..., None]:
     return strip
 
 
-_wide_strip, _narrow_strip = _strip(WIDE), _strip(NARROW)
+_wide_strip, _narrow_strip = strip_of(WIDE), strip_of(NARROW)
 
 
 @stage

@@ -24,6 +24,7 @@ Typed = tuple[Any, Callable[..., Any]]  # What an intrinsic returns: its signatu
 
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 HAS_AVX512 = "+avx512f" in _FEATURES
+HAS_BFLOAT16 = "+avx512bf16" in _FEATURES
 _INT = ir.IntType(32)
 _FAST = ("nsz", "arcp", "contract")
 
@@ -229,6 +230,34 @@ def total(_: Any, vector: Any) -> Typed:
         return _call(builder, name, scalar, [scalar(0), args[0]], (*_FAST, "reassoc"))
 
     return types.float32(vector), emit
+
+
+@intrinsic
+def paired(_: Any, low: Any, high: Any) -> Typed:
+    """Two float32 vectors, rounded to bfloat16, in the halves of int32 lanes."""
+    whole = ir.VectorType(_INT, low.lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        a, b = (builder.add(builder.bitcast(arg, whole), whole([0x8000] * low.lanes)) for arg in args)
+        return builder.or_(builder.lshr(a, whole([16] * low.lanes)), builder.and_(b, whole([-0x10000] * low.lanes)))
+
+    return VectorType(types.int32, low.lanes)(low, high), emit
+
+
+@intrinsic
+def add_paired_products(_: Any, sums: Any, pair: Any, pairs: Any) -> Typed:
+    """`sums` + low * low + high * high, of one pair and each of `pairs`. Needs `HAS_BFLOAT16`, and 16 or 64 lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        spread, parts = _spread(context, builder, args[1], pair, VectorType(types.int32, 16)), []
+        for start in range(0, sums.lanes, 16):
+            old, across = (_shuffle(builder, arg, arg, range(start, start + 16)) for arg in (args[0], args[2]))
+            parts.append(_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", old.type, [old, across, spread]))
+        while len(parts) > 1:
+            parts = [_shuffle(builder, a, b, range(2 * a.type.count)) for a, b in zip(*[iter(parts)] * 2, strict=True)]
+        return parts[0]
+
+    return sums(sums, pair, pairs), emit
 
 
 @intrinsic

@@ -74,9 +74,9 @@ def adapted_network(prior: Prior, task: Task) -> tuple[CoordinateNetwork, Tally]
         network = CoordinateNetwork(start.design.model_copy(update={"extent": extent_of(task.shape)}))
         network.load_state_dict(start.state_dict())
         with suppress(RayloomError):
-            schedule = Schedule(Budget(steps=steps or 1), rate, _FIT_PIXELS, "sgd", "float32")
+            schedule = Schedule(Budget(steps=steps or 1), rate, _FIT_PIXELS, "sgd")
             tally = fit_network(network, task, schedule) if steps else Tally()
-            if (error := float(task.error(infer(network, task.points, "float32")))) < math.inf:
+            if (error := float(task.error(infer(network, task.points)))) < math.inf:
                 return error, network, tally
         return math.inf, network, Tally()
 

@@ -90,7 +90,7 @@ class PictureFamily:
         recipe, member = self.recipe, self._member(rng)
         task = self._scanned(member, rng) if self.description.task == "ct" else member
         budget, seed = Budget(steps=recipe.inner_steps), int(rng.integers(2**63))
-        schedule = Schedule(budget, recipe.inner_rate, recipe.inner_batch, "sgd", "float32", seed)
+        schedule = Schedule(budget, recipe.inner_rate, recipe.inner_batch, "sgd", seed)
         with suppress(RayloomError):
             return list(fitting_steps(twin, task, schedule, Tally()))[-1].error
         return math.inf

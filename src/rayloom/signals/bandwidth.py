@@ -1,4 +1,4 @@
-"""Choosing an encoding's scale: short fits to most of the measurements, scored on the rest."""
+"""Choosing an encoding's scale: fits to most of the measurements, scored on the rest."""
 
 import math
 from collections.abc import Callable

@@ -8,7 +8,7 @@ from rayloom.base.errors import RayloomError, explained
 from rayloom.signals.network import MOST_SCALE, Design
 from rayloom.signals.tasks import Kind, Task, extent_of
 
-STEPS: dict[Kind, int] = {"image": 1500, "shape": 1500, "ct": 400, "mri": 400}
+STEPS: dict[Kind, int] = {"image": 1000, "shape": 1000, "ct": 300, "mri": 300}
 
 _RATES = {"none": 0.01, "basic": 0.01, "positional": 0.01, "gaussian": 0.01, "hash": 0.03, "siren": 0.001}
 # Where the search for each scale begins, for a signal that is known at 256 places along its longest side.
@@ -54,9 +54,9 @@ def learning_rate_for(design: Design) -> float:
     return _RATES["siren" if design.network == "siren" else design.encoding]
 
 
-def batch_for(design: Design) -> int:
+def batch_for(design: Design, task: Task) -> int:
     """A hash table is updated as a whole, which a small batch would not repay."""
-    return 16384 if design.encoding == "hash" else 2048
+    return min(2**16, max(2048, len(task.points) // 24)) if design.encoding == "hash" else 2048
 
 
 def _detail(task: Task) -> float:

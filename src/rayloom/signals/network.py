@@ -11,8 +11,6 @@ from torch.nn import functional
 
 from rayloom.fields.encodings import Encoding, encoder
 from rayloom.fields.mlp import MLP, Linear, Siren, siren_bound
-from rayloom.fields.networks import TinyNetwork
-from rayloom.kernels.network import NARROW
 from rayloom.training.loop import SEEDING
 
 Network = Literal["relu", "siren"]
@@ -41,7 +39,7 @@ class Design(BaseModel):
     # hash grid's finest cells, and the first omega of a SIREN that has no encoding.
     scale: Annotated[float, Field(gt=0, le=MOST_SCALE)] = 10
     features: Annotated[int, Field(ge=1, le=4096)] = 128  # Frequencies. Each gives a sine and a cosine.
-    width: Annotated[int, Field(ge=8, le=4096, multiple_of=NARROW)] = 128
+    width: Annotated[int, Field(ge=1, le=4096)] = 128
     depth: Annotated[int, Field(ge=1, le=16)] = 3  # Hidden layers.
     omega: Annotated[float, Field(gt=0)] = 30  # Of a SIREN's other layers.
 
@@ -69,27 +67,29 @@ class CoordinateNetwork(nn.Module):
             self.trunk, self.head = _layers(design, self.encoding.width)
 
     def forward(self, points: Tensor) -> Tensor:
-        return self.decode(self.encode(points, points.dtype), points.dtype)
+        return self.activated(self.head(self.trunk(self.encode(points))))
 
-    def encode(self, points: Tensor, dtype: torch.dtype) -> Tensor:
-        # A few features must keep all their digits to tell neighbours apart, and so must what a SIREN makes angles of.
-        rounded = self.design.encoding in ("positional", "gaussian") and self.design.network == "relu"
-        return self.encoding(2 * points - points.new_tensor(self.design.extent), dtype if rounded else points.dtype)
+    def encode(self, points: Tensor) -> Tensor:
+        return self.encoding(self.centred(points), points.dtype)
 
-    def decode(self, features: Tensor, dtype: torch.dtype) -> Tensor:
-        """The hidden layers compute in `dtype`. The result is float32 at least."""
-        raw = self.head(features if self.trunk is None else self.trunk(features, dtype))[:, : self.design.channels]
-        return _OUTPUTS[self.design.output](raw.to(torch.promote_types(dtype, torch.float32)))
+    def centred(self, points: Tensor) -> Tensor:
+        return 2 * points - points.new_tensor(self.design.extent)
+
+    def activated(self, raw: Tensor) -> Tensor:
+        return _OUTPUTS[self.design.output](raw)
+
+    def layers(self) -> tuple[list[Linear], list[float]]:
+        """The linear layers, and the factor by which each one's result is multiplied."""
+        layers = [module for module in self.modules() if isinstance(module, Linear)]
+        return layers, [*self.trunk.omegas, 1] if isinstance(self.trunk, Siren) else [1] * len(layers)
 
 
-def _layers(design: Design, inputs: int) -> tuple[MLP | Siren | None, nn.Module]:
+def _layers(design: Design, inputs: int) -> tuple[MLP | Siren, Linear]:
     if design.network == "siren":
         head, bound = Linear(design.width, design.channels), siren_bound(design.width, design.omega)
         nn.init.uniform_(head.weight, -bound, bound)
         first_omega = design.scale if design.encoding == "none" else design.omega
         return Siren(inputs, design.width, design.depth, first_omega, design.omega), head
-    if design.encoding == "hash":
-        return None, TinyNetwork(inputs, *[design.width] * design.depth, NARROW)
     trunk = MLP(inputs, design.width, design.depth)
     if design.encoding == "none":  # Without biases every kink would start at the origin.
         bound = math.sqrt(6 / (inputs + design.width))

@@ -37,11 +37,11 @@ def panels(path: Path, count: int, size: tuple[float, float] = (5.2, 3.8), title
 
 def draw_search(path: Path, scores: Mapping[float, float], chosen: float, metric: str) -> None:
     with panels(path, 1) as (axes,):
-        axes.semilogx(list(scores), list(scores.values()), "o-", color=_INK, label="short fits")
+        axes.semilogx(list(scores), list(scores.values()), "o-", color=_INK, label="trials")
         axes.axvline(chosen, color=_ACCENT, linestyle="--", label=f"chosen: {chosen:g}")
         axes.set_xticks(list(scores), [f"{scale:g}" for scale in scores])
         axes.minorticks_off()
-        axes.set(xlabel="scale", ylabel=f"{'IoU' if metric == 'iou' else 'PSNR (dB)'} of held-out measurements")
+        axes.set(xlabel="scale", ylabel=f"{'IoU' if metric == 'iou' else 'PSNR (dB)'} expected of unseen measurements")
         axes.legend(frameon=False)
 
 

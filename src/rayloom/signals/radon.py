@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch.nn import functional
 from rayloom.base.threads import over_spans
 from rayloom.kernels import radon
 
-_SAMPLES_FOR_A_THREAD = 2**17
+_SAMPLES_FOR_A_THREAD = 2**15
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,9 +71,14 @@ class _Linear(torch.autograd.Function):
 
 
 def ramp_filtered(sinogram: Tensor) -> Tensor:
-    """Each projection convolved with the band-limited ramp of Kak and Slaney (1988, chapter 3, equation 61)."""
+    """Each projection convolved with the band-limited ramp of filtered back-projection."""
     detectors = sinogram.shape[1]
-    lags = torch.arange(2 * detectors, device=sinogram.device)
-    lags = lags.minimum(2 * detectors - lags).to(sinogram.dtype)
-    taps = torch.where(lags == 0, 0.25, -(lags % 2) / (math.pi * lags.clamp(min=1)) ** 2)
-    return torch.fft.irfft(torch.fft.rfft(sinogram, 2 * detectors) * torch.fft.rfft(taps).real)[:, :detectors]
+    length = 1 << (2 * detectors - 1).bit_length()
+    return torch.fft.irfft(torch.fft.rfft(sinogram, length) * _ramp(length).to(sinogram))[:, :detectors]
+
+
+@lru_cache(maxsize=4)
+def _ramp(length: int) -> Tensor:
+    """Made from its taps, because |frequency| itself would ignore the projection's mean."""
+    lags = np.minimum(np.arange(length), length - np.arange(length))
+    return torch.tensor(np.fft.rfft(np.where(lags == 0, 0.25, -(lags % 2) / (np.pi * lags.clip(1)) ** 2)).real)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from rayloom.base.errors import RayloomError
 from rayloom.base.progress import log, progress_bar
 from rayloom.signals import bandwidth
 from rayloom.signals.fitting import Schedule, fitting_steps, infer
@@ -13,30 +14,47 @@ from rayloom.signals.stored import Fit, FitRecord
 from rayloom.signals.tasks import Occupancy, Task
 from rayloom.training.loop import Budget, Tally
 
-_SPARE_EVERY = 8
-_TRIAL_STEPS, _TRIAL_SECONDS = 1 / 3, 1 / 10  # Shares of the budget.
-_MOST_SCORED = 2**16
+SPARE_EVERY = 8
+_MOST_SCORED = 2**15
 
 
 def with_best_scale(design: Design, task: Task, schedule: Schedule) -> tuple[Design, dict[float, float], float]:
-    """The design with the scale that best predicts measurements it has not seen, the scores, and the time taken."""
-    if (held := task.spare(_SPARE_EVERY)).all() or not held.any():
+    """The design with the scale that best predicts measurements it has not seen, the scores, and the time taken.
+
+    A trial has as many steps as the fit itself: shorter ones favour low scales, whose noise is unlearnt sooner.
+    """
+    if (held := task.spare(SPARE_EVERY)).all() or not held.any():
         log.warning("There are too few measurements to choose a scale by, so it is %g.", design.scale)
         return design, {}, 0
-    (seen, unseen), (steps, seconds), spent = task.split(held), (schedule.budget.steps, schedule.budget.seconds), []
-    if unseen.pointwise:
-        unseen = unseen.pick(slice(None, None, math.ceil(len(unseen.points) / _MOST_SCORED)))
-    budget = Budget(seconds and seconds * _TRIAL_SECONDS, steps and math.ceil(steps * _TRIAL_STEPS))
+    (seen, unseen), spent = task.split(held), []
+    if seconds := schedule.budget.seconds:
+        schedule = replace(schedule, budget=Budget(seconds / (bandwidth.MOST_TRIALS + 1)))
 
     def score(scale: float) -> float:
         network = CoordinateNetwork(design.model_copy(update={"scale": scale}), schedule.seed)
-        spent.append(fit_visibly(network, seen, replace(schedule, budget=budget), f"Trying scale {scale:g}").seconds)
-        return unseen.score(infer(network, unseen.points, schedule.precision))
+        spent.append(fit_visibly(network, seen, schedule, f"Trying scale {scale:g}").seconds)
+        return expected_score(network, seen, unseen)
 
     scale, scores = bandwidth.search(score, design.scale, MOST_SCALE)
     if not min(scores) < scale < max(scores):
-        log.warning("The best scale, %g, is at an end of those tried. Set --scale, or allow more --steps.", scale)
+        log.warning("The best scale, %g, is at an end of those tried. Try one beyond it, with --scale.", scale)
     return design.model_copy(update={"scale": scale}), scores, sum(spent)
+
+
+def expected_score(network: CoordinateNetwork, seen: Task, unseen: Task) -> float:
+    """What a network that was fitted to `seen` should score where nothing was measured.
+
+    A pixel that is held out leaves a hole, and lies farther from the measurements than a point between pixels does.
+    So for pictures the errors of both sets are mixed, with the weights of the .632 bootstrap, which has the same cause.
+    """
+
+    def score(task: Task) -> float:
+        task = task.pick(slice(None, None, math.ceil(len(task.points) / _MOST_SCORED))) if task.pointwise else task
+        return task.score(infer(network, task.points))
+
+    if seen.kind != "image":
+        return score(unseen)
+    return -10 * math.log10(0.632 * 10 ** (-score(unseen) / 10) + 0.368 * 10 ** (-score(seen) / 10))
 
 
 def fit_visibly(network: CoordinateNetwork, task: Task, schedule: Schedule, title: str = "Fitting") -> Tally:
@@ -55,13 +73,17 @@ def finished(network: CoordinateNetwork, seen: Task, unseen: Task | None, **fact
     names = ["kind", "shape", "unit", "radius"] + ["origin", "length"] * isinstance(seen, Occupancy)
     record = FitRecord.model_validate({"design": network.design, **{n: getattr(seen, n) for n in names}, **facts})
     signal = (fit := Fit(record, network)).on_grid(seen.shape)
+    if not signal.isfinite().all():
+        raise RayloomError("Fitting diverged at its last step. Try a lower --learning-rate.")
 
     def score(task: Task) -> float:
         if isinstance(task, Occupancy):
-            return task.score(infer(network, task.points, record.precision))
+            return task.score(infer(network, task.points))
         return task.score(signal[(task.points * max(task.shape)).long().unbind(1)])
 
     scores = {"training": score(seen)}
+    if scores["training"] < 40 and (signal == signal.flatten(0, -2)[0]).all():
+        log.warning("The network has gone blank. Try a lower --learning-rate.")
     if seen.truth is not None:
         scores["signal"] = seen.likeness(signal, seen.truth)
     if unseen is not None:

@@ -13,10 +13,9 @@ from safetensors import numpy as tensor_files
 from torch import Tensor
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import write_atomically
+from rayloom.base.files import remove_outdated, write_atomically
 from rayloom.base.stored import checksum, read_record
 from rayloom.base.threads import spans
-from rayloom.fields.mlp import Precision
 from rayloom.signals.arrays import check_room
 from rayloom.signals.fitting import infer
 from rayloom.signals.network import CoordinateNetwork, Design
@@ -43,7 +42,6 @@ class FitRecord(BaseModel):
     radius: Positive | None = None
     origin: tuple[float, float, float] = (0, 0, 0)
     length: Positive = 1
-    precision: Precision = "float32"  # The one that it was fitted in.
     scores: dict[str, float] = {}
     scored_on: str = ""
     steps: int = 0
@@ -125,7 +123,7 @@ class Fit:
 
     def _values(self, points: Tensor) -> Tensor:
         record = self.record
-        values = infer(self.network, points, "float32" if record.precision == "float32" else "auto")
+        values = infer(self.network, points)
         return values * within(points, record.shape, record.radius) if record.radius else values
 
     def as_array(self, values: Tensor) -> np.ndarray:
@@ -140,9 +138,7 @@ def save_fit(folder: Path, fit: Fit) -> None:
     fit.record.weights_file = _WEIGHTS.format(checksum(content))
     write_atomically(folder / fit.record.weights_file, content)
     write_atomically(folder / RECORD_FILE, fit.record.model_dump_json(indent=1).encode())
-    for path in folder.glob(_WEIGHTS.format("[0-9a-f]" * 8)):
-        if path.name != fit.record.weights_file:
-            path.unlink()
+    remove_outdated(set(folder.glob(_WEIGHTS.format("[0-9a-f]" * 8))) - {folder / fit.record.weights_file})
 
 
 def open_fit(folder: Path) -> Fit:

@@ -31,7 +31,7 @@ def analytic_kernel(network: CoordinateNetwork, points: Tensor) -> Tensor:
     what was activated, and `kernel` the tangent kernel of one of its units before its activation.
     """
     design = network.design
-    features = network.encode(points.float(), torch.float32).double()
+    features = network.encode(points).double()
     siren, width, inputs = design.network == "siren", design.width, features.shape[1]
     gram = features @ features.T
     kernel = gram + 1
@@ -169,7 +169,7 @@ def _measured_residuals(
 ) -> Tensor:
     """The network learns `target` on top of what it gave at first, which the theory takes as 0."""
     task = Pixels(shape=(len(points),), points=points, measurements=network(points) + target.float()[:, None])
-    schedule = Schedule(Budget(steps=int(looks[-1])), rate, len(points), optimiser="sgd", precision="float32")
+    schedule = Schedule(Budget(steps=int(looks[-1])), rate, len(points), optimiser="sgd")
     residuals, tally = [target], Tally()
     with progress_bar("Descending") as report:
         for step in fitting_steps(network, task, schedule, tally):

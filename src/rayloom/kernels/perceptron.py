@@ -1,0 +1,108 @@
+"""Perceptrons with biases, of ReLUs or of sines, forwards and backwards, on the tiny networks' matrix product.
+
+Every width is padded to a multiple of 8, and every matrix of rows has the spare ones that `multiply` needs.
+values: each layer's results, later their gradients. slopes: a sine layer's cosines; for ReLUs it has no rows.
+Either they have a row for each input, and are `kept` for the backward pass, or they are scratch for one `BLOCK`.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rayloom.base.jit import device, i64, kernel, stage
+from rayloom.kernels.network import NARROW, REPLACE, WHERE_ACTIVE, Matrices
+from rayloom.kernels.rounded import add_outer_products, product
+from rayloom.kernels.simd import Vector, load, store
+
+BLOCK = 128
+_FAINTEST = 1e-20  # Products of smaller gradients are subnormal, which some processors take far longer over.
+
+
+class Layers(NamedTuple):
+    forwards: Matrices  # (inputs, outputs)
+    backwards: Matrices  # (outputs, inputs)
+    biases: Matrices
+    sines: bool
+    scratch: np.ndarray  # For rounded products.
+
+
+@device
+def _sine_of_turns(turns: Vector) -> Vector:
+    """sin(2 pi turns), by its series over the quarter turn to each side of 0. Good to one part in ten million."""
+    turns = turns - np.floor(turns + 0.25)
+    x = 2 * np.pi * min(turns, 0.5 - turns)
+    square = x * x
+    tail = 1 / 120 - square * (1 / 5040 - square * (1 / 362880 - square * (1 / 39916800)))
+    return x - x * square * (1 / 6 - square * tail)
+
+
+@stage
+def _forward(layers: Layers, values: Matrices, slopes: Matrices, inputs: np.ndarray, first: int) -> None:
+    for layer in range(len(values)):
+        results, bias = values[layer][first : first + len(inputs)], layers.biases[layer]
+        product(inputs, layers.forwards[layer], results, i64(REPLACE), layers.scratch)
+        hidden, cosines = layer + 1 < len(values), slopes[layer]
+        for row in range(len(results)):
+            for column in range(0, len(bias), NARROW):
+                value = load(results, (row, column), NARROW) + load(bias, column, NARROW)
+                if hidden and layers.sines:
+                    turns = value * (0.5 / np.pi)
+                    store(cosines, (first + row, column), _sine_of_turns(turns + 0.25))
+                    value = _sine_of_turns(turns)
+                elif hidden:
+                    value = max(value, 0)
+                store(results, (row, column), value)
+        inputs = results
+
+
+@kernel
+def apply(
+    layers: Layers, values: Matrices, slopes: Matrices, kept: bool, inputs: np.ndarray, outputs: np.ndarray
+) -> None:
+    for start in range(0, len(inputs), BLOCK):
+        block, first = inputs[start : start + BLOCK], start * kept
+        _forward(layers, values, slopes, block, first)
+        for row in range(len(block)):
+            for channel in range(outputs.shape[1]):
+                outputs[start + row, channel] = values[-1][first + row, channel]
+
+
+@kernel
+def apply_backward(
+    layers: Layers,
+    values: Matrices,
+    slopes: Matrices,
+    kept: bool,
+    inputs: np.ndarray,
+    d_outputs: np.ndarray,
+    d_weights: Matrices,
+    d_biases: Matrices,
+    to_inputs: bool,
+) -> None:
+    """Add to `d_weights` (outputs, inputs) and `d_biases`. With `to_inputs`, replace the inputs by their gradient."""
+    for start in range(0, len(inputs), BLOCK):
+        block, first = inputs[start : start + BLOCK], start * kept
+        if not kept:
+            _forward(layers, values, slopes, block, first)
+        pulls = values[-1][first : first + len(block)]
+        for row in range(len(block)):
+            for channel in range(d_outputs.shape[1]):
+                pull = d_outputs[start + row, channel]
+                pulls[row, channel] = pull if abs(pull) > _FAINTEST else 0
+        for layer in range(len(values) - 1, -1, -1):
+            below, d_bias = values[layer - 1][first : first + len(block)] if layer else block, d_biases[layer]
+            add_outer_products(pulls, below, d_weights[layer], layers.scratch)
+            for column in range(0, len(d_bias), NARROW):
+                total = load(d_bias, column, NARROW)
+                for row in range(len(block)):
+                    total += load(pulls, (row, column), NARROW)
+                store(d_bias, column, total)
+            if layer or to_inputs:
+                mode = WHERE_ACTIVE if layer and not layers.sines else REPLACE
+                product(pulls, layers.backwards[layer], below, mode, layers.scratch)
+            if layer and layers.sines:
+                for row in range(len(block)):
+                    for column in range(0, below.shape[1], NARROW):
+                        slope = load(slopes[layer - 1], (first + row, column), NARROW)
+                        store(below, (row, column), load(below, (row, column), NARROW) * slope)
+            pulls = below
