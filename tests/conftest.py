@@ -10,6 +10,9 @@ import pytest
 
 import rayloom
 
+os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # These tests are the CPU's, on a machine with a card too.
+collect_ignore = ["gpu"]  # test_gpu.py runs those in a process of their own.
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 hypothesis.settings.load_profile("seeded")
 

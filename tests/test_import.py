@@ -67,7 +67,7 @@ def octahedron():
 
 def in_float32(weights):
     method = Weights.read(weights).method(SPACE)
-    method.coarse.dtype = method.fine.dtype = torch.float32
+    method.coarse.precision = method.fine.precision = "float32"
     return method.requires_grad_(False)
 
 

@@ -143,7 +143,7 @@ def test_a_forward_facing_scene_is_seen_in_the_papers_ndc():
 @pytest.mark.parametrize("kind", SPACES)
 @pytest.mark.parametrize("threads", [1, 3])
 def test_the_shared_backward_pass_gives_the_gradient_of_the_loss(kind, threads, monkeypatch):
-    monkeypatch.setattr(torch, "rand", lambda *shape, generator=None: torch.full(shape, 0.3))
+    monkeypatch.setattr(torch, "rand", lambda *shape, **_: torch.full(shape, 0.3))
     method = nerf(kind, batch=2**16, distortion=0.01)
     batch = batch_for(method.space)
     loss, outcome = method.loss(batch)

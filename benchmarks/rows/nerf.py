@@ -54,7 +54,7 @@ def reference_errors(method):
     for ray, name in itertools.product(reference["examples"], ("coarse", "fine")):
         points = torch.tensor(ray["ray_o"]) + torch.tensor(reference["z_vals"])[:, None] * torch.tensor(ray["ray_d"])
         network = getattr(method, name).requires_grad_(False)
-        network.dtype = torch.float32
+        network.precision = "float32"
         raw = network(points, torch.tensor(ray["viewdir_unit"]).expand_as(points))
         density = max(density, float((raw[:, 0].relu() - torch.tensor(ray[f"{name}_sigma"])).abs().max()))
         colour = max(colour, float((raw[:, 1:].sigmoid() - torch.tensor(ray[f"{name}_rgb"])).abs().max()))

@@ -9,6 +9,7 @@ import torch
 
 from rayloom.api.machine import Device, computing
 from rayloom.api.models import Place, as_model, kind_of
+from rayloom.api.placing import assisted
 from rayloom.baking import student_folder as students
 from rayloom.baking.baker import Recipe, bake_snerg
 from rayloom.baking.edits import blend_of
@@ -78,7 +79,7 @@ def bake(
         raise RayloomError(f"{folder} holds a model that is not baked. Choose another folder.")
     check_vacant(folder, force=force)
     with computing(device, threads):
-        return write(as_model(model), scene, folder)
+        return write(as_model(model, assisted), scene, folder)
 
 
 def _refuse(form: str, options: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ import torch
 
 from rayloom.api.machine import Device, computing
 from rayloom.api.models import Place
+from rayloom.api.placing import assisted_method
 from rayloom.api.training import read_scene
 from rayloom.base.errors import RayloomError
 from rayloom.base.progress import log
@@ -50,8 +51,9 @@ def import_nerf(
     with computing(device, threads):
         scene, capture = read_scene(scene, 1, hold_out)
         method = source.method(_space(scene))
+        helped = assisted_method(method)  # It shares the occupancy grid.
         log.info("Finding where the field is empty.")
-        method.derive_occupancy()
+        helped.derive_occupancy()
         shift = _shift(method, scene)
     record = RunRecord(
         method="nerf",

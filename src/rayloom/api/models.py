@@ -5,7 +5,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rayloom.api.machine import computing
+from rayloom.api.machine import Device, computing
+from rayloom.api.placing import placed
 from rayloom.baking import folder as bakes
 from rayloom.baking import student_folder as students
 from rayloom.base.errors import RayloomError
@@ -53,20 +54,23 @@ def load(
     method: str | type[Method] | None = None,
     skip: bool | None = None,
     terminate: bool | None = None,
+    device: Device = "cpu",
     threads: int | None = None,
 ) -> Model:
     """Open a model's folder. A run of a method from outside the package opens only if `method` names that.
 
     `skip` and `terminate` turn a run's empty-space skipping and early ray termination on or off. If it was trained
-    without skipping, `threads` find its empty space now.
+    without skipping, `threads` find its empty space now. Commands copy a model to their own device for as long as they
+    run, unless it lies on that `device` already.
     """
     folder = Path(path).expanduser()
     if kind := kind_of(folder):
         model = kind.open(folder, method)
-        if skip is not None or terminate is not None:
-            if not isinstance(model, runs.Run):
-                raise RayloomError(f"{folder} is not a run, and only runs have --skip and --terminate. Leave them out.")
-            with computing("auto", threads):
+        if (skip is not None or terminate is not None) and not isinstance(model, runs.Run):
+            raise RayloomError(f"{folder} is not a run, and only runs have --skip and --terminate. Leave them out.")
+        with computing(device, threads):
+            model = placed(model)
+            if isinstance(model, runs.Run) and (skip is not None or terminate is not None):
                 model.method.switch(skip, terminate, imported=model.record.imported)
         return model
     fault = f"has no {' or '.join(kind.marker for kind in KINDS)}" if folder.exists() else "does not exist"
@@ -95,5 +99,6 @@ def files_of(folder: Path) -> Iterable[Path]:
     return kind.files(folder)
 
 
-def as_model(model: Model | Place) -> Model:
-    return load(model) if isinstance(model, str | PathLike) else model
+def as_model(model: Model | Place, place: Callable[[Model], Model] = placed) -> Model:
+    """Opened if need be, and on the device of the command in hand."""
+    return place(load(model) if isinstance(model, str | PathLike) else model)

@@ -11,6 +11,7 @@ from rayloom.baking.survey import survey
 from rayloom.base.errors import RayloomError
 from rayloom.base.progress import progress_bar
 from rayloom.base.threads import spans
+from rayloom.devices.launching import for_each
 from rayloom.geometry.space import Space
 from rayloom.kernels.occupancy import cell_points, chessboard_distance
 from rayloom.rendering.occupancy import Occupancy
@@ -66,7 +67,7 @@ def occupied_voxels(
         left = voxels[span]
         for within in itertools.product((np.arange(probes) + 0.5) / probes, repeat=3):
             points = np.empty((len(left), 3), np.float32)
-            cell_points(left, grid.shape, grid.resolution, np.array([within], np.float32), points)
+            for_each(len(left), cell_points, left, grid.shape, grid.resolution, np.array([within], np.float32), points)
             dense = lessons.teacher.density(torch.from_numpy(points)).numpy() > threshold
             occupied.ravel()[left[dense]] = True
             if not len(left := left[~dense]):

@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-import av
 import numpy as np
 from PIL import Image
 
@@ -47,6 +46,8 @@ def _decode_image(content: bytes, shape: tuple[int, int]) -> np.ndarray:
 
 def _encode_h264(picture: np.ndarray) -> bytes:
     """One key frame as an Annex B stream, in the 4:2:0 that every decoder takes, with blank chroma."""
+    import av  # Only this codec needs it.
+
     encoder = av.CodecContext.create("libx264", "w")
     assert isinstance(encoder, av.VideoCodecContext)
     encoder.height, encoder.width = picture.shape
@@ -58,6 +59,8 @@ def _encode_h264(picture: np.ndarray) -> bytes:
 
 
 def _decode_h264(content: bytes, shape: tuple[int, int]) -> np.ndarray:
+    import av
+
     decoder = av.CodecContext.create("h264", "r")
     decoder.options = {"max_pixels": str(2 * shape[0] * shape[1])}
     try:

@@ -9,15 +9,18 @@ from torch import Tensor
 from rayloom.baking.blocks import Blocks
 from rayloom.base.memory import Lender
 from rayloom.base.threads import in_parallel, over_spans, spans
+from rayloom.devices.launching import for_each
 from rayloom.fields.networks import TinyNetwork
 from rayloom.kernels import voxels as kernels
 from rayloom.kernels.bundles import LANES
 from rayloom.kernels.fused import CHANNELS
+from rayloom.kernels.gpu_tracing import look_up_voxels, voxel_scout
 from rayloom.kernels.marching import Lattice
 from rayloom.kernels.voxels import AIR, BLOCK, CORNERS, CUTOFF, FAINTEST, OPAQUE, Grid
 from rayloom.methods.base import Method
 from rayloom.methods.hash import deferred_shading
 from rayloom.rendering.rays import Rays, Rendered
+from rayloom.rendering.samplers import scouted
 
 _BLOCKS_AT_ONCE = 8192
 
@@ -45,9 +48,13 @@ class Snerg(Method):
         return self.grid.lattice
 
     def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
-        levels = np.empty((len(points), CHANNELS), np.float32)
-        kernels.look_up(self.grid, self.atlas, points.detach().float().contiguous().numpy(), levels)
-        channels, basis = torch.from_numpy(levels), torch.from_numpy(self.grid.basis)
+        grid, points = self.grid, points.detach().float().contiguous()
+        channels, basis = points.new_zeros(len(points), CHANNELS), points.new_tensor(grid.basis)
+        if points.is_cpu:
+            kernels.look_up(grid, self.atlas, points.numpy(), channels.numpy())
+        else:
+            places = points * float(grid.lattice.resolution * BLOCK)
+            for_each(len(points), look_up_voxels, grid.entries, self.atlas, places, channels)
         thickness = (channels[:, 0] * float(self.grid.gain) + AIR).clamp(max=OPAQUE).exp()
         density = thickness * (thickness > FAINTEST) / float(self.grid.lattice.step)
         return density, channels[:, 1:] @ basis[1:, 1:] + basis[0, 1:]
@@ -56,6 +63,11 @@ class Snerg(Method):
         return deferred_shading(self.shader, sums, alpha, directions)
 
     def render_rays(self, rays: Rays) -> Rendered:
+        if not rays.origins.is_cpu:
+            grid = self.grid
+            coded, nearness, _ = scouted(voxel_scout, (grid.entries, self.atlas, grid.gain), rays, grid.lattice, CUTOFF)
+            sums = coded @ coded.new_tensor(grid.basis)
+            return self.shaded(rays, sums[:, 1:], sums[:, 0], nearness)
         inputs, count = rays.arrays(), len(rays.origins)
         outputs = np.empty((count, 3), np.float32), np.empty(count, np.float32), np.empty(count, np.float32)
 

@@ -15,6 +15,7 @@ import numba
 import numpy as np
 import platformdirs
 from numba.core import event
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -41,7 +42,7 @@ def stage(function: Function) -> Function:
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function that Python calls. It runs on one core without the interpreter lock, and checks no index."""
-    folder = _cache_folder()
+    folder = cache_folder()
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
         compile_lazily = numba.njit(nogil=True, cache=folder is not None, no_cfunc_wrapper=True, **_OPTIONS)
@@ -51,7 +52,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @cache
-def _cache_folder() -> Path | None:
+def cache_folder() -> Path | None:
     """A folder named after all compiled source, since Numba by itself notices edits only in a kernel's own file."""
     digest = hashlib.sha256()
     for pattern in _COMPILED_SOURCES:
@@ -99,6 +100,14 @@ def compile_seconds() -> float:
 def working_seconds() -> float:
     """A clock that stands still while kernels compile."""
     return time.perf_counter() - compile_seconds()
+
+
+compiler_lock: Any = global_compiler_lock  # Whoever holds it stops that clock.
+
+
+def compiling() -> Any:
+    """A block in which another compiler than Numba's own works on a kernel that was not in the cache."""
+    return event.trigger_event("numba:compile")
 
 
 class _FirstCompile(event.Listener):

@@ -14,7 +14,7 @@ from rayloom.geometry.cameras import Camera
 from rayloom.geometry.space import Space
 from rayloom.rendering.boxes import Box
 from rayloom.rendering.model import Model
-from rayloom.rendering.rays import Rays, Rendered
+from rayloom.rendering.rays import Rays, Rendered, device_of
 from rayloom.scenes.scene import view_names
 
 _FAINT = 0.01  # With less alpha than this, it does not matter in which order a layer comes.
@@ -80,10 +80,10 @@ class Layer:
         return [box.moved(self.part.source.space.field_from_world) for box in self.part.holes]
 
     def turned(self, directions: Tensor) -> Tensor:
-        return directions @ torch.tensor(self.own_from_shared[:3, :3].T / self.scale, dtype=torch.float32)
+        return directions @ directions.new_tensor(self.own_from_shared[:3, :3].T / self.scale)
 
     def render_rays(self, rays: Rays) -> Rendered:
-        shift = torch.tensor(self.own_from_shared[:3, 3], dtype=torch.float32)
+        shift = rays.origins.new_tensor(self.own_from_shared[:3, 3])
         own = rays._replace(
             origins=self.turned(rays.origins) * self.scale + shift,
             directions=self.turned(rays.directions),
@@ -119,6 +119,11 @@ class Assembly:
     @property
     def rays_at_once(self) -> int:
         return min(part.source.rays_at_once for part in self.parts)
+
+    @property
+    def device(self) -> torch.device:
+        """A GPU only if all the parts are there."""
+        return min((device_of(part.source) for part in self.parts), key=lambda device: device.type != "cpu")
 
     def cameras(self, split: str = "train") -> dict[str, Camera]:
         """Those of all the parts. With several, each name begins with its part's number."""
@@ -156,7 +161,7 @@ def _merged(layers: Sequence[Layer], rays: Rays, splits: int) -> Rendered:
         torch.stack(parts) for parts in zip(*(own.render_rays(rays) for own in layers), strict=True)
     )
     depths, order = torch.where(alpha > _FAINT, alpha / nearness, torch.inf).sort(0)
-    each = torch.arange(len(rays.origins))
+    each = torch.arange(len(rays.origins), device=order.device)
     merged = reduce(_in_front, (Rendered(rgb[rank, each], alpha[rank, each], nearness[rank, each]) for rank in order))
     shared = depths[1].isfinite().nonzero()[:, 0]
     if splits and len(shared):

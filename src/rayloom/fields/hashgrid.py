@@ -11,9 +11,10 @@ from torch.autograd.function import once_differentiable
 
 from rayloom.base.memory import aligned_zeros
 from rayloom.base.threads import in_parallel, over_spans, spans, thread_count
+from rayloom.devices.launching import for_each
 from rayloom.fields.networks import gradient_array
 from rayloom.geometry.space import Triple
-from rayloom.kernels import hashgrid
+from rayloom.kernels import gpu_grid, hashgrid
 from rayloom.kernels.hashgrid import FEATURES, LANES, Levels
 
 _PADDING = 16  # The last entry of a level needs a neighbour, and optimisers take 16 entries at a time.
@@ -39,7 +40,7 @@ class HashGrid(nn.Module):
         self._spares: list[np.ndarray] = []
 
     def forward(self, points: Tensor) -> Tensor:
-        return _Encode.apply(self.table, points.contiguous(), self)
+        return (_Encode if self.table.is_cpu else _EncodeOnGpu).apply(self.table, points.contiguous(), self)
 
     def back_propagate(self, pulls: Sequence[Pull]) -> None:
         if self.pending is None:
@@ -123,4 +124,25 @@ class _Encode(torch.autograd.Function):
                 lambda at: hashgrid.position_gradient(table, levels, points[at], by_level[:, at], result[at]),
                 len(points),
             )
+        return d_table, d_points, None
+
+
+class _EncodeOnGpu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, points: Tensor, grid: HashGrid) -> Tensor:
+        ctx.save_for_backward(table, points)
+        ctx.levels, features = grid.levels, table.new_empty(len(points), grid.width)
+        for_each(features.numel(), gpu_grid.encode, table, grid.levels, points, features)
+        return features
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_features: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        (table, points), d_table, d_points = ctx.saved_tensors, None, None
+        if ctx.needs_input_grad[0]:
+            d_table = torch.zeros_like(table)
+            for_each(d_features.numel(), gpu_grid.scatter, d_table, ctx.levels, points, d_features)
+        if ctx.needs_input_grad[1]:
+            d_points = torch.empty_like(points)
+            for_each(len(points), gpu_grid.position_gradient, table, ctx.levels, points, d_features, d_points)
         return d_table, d_points, None

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from rayloom.devices.tensors import CPU, fast_dtype
 
 Precision = Literal["auto", "float32", "bfloat16"]
 
@@ -63,8 +66,11 @@ def siren_bound(width: int, omega: float) -> float:
     return math.sqrt(6 / width) / omega
 
 
-def dtype_of(precision: Precision) -> torch.dtype:
+@cache
+def dtype_of(precision: Precision, device: torch.device = CPU) -> torch.dtype:
     """Auto is bfloat16 where the processor multiplies that itself. Elsewhere it would be slower than float32."""
+    if precision == "auto" and device != CPU:
+        return fast_dtype(device)
     if precision == "auto":
         able = torch.cpu.get_capabilities()
         precision = "bfloat16" if able.get("avx512_bf16") or able.get("amx_bf16") else "float32"
@@ -73,6 +79,8 @@ def dtype_of(precision: Precision) -> torch.dtype:
 
 def in_blocks(network: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """`network(*inputs)` for a network that treats each row by itself, in blocks of rows that suit a CPU."""
+    if not inputs[0].is_cpu:
+        return network(*inputs)
     count = len(inputs[0])
     if spare := -count % _ROW_MULTIPLE:
         inputs = tuple(functional.pad(rows, (0, 0, 0, spare)) for rows in inputs)

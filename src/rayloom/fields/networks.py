@@ -11,13 +11,14 @@ from torch.autograd.function import once_differentiable
 from rayloom.base.errors import RayloomError
 from rayloom.base.memory import aligned_zeros
 from rayloom.base.threads import over_spans
+from rayloom.devices.tensors import fast_dtype
 from rayloom.kernels import network
 
 _ROWS_FOR_A_THREAD = 2048
 
 
 class TinyNetwork(nn.Module):
-    """ReLU layers without biases, every width a multiple of 8. At such sizes our kernels are much faster than BLAS."""
+    """ReLU layers without biases, every width a multiple of 8. At such sizes our CPU kernels far outrun BLAS."""
 
     def __init__(self, *widths: int) -> None:
         super().__init__()
@@ -27,7 +28,13 @@ class TinyNetwork(nn.Module):
         self.weights = nn.ParameterList(nn.init.xavier_normal_(matrix) for matrix in matrices)
 
     def forward(self, values: Tensor) -> Tensor:
-        return _Apply.apply(values.float().contiguous(), *self.parameters())
+        if values.is_cpu:
+            return _Apply.apply(values.float().contiguous(), *self.parameters())
+        dtype = fast_dtype(values.device) if torch.is_grad_enabled() else torch.float32  # Pictures are exact.
+        values = values.to(dtype)
+        for layer, matrix in enumerate(self.weights):
+            values = (values.relu_() if layer else values) @ matrix.to(dtype)
+        return values.float()
 
     def arrays(self) -> tuple[np.ndarray, ...]:
         return tuple(matrix.detach().numpy() for matrix in self.parameters())

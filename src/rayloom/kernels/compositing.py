@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from rayloom.base.jit import device, kernel
+from rayloom.base.jit import device
+from rayloom.kernels.items import per_item
 
 f32 = np.float32
 
@@ -48,21 +49,21 @@ def cauchy_slope(thickness: Any, step: Any) -> Any:
     return f32(4) * thickness / (step * step + f32(2) * thickness * thickness) if thickness < HAZE else f32(0)
 
 
-@kernel
-def separations(starts: np.ndarray, weights: np.ndarray, paths: np.ndarray, result: np.ndarray) -> None:
-    for ray in range(len(starts) - 1):
-        alpha = moment = weight_behind = moment_behind = f32(0)
-        for sample in range(starts[ray], starts[ray + 1]):
-            alpha += weights[sample]
-            moment += weights[sample] * paths[sample]
-        for sample in range(starts[ray + 1] - 1, starts[ray] - 1, -1):
-            result[sample] = separation(paths[sample], alpha, moment, weight_behind, moment_behind)
-            weight_behind += weights[sample]
-            moment_behind += weights[sample] * paths[sample]
+@per_item
+def separations(ray: int, starts: np.ndarray, weights: np.ndarray, paths: np.ndarray, result: np.ndarray) -> None:
+    alpha = moment = weight_behind = moment_behind = f32(0)
+    for sample in range(starts[ray], starts[ray + 1]):
+        alpha += weights[sample]
+        moment += weights[sample] * paths[sample]
+    for sample in range(starts[ray + 1] - 1, starts[ray] - 1, -1):
+        result[sample] = separation(paths[sample], alpha, moment, weight_behind, moment_behind)
+        weight_behind += weights[sample]
+        moment_behind += weights[sample] * paths[sample]
 
 
-@kernel
+@per_item
 def composite(
+    ray: int,
     starts: np.ndarray,
     thickness: np.ndarray,
     values: np.ndarray,
@@ -71,20 +72,20 @@ def composite(
     passed: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    """Fill in `weights` and `passed`, and add each ray's weighted `values` to `sums`. All three begin as zeros."""
-    for ray in range(len(sums)):
-        light = f32(1)
-        for sample in range(starts[ray], starts[ray + 1]):
-            if light <= cutoff:
-                break
-            weight, light = absorb(light, thickness[sample])
-            weights[sample], passed[sample] = weight, light
-            for channel in range(values.shape[1]):
-                sums[ray, channel] += weight * values[sample, channel]
+    """Fill in `weights` and `passed`, and add the ray's weighted `values` to `sums`. All three begin as zeros."""
+    light = f32(1)
+    for sample in range(starts[ray], starts[ray + 1]):
+        if light <= cutoff:
+            break
+        weight, light = absorb(light, thickness[sample])
+        weights[sample], passed[sample] = weight, light
+        for channel in range(values.shape[1]):
+            sums[ray, channel] += weight * values[sample, channel]
 
 
-@kernel
+@per_item
 def composite_backward(
+    ray: int,
     starts: np.ndarray,
     values: np.ndarray,
     weights: np.ndarray,
@@ -94,20 +95,43 @@ def composite_backward(
     d_thickness: np.ndarray,
     d_values: np.ndarray,
 ) -> None:
-    for ray in range(len(d_sums)):
-        behind = f32(0)
-        for sample in range(starts[ray + 1] - 1, starts[ray] - 1, -1):
-            d_weight = d_weights[sample]
-            for channel in range(values.shape[1]):
-                d_weight += d_sums[ray, channel] * values[sample, channel]
-                d_values[sample, channel] = d_sums[ray, channel] * weights[sample]
-            d_thickness[sample], behind = absorb_backward(passed[sample], weights[sample], d_weight, behind)
+    behind = f32(0)
+    for sample in range(starts[ray + 1] - 1, starts[ray] - 1, -1):
+        d_weight = d_weights[sample]
+        for channel in range(values.shape[1]):
+            d_weight += d_sums[ray, channel] * values[sample, channel]
+            d_values[sample, channel] = d_sums[ray, channel] * weights[sample]
+        d_thickness[sample], behind = absorb_backward(passed[sample], weights[sample], d_weight, behind)
 
 
-@kernel
-def dim(owners: np.ndarray, thickness: np.ndarray, cutoff: float, light: np.ndarray, reached: np.ndarray) -> None:
-    """Carry each ray's `light` through further samples, and mark those that it reaches."""
-    for sample in range(len(owners)):
-        ray = owners[sample]
-        reached[sample] = light[ray] > cutoff
-        light[ray] = absorb(light[ray], thickness[sample])[1]
+@per_item
+def dim(
+    item: int,
+    rays: np.ndarray,
+    starts: np.ndarray,
+    thickness: np.ndarray,
+    cutoff: float,
+    most: int,
+    light: np.ndarray,
+    counts: np.ndarray,
+    ranks: np.ndarray,
+    going: np.ndarray,
+) -> None:
+    """Carry the `light` of one of `rays` through a round of at most `most` further samples.
+
+    Those that it reaches add to its count, and get their rank along the ray. The others get -1.
+    """
+    ray = rays[item]
+    left, count = light[ray], counts[ray]
+    for sample in range(starts[item], starts[item + 1]):
+        ranks[sample] = count if left > cutoff else -1
+        count += left > cutoff
+        left = absorb(left, thickness[sample])[1]
+    light[ray], counts[ray], going[item] = left, count, left > cutoff and starts[item + 1] - starts[item] == most
+
+
+@per_item
+def line_up(sample: int, starts: np.ndarray, owners: np.ndarray, ranks: np.ndarray, order: np.ndarray) -> None:
+    """From samples in the order of their rounds to samples packed ray by ray."""
+    if ranks[sample] >= 0:
+        order[starts[owners[sample]] + ranks[sample]] = sample

@@ -7,6 +7,7 @@ import numpy as np
 
 from rayloom.base.jit import device, kernel
 from rayloom.kernels.hashgrid import FEATURES
+from rayloom.kernels.items import per_item
 from rayloom.kernels.simd import load, rearranger, splat, store, total, where_positive
 
 LANES = 16
@@ -23,6 +24,11 @@ class Descent(NamedTuple):
     forget_square: np.float32  # 1 - beta 2
     epsilon: np.float32
     shrink: np.float32  # Decoupled weight decay, times the rate.
+
+
+@device
+def _pace(square: Any, step: Descent) -> Any:
+    return step.rate / (np.sqrt(square) + step.epsilon)
 
 
 def _update(lanes: int) -> Callable[..., None]:
@@ -63,7 +69,7 @@ def table_rmsprop(values: np.ndarray, gradient: np.ndarray, squares: np.ndarray,
         each = slope * slope
         touched = (_first(each) + _second(each) + _third(each) + _fourth(each)) * (1 / FEATURES)
         square += where_positive(touched, (touched - square) * step.forget_square)
-        pace = step.rate / (np.sqrt(square) + step.epsilon)
+        pace = _pace(square, step)
         value = load(values, at, TABLE_LANES)
         store(values, at, value - slope * _for_each_feature(pace) - where_positive(each, value * step.shrink))
         store(squares, block * LANES, square)
@@ -100,3 +106,29 @@ def row_rmsprop(values: np.ndarray, gradient: np.ndarray, squares: np.ndarray, r
             at = row, column
             store(values, at, load(values, at, ROW_LANES) - pace * load(gradient, at, ROW_LANES))
             store(gradient, at, splat(0, ROW_LANES))
+
+
+@per_item
+def adam_value(
+    at: int, values: np.ndarray, gradient: np.ndarray, means: np.ndarray, squares: np.ndarray, step: Descent
+) -> None:
+    """`adam` for a GPU, which drops a gradient whole instead of clearing it."""
+    slope = gradient[at]
+    if slope * slope > np.float32(0):
+        means[at] += (slope - means[at]) * step.forget_mean
+        squares[at] += (slope * slope - squares[at]) * step.forget_square
+        values[at] -= means[at] * _pace(squares[at], step)
+
+
+@per_item
+def rmsprop_row(row: int, values: np.ndarray, gradient: np.ndarray, squares: np.ndarray, step: Descent) -> None:
+    """`table_rmsprop` and `row_rmsprop` for a GPU. A table's entries are its rows."""
+    square, width = np.float32(0), values.shape[1]
+    for column in range(width):
+        square += gradient[row, column] * gradient[row, column]
+    if square > np.float32(0):
+        squares[row] += (square / np.float32(width) - squares[row]) * step.forget_square
+        pace = _pace(squares[row], step)
+        for column in range(width):
+            if gradient[row, column] != np.float32(0):
+                values[row, column] -= gradient[row, column] * pace + values[row, column] * step.shrink

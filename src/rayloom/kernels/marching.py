@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayloom.base.jit import device, kernel, stage
+from rayloom.base.jit import device, i64, kernel, stage
 from rayloom.geometry.space import NOWHERE
+from rayloom.kernels.items import per_item
 
 f32 = np.float32
 
@@ -34,7 +35,8 @@ MARCHER = np.dtype(
         ("far", "f4"),  # The distance at which the ray is cut off.
         ("next", "i4"),  # The region after this leg.
         ("legs", "i4"),
-    ]
+    ],
+    align=True,
 )
 MARGIN = f32(5e-3)  # Cells kept clear of a region's faces, so that rounding never carries a point outside.
 LEAST_SLOPE = f32(1e-9)  # Stands in for a direction's zero component.
@@ -190,56 +192,55 @@ def _record(marcher: Any, lattice: Lattice, index: Any, row: int, points: np.nda
         points[row, axis] = coordinate(marcher, index, axis) / lattice.resolution
 
 
-@kernel
+@device
+def take(marcher: Any, lattice: Lattice, ray: int, row: int, full: int, columns: Any, recording: bool) -> int:
+    """Put a ray's next samples into the rows from `row` on, up to `full` at most. Returns the row after its last."""
+    owners, points, distances, paths = columns
+    while row < full and go_on(marcher, lattice):
+        index = marcher.index
+        if advance(marcher, lattice.gaps):
+            if recording:
+                _record(marcher, lattice, index, row, points, distances)
+                owners[row], paths[row] = ray, index * lattice.step
+            row += 1
+    return row
+
+
+@per_item
 def launch_rays(
-    marchers: np.ndarray, lattice: Lattice, origins: np.ndarray, directions: np.ndarray, offsets: np.ndarray
+    ray: int, marchers: np.ndarray, lattice: Lattice, origins: np.ndarray, directions: np.ndarray, offsets: np.ndarray
 ) -> None:
-    for ray in range(len(marchers)):
-        launch(marchers[ray], lattice, origins[ray], directions[ray], offsets[ray])
+    launch(marchers[ray], lattice, origins[ray], directions[ray], offsets[ray])
 
 
 @kernel
 def march_rays(
-    marchers: np.ndarray,
-    lattice: Lattice,
-    rays: np.ndarray,
-    most: int,
-    owners: np.ndarray,
-    points: np.ndarray,
-    distances: np.ndarray,
-    paths: np.ndarray,
+    marchers: np.ndarray, lattice: Lattice, rays: np.ndarray, most: int, counts: np.ndarray, columns: Any
 ) -> int:
     """Pack the next `most` samples of each of `rays`, or as many as it has. Returns their number."""
-    row = 0
-    for ray in rays:
-        marcher, full = marchers[ray], row + most
-        while row < full and go_on(marcher, lattice):
-            index = marcher.index
-            if advance(marcher, lattice.gaps):
-                _record(marcher, lattice, index, row, points, distances)
-                owners[row], paths[row] = ray, index * lattice.step
-                row += 1
+    row = i64(0)
+    for item, ray in enumerate(rays):
+        counts[item] = take(marchers[ray], lattice, ray, row, row + most, columns, True) - row
+        row += counts[item]
     return row
 
 
-@kernel
-def measure_rays(marchers: np.ndarray, lattice: Lattice, lengths: np.ndarray) -> None:
-    """The length in the grid of each freshly launched ray, which is used up."""
-    for ray in range(len(marchers)):
-        while _turn(marchers[ray], lattice):
-            pass
-        lengths[ray] = marchers[ray].end * lattice.step
+@per_item
+def measure_rays(ray: int, marchers: np.ndarray, lattice: Lattice, lengths: np.ndarray) -> None:
+    """The length in the grid of a freshly launched ray, which is used up."""
+    while _turn(marchers[ray], lattice):
+        pass
+    lengths[ray] = marchers[ray].end * lattice.step
 
 
-@kernel
+@per_item
 def place_samples(
-    marchers: np.ndarray, lattice: Lattice, paths: np.ndarray, points: np.ndarray, distances: np.ndarray
+    ray: int, marchers: np.ndarray, lattice: Lattice, paths: np.ndarray, points: np.ndarray, distances: np.ndarray
 ) -> None:
-    """Find the points that lie at the sorted `paths` (rays, n) along freshly launched rays, which are used up."""
-    for ray in range(len(marchers)):
-        marcher = marchers[ray]
-        for i in range(paths.shape[1]):
-            index = paths[ray, i] / lattice.step
-            while index > marcher.end and _turn(marcher, lattice):
-                pass
-            _record(marcher, lattice, index, ray * paths.shape[1] + i, points, distances)
+    """Find the points that lie at the sorted `paths` (rays, n) along a freshly launched ray, which is used up."""
+    marcher = marchers[ray]
+    for i in range(paths.shape[1]):
+        index = paths[ray, i] / lattice.step
+        while index > marcher.end and _turn(marcher, lattice):
+            pass
+        _record(marcher, lattice, index, ray * paths.shape[1] + i, points, distances)

@@ -1,9 +1,12 @@
 """Keeping an occupancy grid: where to probe the field, and how far each cell is from an occupied one."""
 
+from typing import Any
+
 import numpy as np
 
-from rayloom.base.jit import kernel
+from rayloom.base.jit import device, kernel
 from rayloom.base.threads import over_spans
+from rayloom.kernels.items import per_item
 
 LONGEST_GAP = 16
 _CHUNK = 4096  # Cells that stay in the first-level cache over all shifts.
@@ -26,6 +29,12 @@ def _spread_along(gaps: np.ndarray, stride: int) -> np.ndarray:
     return result
 
 
+@device
+def _closer(gap: Any, before: Any, after: Any, shift: int) -> Any:
+    """A cell's gap, given those of the two cells that lie `shift` away along one axis."""
+    return min(gap, max(min(before, after), np.uint8(shift)))
+
+
 @kernel
 def _spread(padded: np.ndarray, stride: int, gaps: np.ndarray) -> None:
     for start in range(0, len(gaps), _CHUNK):
@@ -33,19 +42,26 @@ def _spread(padded: np.ndarray, stride: int, gaps: np.ndarray) -> None:
         for shift in range(1, LONGEST_GAP):
             before, after = padded[centre - shift * stride :], padded[centre + shift * stride :]
             for i in range(len(chunk)):
-                chunk[i] = min(chunk[i], max(min(before[i], after[i]), np.uint8(shift)))
+                chunk[i] = _closer(chunk[i], before[i], after[i], shift)
 
 
-@kernel
+@per_item
+def spread_cell(cell: int, gaps: np.ndarray, stride: int, result: np.ndarray) -> None:
+    """One axis of `chessboard_distance`, for a GPU."""
+    gap = gaps[cell]
+    for shift in range(1, LONGEST_GAP):
+        before, after = cell - shift * stride, cell + shift * stride
+        gap = _closer(gap, gaps[before] if before >= 0 else gap, gaps[after] if after < len(gaps) else gap, shift)
+    result[cell] = gap
+
+
+@per_item
 def cell_points(
-    cells: np.ndarray, shape: tuple[int, int, int], resolution: float, jitter: np.ndarray, points: np.ndarray
+    i: int, cells: np.ndarray, shape: tuple[int, int, int], resolution: float, jitter: np.ndarray, points: np.ndarray
 ) -> None:
     """A point in each of the flat-numbered `cells`. The rows of `jitter` (0 to 1) are used in turn."""
-    height, depth = np.uint32(shape[1]), np.uint32(shape[2])
-    for i in range(len(cells)):
-        column, z = divmod(np.uint32(cells[i]), depth)
-        x, y = divmod(np.uint32(column), height)
-        within = jitter[np.uint32(cells[i]) % np.uint32(len(jitter))]
-        points[i, 0] = (x + within[0]) / resolution
-        points[i, 1] = (y + within[1]) / resolution
-        points[i, 2] = (z + within[2]) / resolution
+    cell, height, depth = np.uint32(cells[i]), np.uint32(shape[1]), np.uint32(shape[2])
+    column, within = np.uint32(cell // depth), jitter[cell % np.uint32(len(jitter))]
+    points[i, 0] = (np.float32(column // height) + within[0]) / resolution
+    points[i, 1] = (np.float32(column % height) + within[1]) / resolution
+    points[i, 2] = (np.float32(cell % depth) + within[2]) / resolution

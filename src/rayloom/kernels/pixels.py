@@ -11,6 +11,7 @@ import numpy as np
 
 from rayloom.base.jit import device, i64, kernel
 from rayloom.geometry.lenses import direction_through, project
+from rayloom.kernels.items import add_to, per_item
 
 f32 = np.float32
 
@@ -48,6 +49,14 @@ def frame_rays(lenses: np.ndarray, first: int, origins: np.ndarray, directions: 
         row, column = (row, column + 1) if column + 1 < lens.width else (row + 1, 0)
 
 
+@device
+def _place_in_bands(lens: Any, number: int) -> tuple[int, int, int]:
+    """A ray's band's first row, its row in that band, and its column."""
+    top = number // (_BAND * lens.width) * _BAND
+    rest, rows = number - top * lens.width, min(_BAND, lens.height - top)
+    return top, rest % rows, rest // rows
+
+
 @kernel
 def band_rays(lenses: np.ndarray, first: int, pixels: np.ndarray, origins: np.ndarray, directions: np.ndarray) -> None:
     """Like `frame_rays`, but column by column within bands of a few rows. `pixels` gets their numbers, row by row.
@@ -55,8 +64,7 @@ def band_rays(lenses: np.ndarray, first: int, pixels: np.ndarray, origins: np.nd
     Any short run of these rays is a compact patch, which meets fewer cells than a strip and ends more nearly together.
     """
     lens = lenses[0]
-    top = first // (_BAND * lens.width) * _BAND
-    column, row = divmod(first - top * lens.width, min(_BAND, lens.height - top))
+    top, row, column = _place_in_bands(lens, first)
     for ray in range(len(origins)):
         _aim(lens, column, top + row, ray, origins, directions)
         pixels[ray], row = (top + row) * lens.width + column, row + 1
@@ -66,11 +74,22 @@ def band_rays(lenses: np.ndarray, first: int, pixels: np.ndarray, origins: np.nd
                 top, column = top + _BAND, 0
 
 
-@kernel
+@per_item
+def band_ray(
+    ray: int, lenses: np.ndarray, first: int, pixels: np.ndarray, origins: np.ndarray, directions: np.ndarray
+) -> None:
+    """`band_rays` for a GPU."""
+    top, row, column = _place_in_bands(lenses[0], first + ray)
+    _aim(lenses[0], column, top + row, ray, origins, directions)
+    pixels[ray] = (top + row) * lenses[0].width + column
+
+
+@per_item
 def develop(
+    ray: int,
     lenses: np.ndarray,
     scale: float,
-    background: np.ndarray,
+    background: tuple[float, float, float],
     pixels: np.ndarray,
     directions: np.ndarray,
     rendered: tuple[np.ndarray, ...],
@@ -78,13 +97,23 @@ def develop(
 ) -> None:
     """Put rays' colour, alpha and nearness into a flat `frame`: in 8 bits over a background, and for z in the world."""
     forward, (colours, alpha, nearness), (frame_rgb, frame_alpha, frame_nearness) = lenses[0].forward, rendered, frame
-    for ray in range(len(pixels)):
-        pixel, cosine = pixels[ray], f32(0)
-        for i in range(3):
-            colour = colours[ray, i] + (f32(1) - alpha[ray]) * background[i]
-            frame_rgb[pixel, i] = np.int32(min(max(colour, f32(0)), f32(1)) * f32(255) + f32(0.5))
-            cosine += directions[ray, i] * forward[i]
-        frame_alpha[pixel], frame_nearness[pixel] = alpha[ray], nearness[ray] * f32(scale) / cosine
+    pixel, cosine = np.uint32(pixels[ray]), f32(0)
+    for i in range(3):
+        colour = colours[ray, i] + (f32(1) - alpha[ray]) * background[i]
+        frame_rgb[pixel, i] = np.int32(min(max(colour, f32(0)), f32(1)) * f32(255) + f32(0.5))
+        cosine += directions[ray, i] * forward[i]
+    frame_alpha[pixel], frame_nearness[pixel] = alpha[ray], nearness[ray] * scale / cosine
+
+
+@device
+def _aim_in_tile(lens: Any, tile: Any, spots: np.ndarray, ray: int, origins: np.ndarray, directions: np.ndarray) -> int:
+    """Returns the pixel. Both that and the tile are numbered within the photo."""
+    tile, across = np.uint32(tile), np.uint32(tiles_along(lens.width))
+    top, left = i64(tile // across) * TILE, i64(tile % across) * TILE
+    column = left + int(np.float64(spots[ray, 0]) * min(TILE, lens.width - left))
+    row = top + int(np.float64(spots[ray, 1]) * min(TILE, lens.height - top))
+    _aim(lens, column, row, ray, origins, directions)
+    return row * lens.width + column
 
 
 @kernel
@@ -104,35 +133,56 @@ def draw_rays(
     for ray in range(len(tiles)):
         while tiles[ray] >= first_tile[photo + 1]:
             photo += 1
-        lens = lenses[photo]
-        tile, across = np.uint32(tiles[ray] - first_tile[photo]), np.uint32(tiles_along(lens.width))
-        top, left = i64(tile // across) * TILE, i64(tile % across) * TILE
-        column = left + int(np.float64(spots[ray, 0]) * min(TILE, lens.width - left))
-        row = top + int(np.float64(spots[ray, 1]) * min(TILE, lens.height - top))
-        _aim(lens, column, row, ray, origins, directions)
-        photos[ray], pixels[ray] = photo, first_pixel[photo] + row * lens.width + column
+        pixel = _aim_in_tile(lenses[photo], tiles[ray] - first_tile[photo], spots, ray, origins, directions)
+        photos[ray], pixels[ray] = photo, first_pixel[photo] + pixel
+
+
+@device
+def _lay_pixel_over(rgba: np.ndarray, pixel: int, ray: int, backgrounds: np.ndarray, targets: np.ndarray) -> bool:
+    """False for a masked one."""
+    alpha = f32(rgba[pixel, 3]) / f32(255)
+    for colour in range(3):
+        behind = backgrounds[ray, colour]
+        targets[ray, colour] = behind + (f32(rgba[pixel, colour]) / f32(255) - behind) * alpha
+    return (rgba[pixel, 3] > 0) | (rgba[pixel, 0] == 0)
 
 
 @kernel
 def lay_over(rgba: np.ndarray, backgrounds: np.ndarray, targets: np.ndarray, usable: np.ndarray) -> None:
     for ray in range(len(rgba)):
-        alpha, usable[ray] = f32(rgba[ray, 3]) / f32(255), (rgba[ray, 3] > 0) | (rgba[ray, 0] == 0)
-        for colour in range(3):
-            behind = backgrounds[ray, colour]
-            targets[ray, colour] = behind + (f32(rgba[ray, colour]) / f32(255) - behind) * alpha
+        usable[ray] = _lay_pixel_over(rgba, ray, ray, backgrounds, targets)
+
+
+@per_item
+def draw_ray(ray: int, album: Album, lenses: np.ndarray, gains: np.ndarray, choice: Any, drawn: Any) -> None:
+    """`draw_rays`, `lay_over` and the exposure, for a GPU. A masked pixel's ray gets a window that holds nothing."""
+    (tiles, photos, spots, backgrounds), (origins, directions, windows, targets) = choice, drawn
+    photo = photos[ray]
+    pixel = _aim_in_tile(lenses[photo], tiles[ray] - album.first_tile[photo], spots, ray, origins, directions)
+    usable = _lay_pixel_over(album.pixels, album.first_pixel[photo] + pixel, ray, backgrounds, targets)
+    windows[ray, 0], windows[ray, 1] = f32(0), f32(np.inf) if usable else f32(0)
+    for colour in range(3 if usable else 0):
+        targets[ray, colour] /= gains[photo, colour]
+
+
+@device
+def _judge(ray: int, colours: np.ndarray, targets: np.ndarray, floor: Any, before: Any) -> tuple[Any, Any, Any]:
+    """A tile's error, moved halfway to this ray's. Then the ray's mean squared error, and its weight in the mean of
+    all pixels, which undoes the bias of a draw in proportion to `before + floor`."""
+    error = squares = f32(0)
+    for colour in range(3):
+        miss = colours[ray, colour] - targets[ray, colour]
+        error, squares = error + abs(miss), squares + miss * miss
+    return f32(0.5) * (before + error), squares / f32(3), f32(1) / (before + f32(floor))
 
 
 @kernel
 def note_errors(colours: np.ndarray, targets: np.ndarray, floor: float, errors: np.ndarray) -> float:
-    """Move the `errors` of the rays' tiles halfway to the new ones. Returns the mean squared error of all pixels,
-    estimated by undoing the bias of a draw in proportion to `errors + floor`."""
+    """Update the `errors` of the rays' tiles. Returns an estimate of the mean squared error of all pixels."""
     squares, weights = 0.0, 1e-30
     for ray in range(len(errors)):
-        weight, error = f32(1) / (errors[ray] + f32(floor)), f32(0)
-        for colour in range(3):
-            miss = colours[ray, colour] - targets[ray, colour]
-            error, squares, weights = error + abs(miss), squares + weight * miss * miss, weights + weight
-        errors[ray] = f32(0.5) * (errors[ray] + error)
+        errors[ray], square, weight = _judge(ray, colours, targets, floor, errors[ray])
+        squares, weights = squares + weight * square, weights + weight
     return squares / weights
 
 
@@ -147,6 +197,20 @@ def sum_light(
             if pixel < _CLIPPED:
                 sums[photos[ray], 0, colour] += pixel
                 sums[photos[ray], 1, colour] += rendered[ray, colour]
+
+
+@per_item
+def note_ray(ray: int, drawn: Any, colours: np.ndarray, floor: np.ndarray, state: Any, terms: np.ndarray) -> None:
+    """`note_errors` and, if there are `sums`, `sum_light`, for a GPU. `terms` (n, 2) sum to the estimate's parts."""
+    (tiles, photos, windows, targets, before), (errors, gains, sums) = drawn, state
+    errors[tiles[ray]], square, weight = _judge(ray, colours, targets, floor[0], before[ray])
+    usable = windows[ray, 1] > f32(0)
+    terms[ray, 0], terms[ray, 1] = (weight * square, weight) if usable else (f32(0), f32(0))
+    for colour in range(3 if usable and len(sums) else 0):
+        pixel = targets[ray, colour] * gains[photos[ray], colour]
+        if pixel < f32(_CLIPPED):
+            add_to(sums, (photos[ray], 0, colour), pixel)
+            add_to(sums, (photos[ray], 1, colour), colours[ray, colour])
 
 
 @kernel

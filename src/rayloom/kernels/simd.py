@@ -281,7 +281,7 @@ def to_int32(value: Any) -> Any:
 
 @overload(to_int32, inline="always")
 def _overload_to_int32(value):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202  Numba compares signatures.
-    return (lambda value: _to_int32(value)) if isinstance(value, VectorType) else to_int32
+    return (lambda value: _to_int32(value)) if isinstance(value, VectorType) else lambda value: np.int32(value)
 
 
 def _extend(function: Any, emit: Callable[..., Any], arity: int = 2) -> None:

@@ -152,6 +152,16 @@ class Method(nn.Module):
         """What `rayloom info` says about this field, besides its settings."""
         return {}
 
+    @property
+    def device(self) -> torch.device:
+        return self.occupancy.gaps.device
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """PyTorch's way to another device, which by itself leaves behind the tensors that are plain attributes."""
+        for attributes in map(vars, self.modules()):
+            attributes |= {name: fn(value) for name, value in attributes.items() if isinstance(value, Tensor)}
+        return super()._apply(fn, recurse)
+
     # The field.
 
     def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
@@ -159,7 +169,7 @@ class Method(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} must define field(points, directions).")
 
     def density(self, points: Tensor) -> Tensor:
-        return self.field(points, torch.tensor([0.0, 0.0, -1.0]).expand_as(points))[0]
+        return self.field(points, functional.pad(points.new_full((1, 1), -1), (2, 0)).expand_as(points))[0]
 
     def shade(self, sums: Tensor, alpha: Tensor, directions: Tensor) -> Tensor:
         """Each ray's premultiplied colour, given the weighted sums of what `field` returned."""
@@ -225,8 +235,8 @@ class Method(nn.Module):
         self.occupancy.derive(self.density, self.settings.faintest * self.settings.samples)
 
     def lattice(self) -> Lattice:
-        lattice = self.occupancy.lattice((self.coarseness if self.training else 1) / self.settings.samples)
-        return lattice if self.settings.skip else lattice._replace(gaps=np.zeros(lattice.gaps.shape, np.uint8))
+        step = (self.coarseness if self.training else 1) / self.settings.samples
+        return self.occupancy.lattice(step, self.settings.skip)
 
     def fenced_in(self, points: Tensor, density: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         return density * self.occupancy.holds(points) if self.fenced else density, values
@@ -256,9 +266,12 @@ class Method(nn.Module):
     def composite(self, rays: Rays, samples: Samples, density: Tensor, values: Tensor) -> Trace:
         weights, sums = composite(samples, density, values)
         alpha, nearness = per_ray(samples, weights), per_ray(samples, weights / samples.distances)
+        return Trace(self.shaded(rays, sums, alpha, nearness), samples, weights, density)
+
+    def shaded(self, rays: Rays, sums: Tensor, alpha: Tensor, nearness: Tensor) -> Rendered:
         if (lights := self.lights(rays.photos)) is not None:
             sums = relit(lights, sums, alpha)
-        return Trace(Rendered(self.shade(sums, alpha, rays.directions), alpha, nearness), samples, weights, density)
+        return Rendered(self.shade(sums, alpha, rays.directions), alpha, nearness)
 
     def render_rays(self, rays: Rays) -> Rendered:
         return self.trace(rays).rendered
@@ -267,14 +280,16 @@ class Method(nn.Module):
 
     def loss(self, batch: Batch) -> tuple[Tensor, Outcome]:
         """Summed, not averaged, over the rays."""
-        trace = self.trace(batch.rays)
+        return self.loss_of(self.trace(batch.rays), batch)
+
+    def loss_of(self, trace: Trace, batch: Batch) -> tuple[Tensor, Outcome]:
         colours = trace.rendered.over(batch.backgrounds)
         loss = functional.huber_loss(colours, batch.targets, reduction="sum", delta=self.settings.huber)
         return loss + self.penalty(trace), Outcome(colours.detach(), len(trace.weights))
 
     def penalty(self, trace: Trace) -> Tensor:
         """The part of the loss that is about where along its ray the weight lies."""
-        (_, samples, weights, density), loss = trace, torch.zeros(())
+        (_, samples, weights, density), loss = trace, trace.weights.new_zeros(())
         if self.settings.distortion:
             loss = loss + self.maturity * self.settings.distortion * distortion(samples, weights)
         if self.settings.sparsity:
@@ -292,7 +307,7 @@ class Method(nn.Module):
 
     def backward(self, batch: Batch) -> Outcome:
         """Add the gradient of the loss to every parameter's `grad`."""
-        if self.samples_in_a_piece is None:
+        if self.samples_in_a_piece is None or not batch.targets.is_cpu:
             loss, outcome = self.loss(batch)
             loss.backward()
             return outcome

@@ -6,20 +6,24 @@ CPU, and what lets it be baked into eight 8-bit channels.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from rayloom.devices.launching import for_each
 from rayloom.fields.hashgrid import HashGrid
 from rayloom.fields.networks import TinyNetwork
 from rayloom.fields.window import grid_window
 from rayloom.geometry.harmonics import HARMONICS, harmonics
 from rayloom.geometry.space import Space
 from rayloom.kernels.fused import CHANNELS, LOGIT_LIMIT, THICKEST
+from rayloom.kernels.gpu_tracing import expand_directions
+from rayloom.methods import hash_gpu
 from rayloom.methods.base import Batch, Method, Moment, Outcome, Positive, Weight
 from rayloom.methods.hash_fused import FusedPath
 from rayloom.rendering.rays import Rays, Rendered
@@ -32,8 +36,16 @@ def deferred_shading(shader: TinyNetwork, sums: Tensor, alpha: Tensor, direction
     """Each ray's composited diffuse colour, plus the gloss that `shader` makes of its sums and its direction."""
     alpha = alpha[:, None]
     centred = 4 * torch.cat([alpha, sums], 1) - 2 * alpha
-    gloss = shader(torch.cat([centred, torch.stack(harmonics(*directions.T.contiguous())).T], 1))
+    gloss = shader(torch.cat([centred, _harmonics(directions)], 1))
     return sums[:, :3] + alpha * gloss[:, :3]
+
+
+def _harmonics(directions: Tensor) -> Tensor:
+    if directions.is_cpu or directions.requires_grad:
+        return torch.stack(harmonics(*directions.T.contiguous())).T
+    terms = directions.new_empty(len(directions), HARMONICS)  # One launch in place of sixty.
+    for_each(len(directions), expand_directions, directions, terms)
+    return terms
 
 
 class Hash(Method):
@@ -61,7 +73,21 @@ class Hash(Method):
         self.shader = TinyNetwork(CHANNELS + HARMONICS, settings.shader_width, settings.shader_width, CHANNELS)
         torch.nn.init.zeros_(self.shader.weights[-1])  # No gloss until the photos ask for it.
         self.window: Tensor | None = None  # A weight for each of the grid's features, while detail is held back.
-        self._fused = FusedPath(self.grid, self.decoder, self.shader) if settings.fused and not settings.wild else None
+        self._choose_path()
+
+    def _choose_path(self) -> None:
+        fused, on_cpu = self.settings.fused, self.grid.table.is_cpu
+        fused_here = fused and on_cpu and not self.settings.wild
+        self._fused = FusedPath(self.grid, self.decoder, self.shader) if fused_here else None
+        if self._fused and self.window is not None:
+            self._fused.window = self.window.numpy()[:, None]
+        self._on_gpu = hash_gpu.Learner() if fused and not on_cpu else None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """The fused path has views of the tensors that this replaces."""
+        super()._apply(fn, recurse)
+        self._choose_path()
+        return self
 
     @classmethod
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
@@ -112,11 +138,14 @@ class Hash(Method):
         return self._fused.density(points) if self._fused else super().density(points)
 
     def render_rays(self, rays: Rays) -> Rendered:
-        if self._fused and not (torch.is_grad_enabled() or self.fenced):
+        plain = not (torch.is_grad_enabled() or self.fenced)
+        if self._fused and plain:
             return self._fused.render(rays, self.lattice(), self.settings.cutoff)
-        return super().render_rays(rays)
+        return hash_gpu.render(self, rays) if self._on_gpu and plain else super().render_rays(rays)
 
     def backward(self, batch: Batch) -> Outcome:
+        if self._on_gpu and len(batch.targets):
+            return self._on_gpu.backward(self, batch)
         if not self._fused:
             return super().backward(batch)
         settings = replace(self.settings, distortion=self.maturity * self.settings.distortion)

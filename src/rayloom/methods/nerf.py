@@ -48,7 +48,7 @@ class Network(nn.Module):
 
     def __init__(self, settings: "Nerf.Settings") -> None:
         super().__init__()
-        width, self.dtype = settings.width, dtype_of(settings.precision)
+        width, self.precision = settings.width, settings.precision
         self.view_dependence = settings.view_dependence
         self.position = _position_encoding(settings)
         self.direction = positional_encoding(3, settings.direction_octaves * (settings.encoding != "none"))
@@ -61,13 +61,14 @@ class Network(nn.Module):
 
     def forward(self, points: Tensor, directions: Tensor | None = None) -> Tensor:
         """(n, 4): density and colour before their activations. Without directions, (n, 1): density alone."""
-        features = self.trunk(self.position(points, self.dtype))
+        dtype = dtype_of(self.precision, points.device)
+        features = self.trunk(self.position(points, dtype))
         density = self.to_density(features)
         if directions is None:
             return density.float()
         features = self.bottleneck(features)
         if self.view_dependence:
-            features = torch.cat([features, self.direction(directions, self.dtype)], 1)
+            features = torch.cat([features, self.direction(directions, dtype)], 1)
         return torch.cat([density, self.to_colour(self.shader(features))], 1).float()
 
 
@@ -166,7 +167,8 @@ class Nerf(Method):
         self, network: Network, points: Tensor, directions: Tensor, dice: torch.Generator | None = None
     ) -> tuple[Tensor, Tensor]:
         raw = in_blocks(network, self.corner + points * self.size, directions)
-        noise = self.settings.noise * torch.randn(len(raw), generator=dice) if dice and self.settings.noise else 0
+        spread = self.settings.noise
+        noise = spread * torch.randn(len(raw), generator=dice, device=raw.device) if dice and spread else 0
         return self._activated(raw[:, 0] + noise), raw[:, 1:].sigmoid()
 
     def open_up(self, opening: float) -> None:
@@ -199,8 +201,8 @@ class Nerf(Method):
             return self.composite(rays, samples, *self.fenced_in(samples.points, *answer))
 
         if self.coarse is None:
-            return [trace(self.fine, stratified(len(rays.origins), 2 * coarse + fine, dice))]
-        places = stratified(len(rays.origins), coarse, dice)  # Equation 2.
+            return [trace(self.fine, stratified(len(rays.origins), 2 * coarse + fine, dice, self.device))]
+        places = stratified(len(rays.origins), coarse, dice, self.device)  # Equation 2.
         first = trace(self.coarse, places)
         more = resampled(places, first.weights.detach().view_as(places), fine, dice)  # Equation 5.
         return [first, trace(self.fine, torch.cat([places, more], 1).sort().values)]
@@ -208,8 +210,9 @@ class Nerf(Method):
     def render_rays(self, rays: Rays) -> Rendered:
         if self.settings.skip:
             return self._rendered(rays)
-        starts = range(0, max(1, len(rays.origins)), _DENSE_RAYS_AT_ONCE)
-        parts = [self._rendered(rays.pick(slice(start, start + _DENSE_RAYS_AT_ONCE))) for start in starts]
+        size = _DENSE_RAYS_AT_ONCE * (1 if rays.origins.is_cpu else 16)
+        starts = range(0, max(1, len(rays.origins)), size)
+        parts = [self._rendered(rays.pick(slice(start, start + size))) for start in starts]
         return Rendered(*map(torch.cat, zip(*parts, strict=True)))
 
     def _rendered(self, rays: Rays) -> Rendered:
@@ -227,8 +230,8 @@ class Nerf(Method):
     def loss(self, batch: Batch) -> tuple[Tensor, Outcome]:
         """Equation 6: the squared error of both passes."""
         # Threads cannot share PyTorch's generator and still repeat exactly. A batch's offsets are as random.
-        dice = torch.Generator().manual_seed(int(batch.rays.offsets[0] * 2**24))
-        course, loss, asked = self.course(batch.rays), torch.zeros(()), 0
+        dice = torch.Generator(self.device).manual_seed(int(batch.rays.offsets[0] * 2**24))
+        course, loss, asked = self.course(batch.rays), batch.targets.new_zeros(()), 0
         for trace in self.passes(course, dice):
             colours = Rendered(*map(course.for_all_rays, trace.rendered)).over(batch.backgrounds)
             loss = loss + functional.mse_loss(colours, batch.targets, reduction="sum")

@@ -4,6 +4,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, Protocol, Self, TypeVar
 
+import torch
+
+from rayloom.devices.tensors import moved
 from rayloom.geometry.space import Space
 from rayloom.methods.base import Method
 from rayloom.methods.wild import Light
@@ -39,6 +42,10 @@ class StoredMethod(Generic[Record, Module]):
         return self.method.rays_at_once
 
     @property
+    def device(self) -> torch.device:
+        return self.method.device
+
+    @property
     def period(self) -> tuple[float, float] | None:
         return self.method.period
 
@@ -51,4 +58,5 @@ class StoredMethod(Generic[Record, Module]):
         return replace(self, method=self.method.under(light))
 
     def render_rays(self, rays: Rays) -> Rendered:
-        return self.method.render_rays(rays)
+        """The results lie where the rays do, wherever the method is."""
+        return moved(self.method.render_rays(moved(rays, self.device)), rays.origins.device)

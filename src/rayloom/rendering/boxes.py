@@ -6,7 +6,6 @@ from itertools import product
 from typing import Self
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 from torch import Tensor
@@ -99,7 +98,7 @@ class Box:
 
     def crossing(self, rays: Rays) -> tuple[Tensor, Tensor]:
         """The distances at which rays in the box's own frame enter and leave it. For a miss, the second is less."""
-        axes, centre, sides = (torch.tensor(part, dtype=torch.float32) for part in (self.axes, self.centre, self.sides))
+        axes, centre, sides = (rays.origins.new_tensor(part) for part in (self.axes, self.centre, self.sides))
         slopes = rays.directions @ axes.T
         slopes = slopes.where(slopes.abs() > 1e-9, 1e-9)  # Along a face, 0 / 0.
         middle, reach = (centre - rays.origins) @ axes.T / slopes, sides / 2 / slopes.abs()

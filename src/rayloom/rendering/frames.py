@@ -1,21 +1,30 @@
 """Whole pictures from any renderer."""
 
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rayloom.base.threads import spans, thread_count
+from rayloom.devices.launching import for_each
+from rayloom.devices.tensors import CPU, blank, on_host
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.lenses import pack_lenses
 from rayloom.geometry.space import Triple
 from rayloom.kernels import pixels
 from rayloom.rendering.parallel import infer_in_parallel
-from rayloom.rendering.rays import Rays, Renderer
+from rayloom.rendering.rays import Rays, Renderer, device_of
 
 _PATCH = 32  # Rays that a renderer may take together.
 _LEAST_ALPHA = 1 / 510  # Below it the 8-bit alpha is 0, and a pixel has no depth.
+_GPU_APPETITE = 16  # It takes so many times a renderer's `rays_at_once`.
+_FEWEST_RAYS = 1024
+
+_gpu_turn = threading.RLock()  # Frames take turns, or each thread would need as much of the card's memory again.
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,28 +51,53 @@ class Frame:
 def camera_rays(camera: Camera, field_from_world: np.ndarray, span: slice = slice(None)) -> Rays:
     """The rays through the centres of a run of pixels, which are numbered row by row."""
     numbers = range(camera.width * camera.height)[span]
-    rays = _blank_rays(len(numbers))
+    rays = _blank_rays(len(numbers), CPU)
     pixels.frame_rays(pack_lenses([camera.moved(field_from_world)]), numbers.start, *rays.arrays()[:2])
     return rays
 
 
 def render_frame(renderer: Renderer, camera: Camera) -> Frame:
-    space, count = renderer.space, camera.width * camera.height
-    lenses = pack_lenses([camera.moved(space.field_from_world)])
-    rgb, alpha, nearness = np.empty((count, 3), np.uint8), np.empty(count, np.float32), np.empty(count, np.float32)
-    background, scale = np.array(space.background, np.float32), space.scale
+    space, count, device = renderer.space, camera.width * camera.height, device_of(renderer)
+    lenses, background = pack_lenses([camera.moved(space.field_from_world)]), tuple(map(float, space.background))
+    frame = blank((count, 3), device, "uint8"), blank(count, device), blank(count, device)
 
     def render_span(span: slice) -> None:
-        rays, numbers = _blank_rays(span.stop - span.start), np.empty(span.stop - span.start, np.uint32)
-        pixels.band_rays(lenses, span.start, numbers, rays.origins.numpy(), rays.directions.numpy())
-        rendered = tuple(part.float().contiguous().numpy() for part in renderer.render_rays(rays))
-        pixels.develop(lenses, scale, background, numbers, rays.directions.numpy(), rendered, (rgb, alpha, nearness))
+        rays, numbers = _band_rays(lenses, span, device)
+        rendered = tuple(part.float() for part in renderer.render_rays(rays))
+        for_each(
+            len(numbers), pixels.develop, lenses, space.scale, background, numbers, rays.directions, rendered, frame
+        )
 
-    infer_in_parallel(render_span, spans(count, max(-(-count // renderer.rays_at_once), thread_count()), _PATCH))
-    shape = camera.height, camera.width
+    if device == CPU:
+        infer_in_parallel(render_span, spans(count, max(-(-count // renderer.rays_at_once), thread_count()), _PATCH))
+    else:
+        with _gpu_turn, torch.no_grad():
+            _as_memory_allows(render_span, count, _GPU_APPETITE * renderer.rays_at_once)
+    (rgb, alpha, nearness), shape = map(on_host, frame), (camera.height, camera.width)
     return Frame(rgb.reshape(*shape, 3), alpha.reshape(shape), nearness.reshape(shape))
 
 
-def _blank_rays(count: int) -> Rays:
-    origins, directions = np.empty((2, count, 3), np.float32)
-    return Rays(*map(torch.from_numpy, (origins, directions, np.full(count, 0.5, np.float32))))
+def _as_memory_allows(work: Callable[[slice], None], count: int, at_once: int) -> None:
+    done = 0
+    while done < count:
+        span = slice(done, min(done + at_once, count))
+        try:
+            work(span)
+            done = span.stop
+        except torch.OutOfMemoryError:
+            if (at_once := (span.stop - span.start) // 2) < _FEWEST_RAYS:
+                raise
+
+
+def _band_rays(lenses: np.ndarray, span: slice, device: torch.device) -> tuple[Rays, Tensor]:
+    """A run of a frame's rays, and their pixels' numbers."""
+    rays, numbers = _blank_rays(span.stop - span.start, device), blank(span.stop - span.start, device, "int32")
+    if device == CPU:
+        pixels.band_rays(lenses, span.start, numbers.numpy(), rays.origins.numpy(), rays.directions.numpy())
+    else:
+        for_each(len(numbers), pixels.band_ray, lenses, span.start, numbers, rays.origins, rays.directions)
+    return rays, numbers
+
+
+def _blank_rays(count: int, device: torch.device) -> Rays:
+    return Rays(blank((count, 3), device), blank((count, 3), device), blank(count, device).fill_(0.5))

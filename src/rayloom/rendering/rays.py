@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rayloom.devices.tensors import CPU
 from rayloom.geometry.space import Space
 
 
@@ -26,11 +27,13 @@ class Rays(NamedTuple):
             near, far = near.maximum(self.windows[:, 0]), far.minimum(self.windows[:, 1])
         return self._replace(windows=torch.stack([near, far], 1))
 
-    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """As `kernels.marching.launch` takes them: a window travels behind its origin."""
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Origins, directions and offsets, as `kernels.marching.launch` takes them: a window is behind its origin."""
         starts = self.origins if self.windows is None else torch.cat([self.origins, self.windows], 1)
-        origins, directions, offsets = (part.detach().float().contiguous().numpy() for part in (starts, *self[1:3]))
-        return origins, directions, offsets
+        return tuple(part.detach().float().contiguous() for part in (starts, *self[1:3]))
+
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        return tuple(part.numpy() for part in self.tensors())
 
 
 class Rendered(NamedTuple):
@@ -55,6 +58,11 @@ class Renderer(Protocol):
     def render_rays(self, rays: Rays) -> Rendered: ...
 
 
+def device_of(renderer: Renderer) -> torch.device:
+    """Where it wants its rays. That is the CPU, unless it has a `device`."""
+    return getattr(renderer, "device", CPU)
+
+
 @dataclass(frozen=True)
 class Filter:
     """The base of renderers that work through another, in its space."""
@@ -68,3 +76,7 @@ class Filter:
     @property
     def rays_at_once(self) -> int:
         return self.renderer.rays_at_once
+
+    @property
+    def device(self) -> torch.device:
+        return device_of(self.renderer)

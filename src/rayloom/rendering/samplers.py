@@ -1,7 +1,7 @@
 """Choosing the points along rays at which a field is asked."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from rayloom.base.threads import over_spans
+from rayloom.devices.launching import Records, for_each
+from rayloom.devices.tensors import blank
 from rayloom.kernels import compositing, marching
+from rayloom.kernels.fused import CHANNELS
+from rayloom.kernels.gpu_tracing import take_samples
+from rayloom.kernels.items import PerItem
 from rayloom.kernels.marching import MARCHER, Lattice
 from rayloom.rendering.rays import Rays
 
@@ -17,7 +22,7 @@ from rayloom.rendering.rays import Rays
 Field = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 _RAYS_FOR_A_THREAD = 256
-_SMALLEST_ROUND = 128  # Asking a field about fewer samples takes no less time.
+_SMALLEST_ROUND, _SMALLEST_ON_A_GPU = 128, 2**17  # Asking a field about fewer samples takes no less time.
 _FLOOR = 1e-5  # Of a coarse weight, so that a ray that met nothing is still sampled.
 
 
@@ -42,28 +47,52 @@ def march(
     With each point, the field gets its ray's row of `about`: by default, the direction.
     """
     about = rays.directions if about is None else about
-    marchers, light = _launched(rays, lattice), np.ones(len(rays.origins), np.float32)
-    rounds: list[tuple[np.ndarray, ...]] = []
-    lit, taken = np.arange(len(light)), 0
+    marchers, lit = _launched(rays, lattice), torch.arange(len(rays.origins), device=rays.origins.device)
+    light, counts = torch.ones_like(lit, dtype=torch.float32), torch.zeros_like(lit)
+    rounds: list[tuple[Tensor, ...]] = []
+    smallest, taken, step = _SMALLEST_ROUND if lit.is_cpu else _SMALLEST_ON_A_GPU, 0, float(lattice.step)
     while len(lit) or not rounds:
         # Long rays take ever more at once: few rounds, and a bounded share wasted.
-        most = max(stride, taken * stride // 12, _SMALLEST_ROUND // max(1, len(lit)))
-        owners, points, *along = _next_samples(marchers, lattice, lit, most)
+        most = max(stride, taken * stride // 12, smallest // max(1, len(lit)))
+        starts, owners, points, *along = _next_samples(marchers, lattice, lit, most)
         with torch.no_grad():
-            answer = field(torch.from_numpy(points), about.index_select(0, torch.from_numpy(owners)))
-        density, values = (part.float().numpy() for part in answer)
-        reached = np.empty(len(owners), bool)
-        compositing.dim(owners, density * lattice.step, cutoff, light, reached)
-        rounds.append((reached, owners, points, *along, density, values))
-        lit = np.flatnonzero((np.bincount(owners, minlength=len(light)) == most) & (light > cutoff))
-        taken += most
-    reached, owners, *columns = map(np.concatenate, zip(*rounds, strict=True))
-    kept = np.flatnonzero(reached)
-    kept = kept[np.argsort(owners[kept], kind="stable")]
-    rays_of, points_at, distances, paths, *found = (torch.from_numpy(c.take(kept, 0)) for c in (owners, *columns))
-    starts = torch.from_numpy(np.bincount(rays_of.numpy() + 1, minlength=len(light) + 1).cumsum())
-    lengths = torch.full_like(paths, float(lattice.step))
-    return Samples(starts, rays_of, points_at, lengths, paths, distances), found[0], found[1]
+            density, values = (part.float() for part in field(points, about.index_select(0, owners)))
+        ranks, going = torch.empty_like(owners), torch.empty_like(lit, dtype=torch.bool)
+        for_each(
+            len(lit), compositing.dim, lit, starts, density * step, float(cutoff), most, light, counts, ranks, going
+        )
+        rounds.append((ranks, owners, points, *along, density, values))
+        lit, taken = lit[going], taken + most
+    ranks, *columns = map(torch.cat, zip(*rounds, strict=True))
+    starts = _starts(counts)
+    order = ranks.new_empty(int(starts[-1]))
+    for_each(len(ranks), compositing.line_up, starts, columns[0], ranks, order)
+    owners, points, distances, paths, density, values = (column.index_select(0, order) for column in columns)
+    return Samples(starts, owners, points, torch.full_like(paths, step), paths, distances), density, values
+
+
+class Sighting(NamedTuple):
+    sums: Tensor  # (n, 8): alpha, and the other channels composited.
+    nearness: Tensor
+    counts: Tensor  # Of each ray's samples.
+
+
+def scouted(scout: PerItem, field: tuple[Any, ...], rays: Rays, lattice: Lattice, cutoff: float) -> Sighting:
+    """March and composite in one of the GPU kernels of `kernels.gpu_tracing`."""
+    count, device = len(rays.origins), rays.origins.device
+    sighting = Sighting(blank((count, CHANNELS), device), blank(count, device), blank(count, device, "int64"))
+    for_each(count, scout, field, lattice, float(cutoff), rays.tensors(), tuple(sighting))
+    return sighting
+
+
+def counted(rays: Rays, lattice: Lattice, counts: Tensor, room: int) -> Samples:
+    """On a GPU: the first `counts` samples of each ray, in exactly `room` rows. Spare rows lie beyond all `starts`."""
+    starts, each = _starts(counts).clamp_(max=room), torch.arange(len(counts), device=counts.device)
+    points, paths = (torch.zeros(room, *shape, device=counts.device) for shape in ([3], []))
+    owners = torch.arange(room, device=counts.device) % len(counts)  # Spread, or sums by owner would wait in line.
+    columns = owners, points, distances, paths = owners, points, torch.ones_like(paths), paths
+    for_each(len(counts), take_samples, _launched(rays, lattice), lattice, each, 0, starts, columns)
+    return Samples(starts, owners, points, torch.full_like(paths, float(lattice.step)), paths, distances)
 
 
 class Course(NamedTuple):
@@ -86,17 +115,16 @@ class Course(NamedTuple):
 def through_cells(rays: Rays, lattice: Lattice) -> Course:
     """Each ray's way through the occupied cells, to the nearest step of the lattice."""
     step, ends = float(lattice.step), ray_lengths(rays, lattice)
-    most = int(ends.numpy().max(initial=0) / step) + 2
-    owners, _, _, stops = _next_samples(_launched(rays, lattice), lattice, np.arange(len(ends)), most)
-    counts = torch.from_numpy(np.bincount(owners, minlength=len(ends)))
-    met = counts > 0
-    rays, counts, ends = rays.pick(met), counts[met, None], ends[met, None]
-    firsts = counts.cumsum(0) - counts
+    most = int(float(ends.max()) / step) + 2 if len(ends) else 1
+    each = torch.arange(len(ends), device=ends.device)
+    starts, *_, stops = _next_samples(_launched(rays, lattice), lattice, each, most)
+    met = starts.diff() > 0
+    rays, counts, ends, firsts = rays.pick(met), starts.diff()[met, None], ends[met, None], starts[:-1][met, None]
 
     def locate(places: Tensor, lengths: Tensor) -> Samples:
         steps = places * counts
         whole = steps.long().minimum(counts - 1)
-        paths = torch.from_numpy(stops).take(firsts + whole) + (steps - whole - 0.5) * step
+        paths = stops.take(firsts + whole) + (steps - whole - 0.5) * step
         return samples_at(rays, lattice, paths.clamp(-rays.offsets[:, None] * step, ends), lengths)
 
     return Course(met, rays, counts[:, 0] * step, locate)
@@ -104,7 +132,9 @@ def through_cells(rays: Rays, lattice: Lattice) -> Course:
 
 def between(rays: Rays, near: float, far: float) -> Course:
     """Each ray between two distances, even outside the grid. Only for an object, whose grid is its field."""
-    windows = torch.tensor([near, far]).expand(len(rays.origins), 2) if rays.windows is None else rays.windows
+    windows = (
+        rays.origins.new_tensor([near, far]).expand(len(rays.origins), 2) if rays.windows is None else rays.windows
+    )
     windows = windows.clamp(near, far)
     met = windows[:, 0] < windows[:, 1]
     rays, (nearest, farthest) = rays.pick(met), windows[met].split(1, 1)
@@ -117,17 +147,18 @@ def between(rays: Rays, near: float, far: float) -> Course:
     return Course(met, rays, (farthest - nearest)[:, 0], locate)
 
 
-def stratified(rays: int, count: int, dice: torch.Generator | None) -> Tensor:
+def stratified(rays: int, count: int, dice: torch.Generator | None, device: torch.device | None = None) -> Tensor:
     """(rays, count) places, one in each of `count` equal bins: at random, or without `dice` in its middle."""
-    within = torch.rand(rays, count, generator=dice) if dice else torch.full((rays, count), 0.5)
-    return (torch.arange(count) + within) / count
+    shape = rays, count
+    within = torch.rand(*shape, generator=dice, device=device) if dice else torch.full(shape, 0.5, device=device)
+    return (torch.arange(count, device=device) + within) / count
 
 
 def resampled(places: Tensor, weights: Tensor, count: int, dice: torch.Generator | None) -> Tensor:
     """`count` new places a ray, as dense round each of the old `places` as that has weight, by inverting the CDF."""
     edges = functional.pad(functional.pad((places[:, 1:] + places[:, :-1]) / 2, (1, 0)), (0, 1), value=1)
     totals = functional.pad((weights + _FLOOR).cumsum(1), (1, 0))
-    wanted = stratified(len(places), count, dice) * totals[:, -1:]
+    wanted = stratified(len(places), count, dice, places.device) * totals[:, -1:]
     bins = (torch.searchsorted(totals, wanted, right=True) - 1).clamp(max=places.shape[1] - 1)
     within = (wanted - totals.gather(1, bins)) / totals.diff().gather(1, bins)
     return edges.gather(1, bins).lerp(edges.gather(1, bins + 1), within)
@@ -135,41 +166,53 @@ def resampled(places: Tensor, weights: Tensor, count: int, dice: torch.Generator
 
 def ray_lengths(rays: Rays, lattice: Lattice) -> Tensor:
     """How far each ray runs through the grid, from its first sample on."""
-    lengths = np.empty(len(rays.origins), np.float32)
-    marching.measure_rays(_launched(rays, lattice), lattice, lengths)
-    return torch.from_numpy(lengths)
+    lengths = blank(len(rays.origins), rays.origins.device)
+    for_each(len(lengths), marching.measure_rays, _launched(rays, lattice), lattice, lengths)
+    return lengths
 
 
 def samples_at(rays: Rays, lattice: Lattice, paths: Tensor, lengths: Tensor) -> Samples:
     """Samples at the sorted `paths` (rays, n), occupied or not. Every ray must meet the grid."""
-    points, distances = np.empty((paths.numel(), 3), np.float32), np.empty(paths.numel(), np.float32)
-    marching.place_samples(_launched(rays, lattice), lattice, paths.contiguous().numpy(), points, distances)
-    return _packed(torch.from_numpy(points), lengths, paths, torch.from_numpy(distances))
+    points, distances = blank((paths.numel(), 3), paths.device), blank(paths.numel(), paths.device)
+    for_each(len(paths), marching.place_samples, _launched(rays, lattice), lattice, paths, points, distances)
+    return _packed(points, lengths, paths, distances)
 
 
 def _packed(points: Tensor, lengths: Tensor, paths: Tensor, distances: Tensor) -> Samples:
-    count, each = paths.shape
-    starts, owners = torch.arange(count + 1) * each, torch.arange(count).repeat_interleave(each)
-    return Samples(starts, owners, points, lengths.ravel(), paths.ravel(), distances.ravel())
+    (count, each), numbers = paths.shape, torch.arange(len(paths) + 1, device=paths.device)
+    owners = numbers[:count, None].expand(count, each).flatten()
+    return Samples(numbers * each, owners, points, lengths.ravel(), paths.ravel(), distances.ravel())
 
 
-def _launched(rays: Rays, lattice: Lattice) -> np.ndarray:
-    marchers = np.zeros(len(rays.origins), MARCHER)
-    marching.launch_rays(marchers, lattice, *rays.arrays())
+def _starts(counts: Tensor) -> Tensor:
+    return functional.pad(counts.cumsum(0), (1, 0))
+
+
+def _launched(rays: Rays, lattice: Lattice) -> Records:
+    marchers = Records.zeros(len(rays.origins), MARCHER, rays.origins.device)
+    for_each(len(rays.origins), marching.launch_rays, marchers, lattice, *rays.tensors())
     return marchers
 
 
-def _next_samples(marchers: np.ndarray, lattice: Lattice, lit: np.ndarray, most: int) -> list[np.ndarray]:
-    """Owners, points, distances and paths."""
+def _columns(rows: int, device: torch.device) -> tuple[Tensor, ...]:
+    return blank(rows, device, "int64"), blank((rows, 3), device), blank(rows, device), blank(rows, device)
+
+
+def _next_samples(marchers: Records, lattice: Lattice, lit: Tensor, most: int) -> tuple[Tensor, ...]:
+    """Where each of the `lit` rays starts, and the owners, points, distances and paths of their next samples."""
+    if not lit.is_cpu:  # Threads that run at once cannot pack as they go, so they count first.
+        starts = lit.new_zeros(len(lit) + 1)
+        for_each(len(lit), take_samples, marchers, lattice, lit, most, starts, _columns(0, lit.device))
+        columns = _columns(int(starts.cumsum_(0)[-1]), lit.device)
+        for_each(len(lit), take_samples, marchers, lattice, lit, 0, starts, columns)
+        return starts, *columns
+    rays, counts = lit.numpy(), np.empty(len(lit), np.int64)
 
     def march_some(span: slice) -> list[np.ndarray]:
-        room = len(lit[span]) * most
-        columns: list[np.ndarray] = [
-            np.empty(room, np.int64),
-            *(np.empty(shape, np.float32) for shape in ((room, 3), room, room)),
-        ]
-        found = marching.march_rays(marchers, lattice, lit[span], most, *columns)
+        columns = tuple(column.numpy() for column in _columns(len(rays[span]) * most, lit.device))
+        found = marching.march_rays(marchers.numpy(), lattice, rays[span], most, counts[span], columns)
         return [column[:found] for column in columns]
 
     parts = over_spans(march_some, len(lit), _RAYS_FOR_A_THREAD) or [march_some(slice(0))]
-    return [np.concatenate(column) for column in zip(*parts, strict=True)]
+    packed = (torch.from_numpy(np.concatenate(column)) for column in zip(*parts, strict=True))
+    return _starts(torch.from_numpy(counts)), *packed

@@ -5,9 +5,7 @@ from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 
-import av
 import numpy as np
-from av.video.reformatter import ColorRange, Colorspace
 
 from rayloom.base.files import new_file
 from rayloom.base.threads import thread_count
@@ -19,6 +17,9 @@ _TAGS = {"colorspace": "bt709", "color_primaries": "bt709", "color_trc": "iec619
 @contextmanager
 def video_file(path: Path, width: int, height: int, fps: float) -> Iterator[Callable[[np.ndarray], None]]:
     """Yield a function that appends a uint8 grey or RGB picture. An odd side gains a pixel, as yuv420p demands."""
+    import av  # Pictures do without it.
+    from av.video.reformatter import ColorRange, Colorspace
+
     with new_file(path) as partial, av.open(partial, "w", "mp4", {"movflags": "+faststart"}) as container:
         options = {"crf": "18", "preset": "veryfast", "threads": str(thread_count())} | _TAGS
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)

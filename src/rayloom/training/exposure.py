@@ -5,6 +5,8 @@ divides it out. The gains average to 1, so new views, test views among them, get
 """
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from rayloom.kernels.pixels import sum_light
 
@@ -24,9 +26,13 @@ class Exposure:
         sum_light(photos, self.gains, corrected, rendered, self.sums)
 
     def settle(self) -> None:
-        """Estimate the gains anew, and let the evidence fade."""
-        own, rendered = np.log(self.sums.clip(0) + _PRIOR).transpose(1, 0, 2)
-        logs = own - rendered - np.mean(own - rendered, 0)
-        needed = max(0, 1 - _NOISE**2 / (np.mean(logs**2) + 1e-12))
-        self.gains[:] = np.exp(needed * logs)
-        self.sums *= 0.5
+        settle(torch.from_numpy(self.gains), torch.from_numpy(self.sums))
+
+
+def settle(gains: Tensor, sums: Tensor) -> None:
+    """Estimate the gains anew, and let the evidence fade."""
+    own, rendered = (sums.clamp(min=0) + _PRIOR).log().unbind(1)
+    logs = own - rendered - (own - rendered).mean(0)
+    needed = (1 - _NOISE**2 / (logs.square().mean() + 1e-12)).clamp(min=0)
+    gains.copy_((needed * logs).exp())
+    sums.mul_(0.5)

@@ -23,11 +23,12 @@ def give_head_start(method: Method, world_points: np.ndarray) -> float:
     if not len(anchors):
         return 0
     extent, optimiser = torch.tensor(space.extent), Optimiser(method)
-    wanted = torch.tensor([_AIR] * 3 * _POINTS + [_SURFACE] * _POINTS).log()
+    wanted = torch.tensor([_AIR] * 3 * _POINTS + [_SURFACE] * _POINTS, device=method.device).log()
     for step in range(_STEPS):
         surface = anchors[torch.randint(len(anchors), (_POINTS,))] + _BLUR * torch.randn(_POINTS, 3)
         points = torch.cat([torch.rand(3 * _POINTS, 3) * extent, surface.clamp(0 * extent, extent)])
-        density = method.field(points, torch.nn.functional.normalize(torch.randn_like(points)))[0]
+        directions = torch.nn.functional.normalize(torch.randn_like(points))
+        density = method.field(points.to(method.device), directions.to(method.device))[0]
         ((density + 1e-6).log() - wanted).square().sum().backward()
         moment = Moment(step, 0, np.random.default_rng(step))
         optimiser.step(step + 1, partial(method.learning_rate, moment=moment))

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, NamedTuple
@@ -10,9 +10,12 @@ from typing import Annotated, NamedTuple
 import numpy as np
 import torch
 from pydantic import BaseModel, Field
+from torch import Tensor
 
 from rayloom.base.errors import RayloomError
 from rayloom.base.jit import working_seconds
+from rayloom.base.progress import log
+from rayloom.devices.tensors import on_host
 from rayloom.methods.base import Method, Moment, refresh_is_due
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.picker import Picker
@@ -22,7 +25,7 @@ from rayloom.training.sharing import backward_together
 _FEWEST_RAYS, _MOST_RAYS = 64, 2**17
 _LONGEST_PAUSE = 5  # A laptop's sleep costs no more of the budget than this.
 
-SEEDING = threading.Lock()  # PyTorch has one generator for all threads. Whoever seeds it holds this while drawing.
+SEEDING = threading.RLock()  # PyTorch has one generator for all threads. Whoever seeds it holds this while drawing.
 
 
 class Tally(BaseModel):
@@ -86,10 +89,25 @@ class Trainer:
     def __init__(self, method: Method, picker: Picker, seed: int, tally: Tally, ranks: Ranks = ALONE) -> None:
         self.method, self.picker, self.seed, self.tally, self.ranks = method, picker, seed, tally, ranks
         self.optimiser = Optimiser(method, method.adam)
+        self._most_samples = math.inf  # In a step, once a GPU's memory has run out.
+        self._last_samples = 0
 
     def run(self, budget: Budget) -> Iterator[Step]:
         """Train until the budget is spent. The caller may save or stop between any two steps, on the same clock."""
-        return spend(budget, self.tally, self._step, self.ranks)
+        return spend(budget, self.tally, self._step_that_fits, self.ranks)
+
+    def _step_that_fits(self, progress: float) -> float:
+        """If a GPU has no room for a step, forget it and halve the batch. A rank cannot do that alone."""
+        while True:
+            try:
+                return self._step(progress)
+            except torch.OutOfMemoryError:
+                if self.ranks.count > 1 or self.tally.next_rays <= _FEWEST_RAYS:
+                    raise
+            self.method.zero_grad()
+            self.tally.next_rays = max(_FEWEST_RAYS, self.tally.next_rays // 2)
+            self._most_samples = min(self._most_samples, self._last_samples or self.method.settings.batch) / 2
+            log.warning("The GPU's memory ran out, so steps now take at most %d samples.", self._most_samples)
 
     def _step(self, progress: float) -> float:
         method, tally = self.method, self.tally
@@ -103,15 +121,18 @@ class Trainer:
         if self.ranks.count > 1 and refresh_is_due(tally.steps):  # Unlike processors round differently.
             self.ranks.follow(list(method.state_dict().values()))
         draw = self.picker.draw(tally.next_rays, moment.rng)
+        if self.ranks.count > 1 and not draw.batch.targets.is_cpu:  # A GPU's sums and dice need not repeat on another.
+            self.ranks.follow([*(part for part in draw.batch.rays if part is not None), *draw.batch[1:], draw.tiles])
         colours, samples = backward_together(method, draw.batch, self.ranks)
-        error = self.picker.learn(draw, colours.numpy())
+        error = self.picker.learn(draw, colours)
         if not math.isfinite(error):
             raise RayloomError(f"Training diverged at step {tally.steps}. Try a lower --learning-rate.")
         self.optimiser.step(tally.steps + 1, partial(self._learning_rate, moment))
         if method.poses is not None and method.poses.rate:
             method.poses.move()
         tally.steps, tally.rays, tally.samples = tally.steps + 1, tally.rays + len(colours), tally.samples + samples
-        growth = min(2, method.batch_samples(moment) / max(1, samples))
+        self._last_samples = samples
+        growth = min(2, min(method.batch_samples(moment), self._most_samples) / max(1, samples))
         tally.next_rays = min(max(_FEWEST_RAYS, round(tally.next_rays * growth)), _MOST_RAYS)
         return error
 
@@ -135,4 +156,11 @@ class Trainer:
 
     def state(self) -> dict[str, np.ndarray]:
         """What resuming needs besides the method's own tensors and the tally."""
+        return {name: on_host(value) for name, value in self._state().items()}
+
+    def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        for name, value in self._state().items():
+            torch.as_tensor(value).copy_(torch.from_numpy(state[name]))
+
+    def _state(self) -> dict[str, np.ndarray | Tensor]:
         return self.optimiser.state | {f"picker.{name}": value for name, value in self.picker.state().items()}

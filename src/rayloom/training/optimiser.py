@@ -3,17 +3,28 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from rayloom.base.memory import Lender, aligned_zeros
 from rayloom.base.threads import in_parallel, over_spans, thread_count
+from rayloom.devices.launching import for_each
 from rayloom.fields.hashgrid import HashGrid, Pull, in_fixed_order
 from rayloom.fields.networks import gradient_array
 from rayloom.fields.rows import Rows
-from rayloom.kernels.descent import TABLE_LANES, Descent, adam, row_rmsprop, scatter_rows, table_rmsprop
+from rayloom.kernels.descent import (
+    TABLE_LANES,
+    Descent,
+    adam,
+    adam_value,
+    rmsprop_row,
+    row_rmsprop,
+    scatter_rows,
+    table_rmsprop,
+)
 from rayloom.kernels.hashgrid import FEATURES
 
 _SHARED_FROM = 2**16  # Fewer values are not worth waking a thread for.
@@ -31,7 +42,7 @@ class Adam(NamedTuple):
 class Optimiser:
     def __init__(self, module: nn.Module, adam: Sequence[float] = ()) -> None:
         self._choice = Adam(*adam)
-        self._state: dict[str, np.ndarray] = {}
+        self._state: dict[str, np.ndarray | Tensor] = {}
         self._grids = {grid.table: grid for grid in module.modules() if isinstance(grid, HashGrid)}
         values = {name: value for name, value in module.named_parameters() if value.requires_grad}
         self._rows = {name: value for name, value in values.items() if isinstance(value, Rows)}
@@ -40,7 +51,7 @@ class Optimiser:
             rows.origins = None
 
     @property
-    def state(self) -> dict[str, np.ndarray]:
+    def state(self) -> dict[str, np.ndarray | Tensor]:
         self._follow_rows()
         return self._state
 
@@ -57,10 +68,16 @@ class Optimiser:
             rows.pending = None
 
     def _update_for(self, name: str, value: nn.Parameter) -> Callable[[int, float], None]:
-        def state(kind: str, size: int) -> np.ndarray:
-            self._state[f"{kind}.{name}"] = zeros = aligned_zeros(size)
+        def state(kind: str, size: int) -> Any:
+            self._state[f"{kind}.{name}"] = zeros = aligned_zeros(size) if value.is_cpu else value.new_zeros(size)
             return zeros
 
+        if not value.is_cpu:
+            grid = self._grids.get(value)
+            if grid or (isinstance(value, Rows) and value.lean):
+                squares = state("square", value.numel() // FEATURES if grid else len(value))
+                return partial(_gpu_rmsprop, self._choice, value, squares, grid.decay if grid else 0)
+            return partial(_gpu_adam, self._choice, value, state("mean", value.numel()), state("square", value.numel()))
         if value in self._grids:
             return _TableUpdate(self._choice, self._grids[value], state("square", value.numel() // FEATURES))
         if isinstance(value, Rows) and value.lean:
@@ -74,8 +91,8 @@ class Optimiser:
                 before = {key: array for key, array in self._state.items() if key.partition(".")[2] == name}
                 self._updates[name] = self._update_for(name, rows)
                 for key, old in before.items():
-                    new = self._state[key].reshape(len(rows), -1)
-                    new[:] = old.reshape(-1, new.shape[1])[rows.origins.cpu().numpy()]
+                    new = torch.as_tensor(self._state[key]).view(len(rows), -1)
+                    new[:] = torch.as_tensor(old).view(-1, new.shape[1])[rows.origins]
                 rows.origins = None
 
 
@@ -86,6 +103,20 @@ def _adam_update(choice: Adam, value: Tensor, means: np.ndarray, squares: np.nda
         over_spans(
             lambda at: adam(values[at], gradient[at], means[at], squares[at], descent), len(values), _SHARED_FROM
         )
+
+
+def _gpu_adam(choice: Adam, value: Tensor, means: Tensor, squares: Tensor, count: int, rate: float) -> None:
+    if value.grad is not None:
+        descent = choice.descent(rate / (1 - choice.beta_1**count))
+        for_each(len(means), adam_value, value.detach().view(-1), value.grad.reshape(-1), means, squares, descent)
+        value.grad = None
+
+
+def _gpu_rmsprop(choice: Adam, value: Tensor, squares: Tensor, decay: float, count: int, rate: float) -> None:
+    if value.grad is not None:
+        values, gradient = value.detach().view(len(squares), -1), value.grad.reshape(len(squares), -1)
+        for_each(len(squares), rmsprop_row, values, gradient, squares, choice.descent(rate, decay))
+        value.grad = None
 
 
 class _TableUpdate:

@@ -1,9 +1,10 @@
 """Choosing the rays of each step. Tiles of the photos are drawn in proportion to their last error, plus a floor."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rayloom.geometry.space import Space, Triple
 from rayloom.kernels.pixels import draw_rays, lay_over, note_errors, pick_tiles
@@ -12,13 +13,13 @@ from rayloom.rendering.rays import Rays
 from rayloom.scenes.photos import Photos
 from rayloom.training.exposure import Exposure
 
-_BATCHES_QUEUED = 32
+BATCHES_QUEUED = 32
 
 
 class Draw(NamedTuple):
     batch: Batch
-    photos: np.ndarray
-    tiles: np.ndarray
+    photos: Any  # Arrays on the CPU, and tensors on a GPU.
+    tiles: Any
 
 
 class Picker:
@@ -33,6 +34,7 @@ class Picker:
 
     def aim(self, field_from_camera: np.ndarray) -> None:
         """Draw from cameras with these (photos, 4, 4) poses from now on."""
+        self._lenses = self._lenses.copy()  # A GPU keeps its own copy of an array that it has seen.
         for column, name in enumerate(("right", "down", "forward", "position")):
             self._lenses[name] = field_from_camera[:, :3, column]
 
@@ -60,17 +62,17 @@ class Picker:
         tensors = list(map(torch.from_numpy, columns[:6]))
         return Draw(Batch(Rays(*tensors[:3])._replace(photos=tensors[5]), *tensors[3:5]), *columns[5:])
 
-    def learn(self, draw: Draw, colours: np.ndarray) -> float:
+    def learn(self, draw: Draw, colours: Tensor) -> float:
         """Note each tile's error, and estimate the mean squared error of all pixels."""
         errors = self.errors.take(draw.tiles)
-        estimate = note_errors(colours, draw.batch.targets.numpy(), self.floor[0], errors)
+        estimate = note_errors(colours.numpy(), draw.batch.targets.numpy(), self.floor[0], errors)
         self.errors.put(draw.tiles, errors)
         if self.exposure and len(colours):
-            self.exposure.note(draw.photos, draw.batch.targets.numpy(), colours)
+            self.exposure.note(draw.photos, draw.batch.targets.numpy(), colours.numpy())
         return estimate
 
-    def state(self) -> dict[str, np.ndarray]:
-        state: dict[str, np.ndarray] = {"errors": self.errors, "queue": self.queue, "floor": self.floor}
+    def state(self) -> dict[str, np.ndarray | Tensor]:
+        state: dict[str, np.ndarray | Tensor] = {"errors": self.errors, "queue": self.queue, "floor": self.floor}
         return state | {"gains": self.exposure.gains, "sums": self.exposure.sums} if self.exposure else state
 
     def restore_queue(self, queue: np.ndarray) -> None:
@@ -79,11 +81,14 @@ class Picker:
             raise ValueError("A queued tile is not in the photos.")
         self.queue = queue.copy()
 
+    def _floor_for(self, mean_error: Any) -> Any:
+        return mean_error * (1 - self._focus) / max(self._focus, 1e-3)
+
     def _refill(self, count: int, rng: np.random.Generator) -> None:
         """A pass over all tiles queues rays in proportion to their number, so its cost for each ray is constant."""
-        queue = np.empty(max(_BATCHES_QUEUED * count, len(self.errors) // 8), np.int32)
+        queue = np.empty(max(BATCHES_QUEUED * count, len(self.errors) // 8), np.int32)
         mean = float(self.errors.mean(dtype=float)) + 1e-9
-        self.floor[0] = floor = mean * (1 - self._focus) / max(self._focus, 1e-3)
+        self.floor[0] = floor = self._floor_for(mean)
         picked = pick_tiles(self.errors, floor, (mean + floor) * len(self.errors) / len(queue), rng.random(), queue)
         self.queue = rng.permutation(queue[:picked])
         if self.exposure:

@@ -19,6 +19,7 @@ from safetensors import numpy as tensor_files
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import CLUTTER, PARTIAL_SUFFIX, check_vacant, held, remove_outdated, write_atomically
 from rayloom.base.stored import DAMAGED, Stored, checksum, read_checksummed, read_record
+from rayloom.devices.tensors import on_host
 from rayloom.geometry.space import Space, Triple
 from rayloom.methods.base import Method
 from rayloom.methods.registry import BUILT_IN, checked_settings, find_method, name_of
@@ -133,7 +134,7 @@ def describe_run(folder: Path) -> dict[str, Any]:
 
 
 def arrays_of(method: torch.nn.Module) -> Arrays:
-    return {name: tensor.contiguous().numpy() for name, tensor in method.state_dict().items()}
+    return {name: on_host(tensor) for name, tensor in method.state_dict().items()}
 
 
 def read_tensors(path: Path) -> Arrays:

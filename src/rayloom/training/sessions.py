@@ -18,6 +18,8 @@ from rayloom.base.progress import log, progress_bar
 from rayloom.base.signals import deferred_interrupt
 from rayloom.base.stored import DAMAGED
 from rayloom.base.threads import thread_count
+from rayloom.devices.choice import current_device, tried_on_gpu, using_device
+from rayloom.devices.tensors import CPU
 from rayloom.geometry.cameras import Camera, same_place
 from rayloom.geometry.space import Kind
 from rayloom.methods.base import Method
@@ -34,7 +36,7 @@ from rayloom.training import runs
 from rayloom.training.head_start import give_head_start
 from rayloom.training.history import History
 from rayloom.training.loop import SEEDING, Budget, Tally, Trainer
-from rayloom.training.picker import Picker
+from rayloom.training.picker_gpu import picker_for
 from rayloom.training.ranks import ALONE, LostRankError, Ranks
 from rayloom.training.rough_poses import FAR_OFF, rough_poses
 from rayloom.training.runs import Run, RunRecord
@@ -42,6 +44,8 @@ from rayloom.training.runs import Run, RunRecord
 DEFAULT_SECONDS = {"object": 60.0, "forward": 120.0, "unbounded": 180.0}
 _SAVE_EVERY_SECONDS = 20
 _STEPS_A_SECOND = 100  # Stands in for the machine, so that a budget in steps gives the same run on all.
+# For a budget in seconds, a GPU is assumed to do so many times the work of two cores, in batches so many times as big.
+_GPU_EFFORT, _GPU_BATCH = 20, 8
 
 OnStep = Callable[[Run], None]
 
@@ -70,9 +74,11 @@ class Session:
         preset = find_preset(plan.method, plan.preset)
         if scene.has_times and not plan.method.moves:
             log.warning("The views have different times, and what moves will be blurred. --method deform follows it.")
-        shrink = choose_shrink(scene.train, effort(plan.budget or Budget(DEFAULT_SECONDS["unbounded"])))
+        shrink = choose_shrink(
+            scene.train, effort(plan.budget or Budget(DEFAULT_SECONDS["unbounded"]), current_device())
+        )
         photos = _photos(scene, shrink)
-        spent, far_off = 0.0, asked.refine_poses and asked.rough_poses != "given"
+        given, spent, far_off = capture, 0.0, asked.refine_poses and asked.rough_poses != "given"
         if far_off and asked.rough_poses == "before" and not plan.method.moves:  # Motion would be blamed on the poses.
             seconds = effort(plan.budget or Budget(DEFAULT_SECONDS["forward"]))
             cameras, spent = rough_poses(scene, photos, plan.kind, seconds, plan.seed)
@@ -80,13 +86,19 @@ class Session:
         framing = frame_scene(scene, photos, plan.kind, roughly=far_off)
         space = framing.space
         budget = plan.budget or Budget(DEFAULT_SECONDS[space.kind])
-        chosen = plan.method.defaults(space, effort(budget)) | (FAR_OFF if far_off else {}) | preset(space)
+        chosen = plan.method.defaults(space, effort(budget, current_device()))
+        if budget.seconds and current_device() != CPU:
+            chosen = chosen | {"batch": min(_GPU_BATCH * chosen.get("batch", plan.method.Settings.batch), 2**24)}
+        chosen = chosen | (FAR_OFF if far_off else {}) | preset(space)
         settings = checked_settings(plan.method, chosen | dict(plan.settings))
         with SEEDING:
             torch.default_generator.manual_seed(plan.seed)
             method = plan.method(space, settings)
             method.meet(capture, scene.points)
             check_fields_shapes(method)
+            if _placed(method, photos) != current_device():
+                with using_device("cpu"):  # Begin again, with settings that suit it.
+                    return cls.start(folder, scene, given, plan, ranks)
             if framing.points is not None and settings.head_start:
                 spent += give_head_start(method, framing.points)
         if not far_off:
@@ -111,6 +123,7 @@ class Session:
         """Begin with a field that has been made ready for these photos."""
         run.record.budget, run.record.tally = budget or Budget(DEFAULT_SECONDS[run.space.kind]), Tally()
         log.info("Training %s for %s.", run.record.method, run.record.budget)
+        _placed(run.method, photos)
         return cls._of(run, photos, History([]), ranks)
 
     @classmethod
@@ -126,7 +139,8 @@ class Session:
         elif budget and record.budget.progress(record.tally) < 1:
             raise RayloomError(f"{run.folder} has had more than {budget} already. Leave the budget out, or raise it.")
         history = History.read(run.folder / runs.LOG_FILE, record.tally.steps)
-        session = cls._of(run, _photos(scene, record.shrink), history, ranks)
+        _placed(run.method, photos := _photos(scene, record.shrink))
+        session = cls._of(run, photos, history, ranks)
         session._restore(runs.read_tensors(path), path)
         log.info("Resuming at step %d, %d%% of %s.", record.tally.steps, 100 * session.progress, record.budget)
         return session
@@ -152,15 +166,14 @@ class Session:
         run = runs.built_run(folder, RunRecord.model_validate_json(record), tensor_files.load(field), method)
         scene, capture = read(run.capture)
         _check_same_cameras(run, capture)
-        session = cls._of(run, _photos(scene, run.record.shrink), History([]), ranks)
+        _placed(run.method, photos := _photos(scene, run.record.shrink))
+        session = cls._of(run, photos, History([]), ranks)
         session._restore(tensor_files.load(state), folder)
         return session
 
     @classmethod
     def _of(cls, run: Run, photos: Photos, history: History, ranks: Ranks) -> "Session":
-        picker = Picker(photos, run.space, run.method.settings.focus, run.record.backdrop or run.method.backdrop)
-        if run.method.settings.wild:  # Its lights include the exposure.
-            picker.exposure = None
+        picker = picker_for(run.method, photos, run.record.backdrop)
         return cls(run, Trainer(run.method, picker, run.record.seed, run.record.tally, ranks), history)
 
     def _restore(self, state: runs.Arrays, path: Path) -> None:
@@ -169,8 +182,7 @@ class Session:
         except (KeyError, ValueError):
             raise RayloomError(f"{path} does not belong to these photos. {DAMAGED}") from None
         runs.check_tensors(path, state, self.trainer.state())
-        for name, array in self.trainer.state().items():
-            array[:] = state[name]
+        self.trainer.restore(state)
 
     @property
     def progress(self) -> float:
@@ -195,10 +207,14 @@ class Session:
         self.trainer.release()
         if self.trainer.ranks.leads:
             self._illustrate()
+        if self.run.method.device != CPU:  # Where a run that is opened lies too.
+            self.run.method.to(CPU)
 
     def _spend(self, on_step: OnStep | None, interrupted: Callable[[], bool]) -> None:
         saved = time.monotonic()
-        self.trainer.ranks.wait()  # The clock starts when all have their photos.
+        ranks, on_cpu = self.trainer.ranks, self.run.method.device == CPU
+        if ranks.anyone(on_cpu) & ranks.anyone(not on_cpu):  # The clock also starts only when all have their photos.
+            raise RayloomError("Some ranks compute on a GPU, and some on a CPU. Give all of them the same --device.")
         with progress_bar("Training") as report:
             for step in self.trainer.run(self.run.record.budget):
                 self.history.note(step, self.trainer.tally)
@@ -239,9 +255,21 @@ def write_preview(run: Run) -> None:
     write_png(run.folder / runs.PREVIEW_FILE, render_frame(method, camera).rgb)
 
 
-def effort(budget: Budget) -> float:
+def effort(budget: Budget, device: torch.device = CPU) -> float:
     """A budget as seconds on two cores. More cores help a little less than in proportion."""
-    return budget.steps / _STEPS_A_SECOND if budget.steps else (budget.seconds or 0) * (thread_count() / 2) ** 0.8
+    speed = (thread_count() / 2) ** 0.8 if device == CPU else _GPU_EFFORT
+    return budget.steps / _STEPS_A_SECOND if budget.steps else (budget.seconds or 0) * speed
+
+
+def _placed(method: Method, photos: Photos) -> torch.device:
+    """Move `method` to the current GPU, if a copy can take a step there. That also warms up all that it needs."""
+
+    def take_a_step(twin: Method) -> None:
+        next(Trainer(twin, picker_for(twin, photos, None), 0, Tally()).run(Budget(steps=1)))
+
+    if current_device() != CPU and tried_on_gpu(method, take_a_step):
+        method.to(current_device())
+    return method.device
 
 
 def _photos(scene: Scene, shrink: float) -> Photos:

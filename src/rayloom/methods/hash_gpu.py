@@ -1,0 +1,60 @@
+"""The `hash` method on a GPU, where no step waits for the card.
+
+A scout kernel renders each ray exactly, and counts its samples. Training then packs those samples into a batch whose
+size was fixed beforehand, and asks the field again, with gradients and in mixed precision.
+"""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from rayloom.devices.tensors import Delayed
+from rayloom.kernels.gpu_tracing import hash_scout
+from rayloom.methods.base import Batch, Outcome, Trace
+from rayloom.rendering.compositing import composite, per_ray
+from rayloom.rendering.rays import Rays, Rendered
+from rayloom.rendering.samplers import Sighting, counted, scouted
+
+if TYPE_CHECKING:
+    from rayloom.methods.hash import Hash
+
+_HEADROOM, _LEAST_ROOM = 1.125, 1024
+_SIZES_AN_OCTAVE = 16  # PyTorch's allocator can reuse its blocks only if few sizes come up.
+
+
+def render(method: "Hash", rays: Rays) -> Rendered:
+    sums, nearness, _ = _sighting(method, rays)
+    return method.shaded(rays, sums[:, 1:], sums[:, 0], nearness)
+
+
+class Learner:
+    def __init__(self) -> None:
+        self._late = Delayed()
+
+    def backward(self, method: "Hash", batch: Batch) -> Outcome:
+        """Rays whose samples no longer fit are still rendered, but teach only the shader."""
+        rays, sighting = batch.rays, _sighting(method, batch.rays)
+        expected = round(self._late(sighting.counts.float().mean(0, keepdim=True))[0] * len(rays.origins))
+        samples = counted(rays, method.lattice(), sighting.counts, _room_for(expected))
+        density, values = method.field(method.points_of(rays, samples), rays.directions.index_select(0, samples.owners))
+        weighty = composite(samples, density.detach(), values.detach()[:, :0])[0] > method.settings.negligible
+        density, values = density.where(weighty, density.detach()), values.where(weighty[:, None], values.detach())
+        weights, sums = composite(samples, density, values)
+        sums = torch.cat([per_ray(samples, weights)[:, None], sums], 1)
+        sums = sighting.sums + (sums - sums.detach())  # The scout's exact value, with this pass's gradient.
+        rendered = method.shaded(rays, sums[:, 1:], sums[:, 0], sighting.nearness)
+        loss, outcome = method.loss_of(Trace(rendered, samples, weights, density), batch)
+        loss.backward()
+        return outcome._replace(samples=expected)
+
+
+def _sighting(method: "Hash", rays: Rays) -> Sighting:
+    (inner, outer), window = method.decoder.weights, method.window
+    field = method.grid.table, method.grid.levels, inner if window is None else inner * window[:, None], outer
+    return scouted(hash_scout(method.settings.width), field, rays, method.lattice(), method.settings.cutoff)
+
+
+def _room_for(samples: int) -> int:
+    room = int(_HEADROOM * samples) + _LEAST_ROOM
+    unit = 2 ** (room.bit_length() - 1) // _SIZES_AN_OCTAVE
+    return -(-room // unit) * unit

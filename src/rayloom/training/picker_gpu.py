@@ -1,0 +1,75 @@
+"""Choosing the rays of each step on a GPU, which holds the photos and their errors. Nothing here waits for the card."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayloom.devices.launching import for_each
+from rayloom.devices.tensors import CPU, Delayed, dice_on
+from rayloom.geometry.space import Space, Triple
+from rayloom.kernels.pixels import draw_ray, note_ray
+from rayloom.methods.base import Batch, Method
+from rayloom.rendering.rays import Rays
+from rayloom.scenes.photos import Photos
+from rayloom.training.exposure import settle
+from rayloom.training.picker import BATCHES_QUEUED, Draw, Picker
+
+
+def picker_for(method: Method, photos: Photos, backdrop: Triple | None) -> Picker:
+    """One that works on the method's device."""
+    facts = photos, method.space, method.settings.focus, backdrop or method.backdrop
+    picker = Picker(*facts) if method.device == CPU else GpuPicker(*facts, method.device)
+    if method.settings.wild:  # Its lights include the exposure.
+        picker.exposure = None
+    return picker
+
+
+class GpuPicker(Picker):
+    """A pass over all tiles takes a GPU no time, so there is no queue."""
+
+    def __init__(
+        self, photos: Photos, space: Space, focus: float, backdrop: Triple | None, device: torch.device
+    ) -> None:
+        super().__init__(photos, space, focus, backdrop)
+        self._device, self._late, self._draws = device, Delayed(), 0
+        self._errors, self._floor = torch.tensor(self.errors, device=device), torch.ones(1, device=device)
+        self._gains = torch.ones(len(photos), 3, device=device)
+        self._sums = torch.zeros(len(photos), 2, 3, dtype=torch.float64, device=device)
+        self._first_tile = torch.tensor(photos.album.first_tile, device=device)
+        self._plain = torch.tensor(backdrop, dtype=torch.float32, device=device) if backdrop else None
+
+    def draw(self, count: int, rng: np.random.Generator) -> Draw:
+        """Exactly `count` rays. Those that fall on masked pixels meet nothing, and so teach nothing."""
+        self._draws += 1
+        if self.exposure and self._draws % BATCHES_QUEUED == 0:
+            settle(self._gains, self._sums)
+        device, dice = self._device, dice_on(self._device, rng)
+        tiles = self._tiles(count, dice, rng.random())
+        photos = torch.searchsorted(self._first_tile, tiles, right=True) - 1
+        spots, offsets, backgrounds = (torch.rand(count, *n, generator=dice, device=device) for n in ([2], [], [3]))
+        if self._plain is not None:
+            backgrounds.copy_(self._plain)
+        origins, directions, windows, targets = drawn = tuple(offsets.new_empty(count, n) for n in (3, 3, 2, 3))
+        for_each(count, draw_ray, self._album, self._lenses, self._gains, (tiles, photos, spots, backgrounds), drawn)
+        return Draw(Batch(Rays(origins, directions, offsets, windows, photos), targets, backgrounds), photos, tiles)
+
+    def learn(self, draw: Draw, colours: Tensor) -> float:
+        """The estimate is that of the step before."""
+        drawn = draw.tiles, draw.photos, draw.batch.rays.windows, draw.batch.targets, self._errors[draw.tiles]
+        state = self._errors, self._gains, self._sums if self.exposure else self._sums[:0]
+        terms = colours.new_empty(len(colours), 2)
+        for_each(len(colours), note_ray, drawn, colours, self._floor, state, terms)
+        squares, weights = self._late(terms.sum(0))
+        return squares / (weights + 1e-30)
+
+    def state(self) -> dict[str, np.ndarray | Tensor]:
+        ours = {"errors": self._errors, "gains": self._gains, "sums": self._sums}
+        return {name: ours.get(name, value) for name, value in super().state().items()}
+
+    def _tiles(self, count: int, dice: torch.Generator, turn: float) -> Tensor:
+        """One from each of `count` equal shares of the errors. They begin anywhere, since the last may be cut off."""
+        self._floor = self._floor_for(self._errors.mean(0, keepdim=True) + 1e-9)
+        totals = (self._errors + self._floor).cumsum(0, dtype=torch.float64)
+        places = torch.arange(count, dtype=torch.float64, device=self._device)
+        places = ((places + torch.rand(count, generator=dice, device=self._device)) / count + turn).frac()
+        return torch.searchsorted(totals, places * totals[-1:]).clamp_(max=len(totals) - 1)

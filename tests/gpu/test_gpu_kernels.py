@@ -1,0 +1,207 @@
+"""Every GPU kernel gives what the CPU gives. Inputs are tiny, because the simulator is Python."""
+
+import copy
+import pkgutil
+from dataclasses import replace
+from importlib import import_module
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import rayloom.kernels
+from rayloom import Camera, Method, Scene, View
+from rayloom.baking.blocks import VOXELS, Blocks, grid_shape
+from rayloom.baking.snerg import Snerg
+from rayloom.devices.launching import for_each
+from rayloom.devices.tensors import CPU, moved, on_host
+from rayloom.fields import networks
+from rayloom.fields.hashgrid import HashGrid
+from rayloom.fields.networks import TinyNetwork
+from rayloom.geometry.cameras import look_at
+from rayloom.geometry.lenses import project
+from rayloom.kernels.gpu_tracing import hash_scout
+from rayloom.kernels.items import PerItem
+from rayloom.kernels.occupancy import spread_cell
+from rayloom.methods.base import Batch
+from rayloom.methods.hash import Hash
+from rayloom.rendering.frames import render_frame
+from rayloom.rendering.occupancy import Occupancy
+from rayloom.rendering.samplers import stratified, through_cells
+from rayloom.scenes.photos import Photos
+from rayloom.training.optimiser import Optimiser
+from rayloom.training.picker import Draw, Picker
+from rayloom.training.picker_gpu import GpuPicker
+from tests.gpu.card import HOST, REAL, SIMULATED
+from tests.spaces import SPACES, random_rays
+
+SMALL = Hash.Settings(
+    samples=14, cells=9**3, levels=2, coarsest=3, finest=20, table_bits=8, distortion=0.05, sparsity=0.002, crowding=0.1
+)
+
+
+@pytest.fixture(autouse=True)
+def in_float32(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(networks, "fast_dtype", lambda _: torch.float32)
+
+
+def lumpy(kind, **settings):
+    """Air, haze and walls, with holes in the occupancy grid."""
+    method = Hash(SPACES[kind], replace(SMALL, **settings)).eval()
+    torch.nn.init.normal_(method.grid.table, std=5)
+    torch.nn.init.normal_(method.shader.weights[-1], std=0.2)
+    method.occupancy.occupy(torch.rand(method.occupancy.shape) < 0.6)
+    return method
+
+
+def twin_of(module, device):
+    return copy.deepcopy(module).to(device)
+
+
+def assert_alike(ours, theirs, tolerance=2e-3):
+    for a, b in zip(ours, theirs, strict=True):
+        assert b.float().norm() > 0
+        assert (a.cpu().float() - b.float()).norm() <= tolerance * b.float().norm()
+
+
+@pytest.mark.parametrize("kind", SPACES)
+@torch.no_grad()
+def test_the_scout_renders_what_the_fused_path_does(engine, kind):
+    method, rays = lumpy(kind), random_rays(SPACES[kind], 24)
+    if kind == "unbounded":
+        rays = rays.within(torch.rand(24) / 2, 0.5 + 3 * torch.rand(24))
+    assert_alike(twin_of(method, engine).render_rays(moved(rays, engine)), method.render_rays(rays))
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_both_gpu_paths_give_the_gradients_of_the_fused_path(engine, fused):
+    method, rays = lumpy("unbounded"), random_rays(SPACES["unbounded"], 16)
+    twin = Hash(method.space, replace(SMALL, fused=fused)).eval()
+    twin.load_state_dict(method.state_dict())
+    batch = Batch(rays, *torch.rand(2, 16, 3))
+    ours, theirs = twin.to(engine).backward(moved(batch, engine)), method.backward(batch)
+    assert ours.samples == theirs.samples
+    assert_alike([ours.colours], [theirs.colours])
+    assert_alike(*([value.grad for value in module.parameters()] for module in (twin, method)))
+
+
+def test_the_grid_and_its_gradients_for_positions(engine):
+    grid = HashGrid((1, 0.8, 0.6), [3, 40], 256)
+    torch.nn.init.normal_(grid.table)
+    points, pull = torch.rand(40, 3), torch.randn(40, 8)
+
+    def results(grid, points, pull):
+        features = grid(points.requires_grad_())
+        return features, *torch.autograd.grad(features, [grid.table, points], pull)
+
+    assert_alike(results(twin_of(grid, engine), *moved((points, pull), engine)), results(grid, points, pull), 1e-5)
+
+
+def test_samples_at_chosen_places(engine):
+    method, rays = lumpy("unbounded"), random_rays(SPACES["unbounded"], 24)
+
+    def samples(method, rays):
+        course = through_cells(rays, method.lattice())
+        return course.samples(stratified(len(course.lengths), 5, None, method.device))
+
+    assert_alike(samples(twin_of(method, engine), moved(rays, engine)), samples(method, rays))
+
+
+def test_occupancy(engine):
+    def density(points):  # Constant within each cell, so that it does not matter where the probes fall.
+        return ((points * ours.resolution).floor().sum(1) < 3) * 5.0
+
+    theirs = Occupancy(SPACES["object"], 300)
+    ours, possible = twin_of(theirs, engine), np.random.default_rng(0).random(theirs.shape) < 0.7
+    for occupancy in (ours, theirs):
+        occupancy.confine(possible)
+        occupancy.refresh(density, 1, 0.7, np.random.default_rng(0))
+    assert theirs.gaps.max() > 3
+    assert_close(moved((ours.gaps, ours.peaks), CPU), (theirs.gaps, theirs.peaks))
+
+
+@torch.no_grad()
+def test_baked_voxels(engine):
+    rng, space = np.random.default_rng(0), SPACES["unbounded"]
+    blocks = Blocks.of(space, 5, rng.random(grid_shape(space, 5)) < 0.5)
+    codes = rng.integers(256, size=(len(blocks) * VOXELS + 1, 8), dtype=np.uint8)
+    basis = (np.eye(8) + rng.normal(0, 0.1, (8, 8))) / 255
+    codes[-1, 0], basis[:, 0] = 0, np.eye(8)[0]
+    snerg = Snerg(blocks, 1 / 25, codes, 0.04, basis, TinyNetwork(24, 16, 8))
+    twin, rays, points = twin_of(snerg, engine), random_rays(space, 32), 1.2 * torch.rand(2, 60, 3) - 0.1
+    assert_alike(twin.render_rays(moved(rays, engine)), snerg.render_rays(rays))
+    assert_alike(twin.field(*points.to(engine)), snerg.field(*points))
+
+
+class Compass(Method):
+    def render_rays(self, rays):
+        return rayloom.rendering.rays.Rendered(rays.directions.abs(), rays.directions[:, 0].abs(), rays.origins.sum(1))
+
+
+@pytest.mark.parametrize("lens", [{}, {"distortion": (0.1, -0.02), "projection": "fisheye"}])
+def test_frames(engine, lens):
+    camera = replace(Camera.centred(look_at((2, 1, 1), (0, 0, 0)), 9, 6, 1), **lens)
+    compass = Compass(SPACES["object"], Method.Settings(cells=64))
+    ours, theirs = render_frame(twin_of(compass, engine), camera), render_frame(compass, camera)
+    assert np.abs(ours.rgb.astype(int) - theirs.rgb).max() <= 1
+    assert_close((ours.alpha, ours.nearness), (theirs.alpha, theirs.nearness), atol=1e-5, rtol=1e-4)
+
+
+def test_the_optimiser(engine):
+    theirs = torch.nn.ModuleList([HashGrid((1, 1, 1), [3], 256, decay=0.1), torch.nn.Linear(5, 7)])
+    ours = twin_of(theirs, engine)
+    optimisers = Optimiser(ours), Optimiser(theirs)
+    for step in (1, 2, 3):
+        for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):
+            b.grad = torch.randn_like(b) * (torch.rand_like(b) < 0.3)
+            a.grad = b.grad.to(engine)
+        for optimiser in optimisers:
+            optimiser.step(step, lambda _: 0.01)
+    assert_close(moved(tuple(ours.parameters()), CPU), tuple(theirs.parameters()))
+    assert_close(*({name: on_host(value) for name, value in each.state.items()} for each in optimisers))
+
+
+def test_picked_rays_have_their_pixels_and_teach_the_picker(engine):
+    rng, space = np.random.default_rng(0), SPACES["unbounded"]
+    cameras = [Camera.centred(look_at((2, n, 1), (0, 0, 0)), 61 + n, 45, 1) for n in range(3)]
+    images = [rng.integers(1, 256, (c.height, c.width, 4), np.uint8) for c in cameras]
+    photos = Photos.load(Scene([View(f"{n}", c, images[n]) for n, c in enumerate(cameras)]).train)
+    photos.image(1)[:] = rayloom.kernels.pixels.MASKED
+    ours, theirs = GpuPicker(photos, space, 0.3, None, engine), Picker(photos, space, 0.3, None)
+    draw = ours.draw(48, rng)
+    batch, owners, tiles = moved(draw, CPU)
+    usable, lenses = batch.rays.windows[:, 1] > 0, photos.lenses(space.field_from_world).view(np.recarray)
+    assert torch.equal(usable, owners != 1) and set(owners.tolist()) == {0, 1, 2}
+    assert torch.equal(batch.targets[~usable], batch.backgrounds[~usable])
+    for ray in usable.nonzero()[:, 0]:
+        photo = int(owners[ray])
+        u, v, _ = project(lenses[photo], *(batch.rays.origins + batch.rays.directions)[ray].numpy())
+        *rgb, alpha = images[photo][int(v), int(u)] / np.float32(255)
+        assert_close(batch.targets[ray], batch.backgrounds[ray].lerp(torch.tensor(rgb), float(alpha)))
+        assert photos.tiles_of(photo, np.arange(len(theirs.errors)))[int(v) // 8, int(u) // 8] == tiles[ray]
+
+    colours = torch.rand(48, 3)
+    theirs.floor[0] = theirs.errors.mean() * 0.7 / 0.3
+    wanted = theirs.learn(Draw(batch.pick(usable), owners[usable].numpy(), tiles[usable].numpy()), colours[usable])
+    assert ours.learn(draw, colours.to(engine)) == pytest.approx(wanted, rel=1e-4)
+    once = [tile for tile in tiles[usable].tolist() if tiles.tolist().count(tile) == 1]
+    assert_close(on_host(ours.state()["errors"])[once], theirs.errors[once])
+    assert_close(on_host(ours.state()["sums"]), theirs.exposure.sums, atol=1e-4, rtol=1e-5)
+
+
+def test_a_tensor_of_another_device_never_reaches_a_kernel(gpu):
+    gaps = torch.zeros(4, dtype=torch.uint8)
+    with pytest.raises(RuntimeError, match="one is on cpu"):
+        for_each(4, spread_cell, gaps.to(gpu), 1, gaps)
+
+
+@pytest.mark.skipif(REAL, reason="A card has run them.")
+def test_the_tests_above_have_compiled_and_simulated_every_kernel():
+    modules = [import_module(f"rayloom.kernels.{each.name}") for each in pkgutil.iter_modules(rayloom.kernels.__path__)]
+    kernels = [value for module in modules for value in vars(module).values() if isinstance(value, PerItem)]
+    names = {kernel.name for kernel in [*kernels, hash_scout(SMALL.width)]}
+    assert names - SIMULATED == names - set(HOST.ptx) == set()
+    # Most cards take 64 times as long over float64. It is left only where a ray needs a little of it, once.
+    assert {name for name in names if ".f64" in HOST.ptx[name]} <= {"draw_ray", "note_ray", "expand_directions"}
