@@ -40,6 +40,7 @@ def hash_grid():
     return rung("hash", trained("lego", TEACHER_SECONDS), TEACHER_SECONDS, 36.39)
 
 
+row("ladder-kilonerf", needs=["lego"])(partial(baked_rung, "KiloNeRF", "kilonerf", 33.02))
 row("ladder-snerg", needs=["lego"])(partial(baked_rung, "SNeRG", "snerg", 33.82))
 
 
