@@ -3,15 +3,20 @@
 import json
 from functools import partial
 
-from benchmarks.harness import HERE, ROWS, rayloom, row, scratch, trained
+from benchmarks.harness import HERE, ROWS, WORK, data, rayloom, row, scratch, trained
+from benchmarks.rows.nerf import WEIGHTS, importing, pixel_sample, render_sample
 
 TEACHER_SECONDS = 60
 
 
-def rung(method, folder, seconds, published, **more):
-    """Score a model. `seconds` is all that went into it, a teacher's too, and `published` the paper's PSNR on lego."""
+def megabytes(folder):
     from rayloom.api.models import files_of
 
+    return round(sum(path.stat().st_size for path in files_of(folder)) / 1e6, 1)
+
+
+def rung(method, folder, seconds, published, **more):
+    """Score a model. `seconds` is all that went into it, a teacher's too, and `published` the paper's PSNR on lego."""
     scores = rayloom("eval", folder, "--no-lpips").result
     return [
         {
@@ -20,7 +25,7 @@ def rung(method, folder, seconds, published, **more):
             "published (dB)": published,
             "SSIM": round(scores["ssim"], 3),
             "frame (ms)": round(1000 * scores["frame_seconds"]),
-            "size (MB)": round(sum(path.stat().st_size for path in files_of(folder)) / 1e6, 1),
+            "size (MB)": megabytes(folder),
             "training (s)": round(seconds),
         }
         | more
@@ -35,13 +40,31 @@ def baked_rung(method, form, published, *flags):
     return rung(method, folder, TEACHER_SECONDS + baking.seconds, published, **memory)
 
 
-@row("ladder-hash", needs=["lego"])
-def hash_grid():
-    return rung("hash", trained("lego", TEACHER_SECONDS), TEACHER_SECONDS, 36.39)
+@row("ladder-nerf", needs=["lego", WEIGHTS])
+def classic():
+    """Imported weights, rendered densely. A frame would take minutes, so a sample of rays stands for it."""
+    from rayloom import load, load_scene
+
+    if not ((folder := WORK / "nerf-imported") / "run.json").exists():
+        importing()
+    run = load(folder, skip=False, terminate=False)
+    rays, truth = pixel_sample(load_scene(data("lego")).test, run.capture.test, run.space, 1500)
+    render_sample(run.method, rays.pick(slice(512)), truth[:1, :512])  # Load the kernels.
+    decibels, seconds = render_sample(run.method, rays, truth)
+    scores = {"PSNR (dB)": round(decibels, 2), "published (dB)": 32.54, "SSIM": ""}
+    costs = {"frame (ms)": int(round(1000 * seconds * 800**2 / len(rays.origins), -3)), "size (MB)": megabytes(folder)}
+    return [{"method": "NeRF"} | scores | costs | {"training (s)": "imported"}]
 
 
 row("ladder-kilonerf", needs=["lego"])(partial(baked_rung, "KiloNeRF", "kilonerf", 33.02))
+row("ladder-plenoctree", needs=["lego"])(partial(baked_rung, "PlenOctree", "plenoctree", 32.95))
+row("ladder-fastnerf", needs=["lego"])(partial(baked_rung, "FastNeRF", "fastnerf", 32.28))
 row("ladder-snerg", needs=["lego"])(partial(baked_rung, "SNeRG", "snerg", 33.82))
+
+
+@row("ladder-hash", needs=["lego"])
+def hash_grid():
+    return rung("hash", trained("lego", TEACHER_SECONDS), TEACHER_SECONDS, 36.39)
 
 
 @row("ladder-plot")
@@ -51,9 +74,8 @@ def plot():
     paths = [HERE / "results" / f"{name}.json" for name in ROWS if name.startswith("ladder-")]
     rungs = [line for path in paths if path.exists() for line in json.loads(path.read_bytes())["table"]]
     figure = Figure(figsize=(11, 3.8), dpi=90, layout="constrained")
-    for axes, column in zip(
-        figure.subplots(1, 3, sharey=True), ["frame (ms)", "size (MB)", "training (s)"], strict=True
-    ):
+    columns = ["frame (ms)", "size (MB)", "training (s)"]
+    for axes, column in zip(figure.subplots(1, 3, sharey=True), columns, strict=True):
         for number, line in enumerate(rungs):
             if isinstance(x := line[column], int | float):
                 ours, theirs, colour = line["PSNR (dB)"], line["published (dB)"], f"C{number}"

@@ -108,6 +108,7 @@ def _plan(
     if preset is not None and preset not in kind.presets:
         raise RayloomError(f"--to {form} has no preset {preset!r}. It has: {', '.join(kind.presets)}.")
     check_seed(seed)
+    _refuse(form, {name: value for name, value in settings.items() if name in kind.unused})
     checked_settings(kind, settings, f"--to {form}")
     budget = None if seconds is None and steps is None else Budget(seconds, steps)
     return Plan(kind, settings, budget, int(seed), preset=preset)

@@ -4,7 +4,6 @@ student.json is the commit point. It names one safetensors file, which carries i
 before it; the files of an earlier bake are deleted after it.
 """
 
-import dataclasses
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,7 +12,9 @@ import torch
 from pydantic import BaseModel, Field
 from safetensors import numpy as tensor_files
 
+from rayloom.baking.fastnerf import FastNerf
 from rayloom.baking.kilonerf import KiloNerf
+from rayloom.baking.plenoctree import PlenOctree
 from rayloom.baking.students import Lessons, Student
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import new_file, remove_outdated, write_atomically
@@ -26,7 +27,7 @@ from rayloom.rendering.model import Capture
 from rayloom.training.loop import Tally
 from rayloom.training.runs import arrays_of, check_tensors, read_tensors
 
-FORMS: dict[str, type[Student]] = {"kilonerf": KiloNerf}
+FORMS: dict[str, type[Student]] = {"plenoctree": PlenOctree, "kilonerf": KiloNerf, "fastnerf": FastNerf}
 
 FORMAT = 1
 RECORD_FILE = "student.json"
@@ -63,7 +64,7 @@ def save_student(folder: Path, form: str, student: Student, lessons: Lessons) ->
     content = tensor_files.save(dict(arrays_of(student)))
     record = StudentRecord(
         form=form,
-        settings=dataclasses.asdict(student.settings),
+        settings={name: value for name, value in vars(student.settings).items() if name not in student.unused},
         tuned_on="photos" if source.photos else "renders",
         seed=lessons.seed,
         tally=lessons.spent,

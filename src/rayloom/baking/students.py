@@ -53,7 +53,7 @@ class Lessons:
     @torch.no_grad()
     def ask(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         """The teacher's density (n,), and the colour (n, 3) that an opaque sample there shows along each direction."""
-        density, values = self.teacher.field(points, directions)
+        density, values = self.teacher.lit_field(points, directions)
         return density, self.teacher.shade(values, torch.ones_like(density), directions)
 
     def confine(self, occupancy: Occupancy) -> None:
@@ -66,7 +66,7 @@ class Lessons:
             possible = before.take(stop, axis) > before.take(first, axis)
         occupancy.confine(possible)
 
-    def train(self, method: Method, share: float, title: str) -> None:
+    def train(self, method: Method, share: float, title: str, most_rays: float = math.inf) -> None:
         """Spend a `share` of the budget in the training loop, on the photos or else on the teacher's renders."""
         seconds, steps, source = self.budget.seconds, self.budget.steps, self.source
         budget = Budget(seconds and share * seconds, steps and math.ceil(share * steps))
@@ -78,6 +78,8 @@ class Lessons:
         with torch.enable_grad(), progress_bar(title) as report:
             for step in trainer.run(budget):
                 report(step.progress, f"{-10 * math.log10(step.error):.1f} dB" if step.error > 0 else "")
+                if trainer.tally.rays >= most_rays:
+                    break
         trainer.release()
         self.spent.steps += trainer.tally.steps
         self.spent.seconds += trainer.tally.seconds
@@ -87,6 +89,11 @@ class Student(Method):
     """What is stored of it is its settings and its `state_dict`. As a `Method` it can teach in its turn."""
 
     default_seconds: ClassVar[float] = 60
+    # The settings of every method that have no part in this bake. They are refused, and not stored.
+    unused: ClassVar[frozenset[str]] = frozenset(
+        {"refine_poses", "rough_poses", "pose_rate", "pose_every", "coarse_to_fine", "head_start"}
+        | {"wild", "transients", "transient_cost", "least_uncertainty"}
+    )
 
     @classmethod
     def taught(cls, lessons: Lessons, settings: Any) -> Self:

@@ -92,6 +92,16 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Typed:
     return types.none(array, index, vector), emit
 
 
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Typed:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        read, second_level, data = _INT(0), _INT(2), _INT(1)
+        address = _address(context, builder, signature, args, ir.IntType(8))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, read, second_level, data])
+
+    return types.none(array, index), emit
+
+
 @intrinsic(prefer_literal=True)
 def on_stack(_: Any, rows: Any, columns: Any, element: Any) -> Typed:
     """An uninitialised matrix of constant size that lives until the calling function returns."""
@@ -266,6 +276,12 @@ def _to_int32(_: Any, vector: Any) -> Typed:
         return builder.fptosi(args[0], ir.VectorType(_INT, vector.lanes))
 
     return VectorType(types.int32, vector.lanes)(vector), emit
+
+
+@intrinsic
+def to_int16(_: Any, vector: Any) -> Typed:
+    shorts = VectorType(types.int16, vector.lanes)
+    return shorts(vector), lambda context, builder, _, args: builder.fptosi(args[0], context.get_value_type(shorts))
 
 
 @intrinsic

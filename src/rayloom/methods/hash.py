@@ -48,6 +48,13 @@ def _harmonics(directions: Tensor) -> Tensor:
     return terms
 
 
+def density_from(exponent: Tensor, step: float) -> Tensor:
+    density = exponent.detach().clamp(-LOGIT_LIMIT, LOGIT_LIMIT).exp()
+    if exponent.requires_grad:  # The slope of exp, but no steeper than at a sample that is opaque already.
+        density = density + density.clamp(max=THICKEST / step) * (exponent - exponent.detach())
+    return density
+
+
 class Hash(Method):
     @dataclass(frozen=True)
     class Settings(Method.Settings):
@@ -114,12 +121,7 @@ class Hash(Method):
     def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         features = self.grid(points)
         logits = self.decoder(features if self.window is None else features * self.window)
-        exponent = logits[:, 0].contiguous()
-        density = exponent.detach().clamp(-LOGIT_LIMIT, LOGIT_LIMIT).exp()
-        if logits.requires_grad:  # The slope of exp, but no steeper than at a sample that is opaque already.
-            slope = density.clamp(max=THICKEST / float(self.lattice().step))
-            density = density + slope * (exponent - exponent.detach())
-        return density, logits.sigmoid()[:, 1:]
+        return density_from(logits[:, 0].contiguous(), float(self.lattice().step)), logits.sigmoid()[:, 1:]
 
     def shade(self, sums: Tensor, alpha: Tensor, directions: Tensor) -> Tensor:
         return deferred_shading(self.shader, sums, alpha, directions)

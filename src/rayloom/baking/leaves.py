@@ -1,0 +1,278 @@
+"""A factorised field tabulated in the leaves of an octree: extracting, tuning and rendering it, with no network."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Self
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from rayloom.baking.factorised import Factorised
+from rayloom.baking.octree import Octree
+from rayloom.baking.sightlines import Sightlines
+from rayloom.baking.students import Lessons, Student
+from rayloom.baking.survey import blocks_round, survey
+from rayloom.base.errors import RayloomError
+from rayloom.base.memory import Lender, available_bytes
+from rayloom.base.progress import log, progress_bar
+from rayloom.base.threads import in_parallel, over_spans, spans
+from rayloom.geometry.space import Space
+from rayloom.kernels import octree as kernels
+from rayloom.kernels.bundles import LANES
+from rayloom.kernels.marching import Lattice
+from rayloom.kernels.occupancy import chessboard_distance
+from rayloom.kernels.octree import CUBE, DENSEST, MOST_RESOLUTION, MOST_UNITS, SHORTCUT, UNIT, Rates, Tree
+from rayloom.kernels.voxels import BLOCK
+from rayloom.methods.base import Batch, Moment, Outcome, Positive, Share, Weight
+from rayloom.methods.hash import density_from
+from rayloom.rendering.parallel import infer_in_parallel
+from rayloom.rendering.rays import Rays, Rendered
+from rayloom.training.runs import Arrays
+
+f32 = np.float32
+
+_LEAST_RESOLUTION = 16
+_WORKING_BYTES_A_COEFFICIENT = 8  # Its own two, and the copies that writing makes.
+_LEAVES_A_BLOCK = 40  # Of its 64, seldom more are kept.
+_WEIGHING_RAYS = 2e7  # With fewer, leaves that only one or two photos show would be missed.
+_SURVEY_SAMPLES_A_BLOCK = 40
+_POINTS_AT_ONCE = _RAYS_AT_ONCE = 8192
+_SEGMENTS_A_SAMPLE = 8  # A step of tuning crosses so many times `batch` leaves.
+
+
+class Leaves(Student):
+    @dataclass(frozen=True)
+    class Settings(Factorised.Settings):
+        resolution: Annotated[int, Field(ge=_LEAST_RESOLUTION, le=MOST_RESOLUTION)] = 512  # Along the longest side.
+        leaves: Annotated[int, Field(ge=1000, le=2**27)] = 10_000_000  # At most. The resolution gives way.
+        faintest: Positive = 0.005  # A leaf is empty unless it absorbs this share of the light...
+        least_weight: Share = 0.001  # ...and makes up so much of some training pixel.
+        leaf_samples: Annotated[int, Field(ge=1, le=1024)] = 1  # A leaf is their mean. One alone lies at its centre.
+        tuning: Share = 0.5  # The share of the budget for tuning the leaves.
+        passes: Positive = 4.0  # Tuning ends after so many over the pixels.
+        colour_rate: Weight = 120.0  # In tuning: of the first component...
+        gloss_rate: Weight = 15.0  # ...of the others...
+        density_rate: Weight = 40.0  # ...and of the logarithm of density.
+
+    default_seconds, rays_at_once = 120, 16384
+    unused = Student.unused | {"growth", "cells", "skip", "negligible"}
+    nodes: Tensor
+    densities: Tensor  # The first leaf is the void.
+    coefficients: Tensor
+    table: Tensor
+
+    def __init__(self, space: Space, settings: Any, nodes: int, leaves: int, components: int, table: Tensor) -> None:
+        super().__init__(space, settings)
+        self.register_buffer("nodes", torch.zeros(nodes, dtype=torch.uint8))
+        self.register_buffer("densities", torch.from_numpy(np.zeros(leaves + 1, f32)))
+        self.register_buffer("coefficients", torch.from_numpy(np.zeros((leaves + 1, 3, components), np.int16)))
+        self.register_buffer("table", table)
+        self._workspaces = Lender(lambda: kernels.new_workspace(components))
+        self._rays_left = self._most_rays = self._pace = 1.0  # Of tuning.
+
+    @classmethod
+    def blank(cls, space: Space, settings: Any, nodes: int, leaves: int) -> Self:
+        raise NotImplementedError
+
+    @classmethod
+    def untrained_field(cls, lessons: Lessons, settings: Any) -> Factorised:
+        raise NotImplementedError
+
+    @classmethod
+    def taught(cls, lessons: Lessons, settings: Any) -> Self:
+        field = cls.untrained_field(lessons, settings)
+        field.learn_from_teacher_and_photos(1 - settings.tuning)
+        return cls.extracted(field).tune(lessons)
+
+    @classmethod
+    def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
+        """Leaves as wide as pixels, unless those are so few that finer ones cost next to nothing."""
+        resolution = max(1 / space.pixel_size, min(2 / space.pixel_size, 384))
+        resolution = min(max(round(resolution), _LEAST_RESOLUTION), MOST_RESOLUTION)
+        return Factorised.defaults(space, seconds) | {"resolution": resolution, "cutoff": 0.01}
+
+    @classmethod
+    def shaped_for(cls, space: Space, settings: Any, arrays: Arrays) -> Self:
+        return cls.blank(space, settings, len(arrays["nodes"]), max(1, len(arrays["densities"]) - 1))
+
+    def loaded(self) -> None:
+        resolution, density = self.settings.resolution, self.densities.numpy()
+        self.octree = octree = Octree.from_bytes(self.nodes.numpy(), _depth(resolution))
+        if len(octree) != len(density) - 1 or density[0] or not 0 <= density.min() <= density.max() <= f32(DENSEST):
+            raise ValueError("its densities do not fit its nodes")
+        cubes, shape = (
+            octree.places(octree.depth - SHORTCUT),
+            [int(side * resolution / CUBE) + 1 for side in self.space.extent],
+        )
+        if (cubes >= shape).any():
+            raise ValueError("it reaches beyond the scene")
+        filled, first = np.zeros(shape, bool), 1 + sum(map(len, octree.levels[:-SHORTCUT]))
+        filled[tuple(cubes.T)] = True
+        entries = np.negative(gaps := chessboard_distance(filled), dtype=np.int32)
+        entries[tuple(cubes.T)] = first + np.arange(len(cubes))
+        lattice = Lattice(self.space.regions, gaps, *map(f32, (resolution, 1 / resolution, self.space.near)))
+        values = density, self.coefficients.numpy(), self.table.numpy()
+        self.tree = Tree(lattice, octree.depth, octree.children(), entries, *values, f32(self.settings.cutoff))
+
+    def facts(self) -> dict[str, int | float | str]:
+        return {"resolution": self.settings.resolution, "nodes": len(self.nodes), "leaves": len(self.octree)}
+
+    # Extracting.
+
+    @classmethod
+    def holding(cls, space: Space, settings: Any, octree: Octree) -> Self:
+        """Empty leaves in this shape."""
+        model = cls.blank(space, settings, sum(map(len, octree.levels)), len(octree))
+        model.nodes.numpy()[:] = octree.to_bytes()
+        model.loaded()
+        return model
+
+    @classmethod
+    def extracted(cls, field: Factorised) -> Self:
+        return cls.filled(field, 1)
+
+    @classmethod
+    def filled(cls, field: Factorised, scales: Tensor | float) -> Self:
+        """The field where training views see it. Its coefficients are stored times `scales`, one a component."""
+        octree, resolution = cls._choose_leaves(field)
+        model = cls.holding(field.space, replace(field.settings, resolution=resolution), octree)
+        places, count = torch.from_numpy(octree.places()), field.settings.leaf_samples
+
+        def fill(span: slice) -> None:
+            dice, rows = torch.Generator().manual_seed(span.start), slice(span.start + 1, span.stop + 1)
+            within = 0.5 if count == 1 else torch.rand(count, span.stop - span.start, 3, generator=dice)
+            exponent, coefficients = field.position(((places[span] + within) / resolution).view(-1, 3))
+            model.densities[rows] = density_from(exponent, 1).view(count, -1).mean(0).clamp(max=DENSEST)
+            units = coefficients.view(count, -1, 3, field.components).sum(0).mul_(scales / (count * UNIT))
+            model.coefficients[rows] = units.round_().clamp_(-MOST_UNITS, MOST_UNITS)
+            report(span.start / len(places))
+
+        with progress_bar("Filling leaves") as report:
+            infer_in_parallel(fill, spans(len(places), len(places) * count // _POINTS_AT_ONCE + 1))
+        return model
+
+    @classmethod
+    def _choose_leaves(cls, field: Factorised) -> tuple[Octree, int]:
+        """No dense grid is built. Rays find blocks that matter, and only their leaves are tried."""
+        settings, sightlines = field.settings, field.lessons.sightlines
+        most = min(settings.leaves, available_bytes() // (_WORKING_BYTES_A_COEFFICIENT * 3 * field.components))
+        finest = math.ceil(settings.resolution / BLOCK)
+        with progress_bar("Finding surfaces") as report:
+            blocks = max(10_000, min(most / _LEAVES_A_BLOCK, 6 * finest**2))
+            points = survey(field, sightlines, _SURVEY_SAMPLES_A_BLOCK * blocks, True, report)
+        while len(points):
+            found = blocks_round(points, field.space, finest, most / _LEAVES_A_BLOCK)
+            resolution = BLOCK * found.resolution
+            octree = Octree.of(found.places, _depth(resolution) - 2).split().split()
+            density = _density_at_centres(field, octree, resolution)
+            if not (solid := density > settings.faintest * resolution).any():
+                break
+            draft = cls.holding(field.space, replace(settings, resolution=resolution), octree.keeping(solid))
+            draft.densities.numpy()[1:] = density[solid]
+            if not (seen := draft._heaviest_weights(sightlines) > settings.least_weight).any():
+                break
+            if (count := np.count_nonzero(seen)) <= most or resolution == _LEAST_RESOLUTION:
+                if resolution < settings.resolution:
+                    log.info("The resolution is %d, since --leaves or memory allows only %d leaves.", resolution, most)
+                return draft.octree.keeping(seen), resolution
+            finest = int(found.resolution * 0.95 * (most / count) ** 0.4)
+        raise RayloomError("The training cameras see nothing of this model, so there is nothing to bake. Train longer.")
+
+    def _heaviest_weights(self, sightlines: Sightlines) -> np.ndarray:
+        """Each leaf's, in the training views. Where leaves are wider than pixels, some of the pixels will do."""
+        heaviest = np.zeros(len(self.densities), f32)
+        share = max((self.settings.resolution * self.space.pixel_size) ** 2 / 2, _WEIGHING_RAYS / sightlines.pixels)
+        batches = math.ceil(min(share, 3) * sightlines.pixels / _RAYS_AT_ONCE)
+
+        def weigh(number: int) -> None:
+            with self._workspaces.borrowed() as work:
+                rays = sightlines.batch(number, _RAYS_AT_ONCE, together=16).rays
+                kernels.weigh_leaves(self.tree, work, *rays.arrays(), heaviest)
+            report(number / batches)
+
+        with progress_bar("Weighing leaves") as report:
+            in_parallel(weigh, range(batches))
+        return heaviest[1:]
+
+    # Tuning.
+
+    def tune(self, lessons: Lessons) -> Self:
+        """Plain gradient descent on the leaves' values. The shape of the tree stays."""
+        if self.settings.tuning:
+            self._rays_left = self._most_rays = self.settings.passes * lessons.sightlines.pixels
+            lessons.train(self, self.settings.tuning, "Tuning leaves", self._most_rays)
+        return self
+
+    def prepare(self, moment: Moment) -> None:
+        self._pace = min(1 - moment.progress, self._rays_left / self._most_rays)
+
+    def batch_samples(self, moment: Moment) -> float:
+        return _SEGMENTS_A_SAMPLE * self.settings.batch
+
+    def backward(self, batch: Batch) -> Outcome:
+        """The leaves are far too many to keep gradients for, so they move at once. Threads seldom meet in one."""
+        settings, colours = self.settings, np.empty((len(batch.targets), 3), f32)
+        arrays = *batch.rays.arrays(), batch.targets.numpy(), batch.backgrounds.numpy(), colours
+        each = self._pace * np.array(
+            [settings.colour_rate] + [settings.gloss_rate] * (self.coefficients.shape[2] - 1), f32
+        )
+        rates = Rates(f32(self._pace * settings.density_rate), each, f32(settings.huber))
+
+        def learn(at: slice) -> int:
+            with self._workspaces.borrowed() as work:
+                return kernels.learn_rays(self.tree, work, rates, *(array[at] for array in arrays))
+
+        self._rays_left -= len(colours)
+        return Outcome(torch.from_numpy(colours), sum(over_spans(learn, len(colours), LANES)))
+
+    # Rendering.
+
+    def render_rays(self, rays: Rays) -> Rendered:
+        inputs, count = rays.arrays(), len(rays.origins)
+        outputs = np.empty((count, 3), f32), np.empty(count, f32), np.empty(count, f32)
+
+        def render(at: slice) -> None:
+            with self._workspaces.borrowed() as work:
+                kernels.render_rays(self.tree, work, *(array[at] for array in inputs + outputs))
+
+        over_spans(render, count, 8 * LANES)
+        return Rendered(*map(torch.from_numpy, outputs))
+
+    def lattice(self) -> Lattice:
+        return self.tree.lattice._replace(resolution=self.tree.lattice.resolution / f32(CUBE))
+
+    def density(self, points: Tensor) -> Tensor:
+        return self.densities[torch.from_numpy(self._leaves_at(points))]
+
+    def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        leaves, colours = self._leaves_at(points), np.empty((len(points), 3), f32)
+        with self._workspaces.borrowed() as work:
+            kernels.colour_leaves(self.tree, work, leaves, directions.float().contiguous().numpy(), colours)
+        return self.densities[torch.from_numpy(leaves)], torch.from_numpy(colours)
+
+    def _leaves_at(self, points: Tensor) -> np.ndarray:
+        leaves = np.empty(len(points), np.int64)
+        kernels.look_up(self.tree, points.detach().float().contiguous().numpy(), leaves)
+        return leaves
+
+
+def _depth(resolution: int) -> int:
+    return (resolution - 1).bit_length()
+
+
+def _density_at_centres(field: Factorised, octree: Octree, resolution: int) -> np.ndarray:
+    """Zero beyond the grid's box, into which the last blocks may reach."""
+    places, density, extent = (
+        torch.from_numpy(octree.places()),
+        torch.empty(len(octree)),
+        torch.tensor(field.space.extent),
+    )
+
+    def fill(span: slice) -> None:
+        points = (places[span] + 0.5) / resolution
+        density[span] = field.density(points) * (points < extent).all(1)
+
+    infer_in_parallel(fill, spans(len(places), len(places) // _POINTS_AT_ONCE + 1))
+    return density.numpy()
