@@ -64,7 +64,7 @@ def test_a_path_is_taken_out_of_nerfstudios_frame(ball, tmp_path):
         json.dumps({"transform": transform[:3].tolist(), "scale": 0.2})
     )
     (tmp_path / "path.json").write_text(camera_path([ball.cameras[3].moved(path_from_world)], seconds=0.25))
-    cameras, fps = read_cameras(tmp_path / "path.json", (1, 1), tmp_path)
+    cameras, fps, _ = read_cameras(tmp_path / "path.json", (1, 1), tmp_path)
     assert cameras["00000"].world_from_camera == pytest.approx(ball.cameras[3].world_from_camera)
     assert fps == 4
 
@@ -164,7 +164,7 @@ def test_a_size_of_another_shape_does_not_stretch_the_picture(ball, tmp_path):
     assert alpha.any(0).sum() == pytest.approx(alpha.any(1).sum(), abs=1)
 
 
-@pytest.mark.parametrize("name", PATHS)
+@pytest.mark.parametrize("name", ["orbit", "spiral", "tour"])
 def test_a_path_round_an_object_is_smooth_and_keeps_facing_it(ball, name):
     cameras = PATHS[name](ball.space, solids.dome(CENTRE, 8, 60, lowest=0.1), 240)
     positions, forwards = np.array([(camera.position, camera.forward) for camera in cameras]).swapaxes(0, 1)

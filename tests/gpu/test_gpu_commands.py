@@ -140,6 +140,7 @@ METHODS = {
     "nerf": NERF | {"noise": 1, "refine_poses": True, "rough_poses": "during"},
     "dense": NERF | {"skip": False, "cutoff": 0, "near": 2, "far": 6, "encoding": "hash", "precision": "float32"},
     "nsvf": {"method": "nsvf", "batch": 1024},
+    "deform": SMALL | {"method": "deform", "warp_width": 16, "warp_depth": 1},
     "own": {"method": "examples/planes.py:Planes", "batch": 1024, "side": 16, "samples": 24, "cells": 12**3},
 }
 

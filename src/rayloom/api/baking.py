@@ -144,7 +144,12 @@ def _source(model: Model, scene: Scene | Place | None, wants_photos: bool) -> So
         return Source(blend, model.capture, None, shrink=min(part.record.shrink for part in parts))
     model = _with_field(model)
     capture, record, photos = model.capture, model.record, None
-    if wants_photos and scene is not None:
+    if model.method.varies:  # The photos show other lights or instants than the one that is baked.
+        if scene is not None:
+            raise RayloomError(
+                f"{model.folder} is wild or moves, so it is tuned on its own renders. Leave out --scene."
+            )
+    elif wants_photos and scene is not None:
         photos = _photos(scene, capture, record.shrink)
     elif wants_photos and capture.scene and not capture.around:  # So few photos would leave most voxels unseen.
         try:

@@ -50,7 +50,7 @@ def _framing(scene: Scene) -> dict[str, Any]:
     views = [view.downscaled(shrink) for view in scene.train]
     photos = Photos.load(views)
     try:
-        framing = frame_scene(scene, photos)
+        framing = frame_scene(scene, photos, moving=scene.has_times)
     except RayloomError as error:  # Such a scene cannot be trained, but it can be described.
         return {"problem": str(error)}
     space = framing.space

@@ -10,6 +10,7 @@ from rayloom.base.files import check_vacant
 from rayloom.editing.changes import Changes, Crop
 from rayloom.editing.stored import RECORD_FILE, assembly_of, save_edit
 from rayloom.rendering.model import Model
+from rayloom.training.runs import Run
 
 
 def edit(
@@ -40,7 +41,11 @@ def edit(
         raise RayloomError(f"{folder} holds a model that was not made by editing. Choose another folder.")
     check_vacant(folder, force=force)
     with computing(device, threads):
-        assembly = changes.applied_to(assembly_of(map(as_model, listed)))
+        opened = list(map(as_model, listed))
+        for run in (model for model in opened if isinstance(model, Run)):
+            if run.method.light is not None or (run.method.moves and not run.period):
+                raise RayloomError(f"An edit cannot keep the light or instant chosen for {run.folder}. Bake it first.")
+        assembly = changes.applied_to(assembly_of(opened))
         assert assembly.space  # An edit that cannot be opened fails here, before anything is written.
         method = own_method(part.source for part in assembly.parts)
         save_edit(folder, assembly, files_of)

@@ -54,6 +54,8 @@ def load(
     method: str | type[Method] | None = None,
     skip: bool | None = None,
     terminate: bool | None = None,
+    light: str | None = None,
+    time: float | None = None,
     device: Device = "cpu",
     threads: int | None = None,
 ) -> Model:
@@ -61,7 +63,8 @@ def load(
 
     `skip` and `terminate` turn a run's empty-space skipping and early ray termination on or off. If it was trained
     without skipping, `threads` find its empty space now. Commands copy a model to their own device for as long as they
-    run, unless it lies on that `device` already.
+    run, unless it lies on that `device` already. A wild run is shown in the `light` of a training photo, the "mean"
+    one, or a blend such as "dawn:noon:0.3". A run that moves is held still at `time`.
     """
     folder = Path(path).expanduser()
     if kind := kind_of(folder):
@@ -72,9 +75,22 @@ def load(
             model = placed(model)
             if isinstance(model, runs.Run) and (skip is not None or terminate is not None):
                 model.method.switch(skip, terminate, imported=model.record.imported)
-        return model
+        return _shown(model, light, time)
     fault = f"has no {' or '.join(kind.marker for kind in KINDS)}" if folder.exists() else "does not exist"
     raise RayloomError(f"{folder} {fault}. Name the folder that `rayloom train`, `bake` or `edit` wrote.")
+
+
+def _shown(model: Model, light: str | None, time: float | None) -> Model:
+    if light is None and time is None:
+        return model
+    if not isinstance(model, runs.Run):
+        raise RayloomError(f"{model.folder} is not a run, and only runs have --light and --time. Leave them out.")
+    if model.period and time is not None and not model.period[0] <= time <= model.period[1]:
+        raise RayloomError(
+            f"--time must be from {model.period[0]} to {model.period[1]} for {model.folder}, not {time}."
+        )
+    model = model if light is None else model.under(light)
+    return model if time is None else model.at(time)
 
 
 def load_among_others(path: Place, method: str | type[Method] | None) -> Model:

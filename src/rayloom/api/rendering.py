@@ -19,7 +19,7 @@ from rayloom.base.progress import Report, log, progress_bar
 from rayloom.base.threads import thread_count
 from rayloom.geometry.cameras import Camera, swap_opengl_axes
 from rayloom.rendering.frames import Frame, render_frame
-from rayloom.rendering.model import Model
+from rayloom.rendering.model import Model, at_time, period_of
 from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.rendering.paths import PATHS, fitted
 from rayloom.rendering.pictures import depth_picture, depth_range, normal_picture
@@ -88,9 +88,9 @@ def render(
 ) -> list[Path]:
     """Render each camera into the folder `out`, or all into the video `out` if it ends in .mp4. Returns the files.
 
-    `cameras` is "test", "train", "orbit", "spiral" or "tour" (of so many `frames`), a scene's folder or file, a
-    nerfstudio camera path, a list of cameras, or cameras by name. `size` is (width, height). `outputs` are any of
-    rgb, rgba, alpha, depth, normal and cameras.
+    `cameras` is "test", "train", "orbit", "spiral", "tour" or "still" (of so many `frames`), a scene's folder or file,
+    a nerfstudio camera path, a list of cameras, or cameras by name. `size` is (width, height). `outputs` are any of
+    rgb, rgba, alpha, depth, normal and cameras. A model that moves is shown at each camera's own time, or else plays.
     """
     target = Path(out).expanduser()
     outputs = outputs.split(",") if isinstance(outputs, str) else outputs
@@ -105,18 +105,19 @@ def render(
         elif ranks.leads:
             check_vacant(target, force=force)
         opened = as_model(model)
-        named, own_fps = _named(opened, cameras, (180 if video else 60) if frames is None else frames)
+        named, own_fps, times = _named(opened, cameras, (180 if video else 60) if frames is None else frames)
         if video and not (fps or 0.01 <= (own_fps or 30) <= 1000):
             raise RayloomError(f"{cameras} asks for {own_fps:g} frames a second. Choose a rate with --fps.")
         shots = _sized(named, size, video)
+        instants = _instants(opened, list(shots), times)
         at_once = _frames_at_once(shots, _BYTES_FOR_NORMALS if "normal" in outputs else _BYTES_A_PIXEL)
         depths = depth_range(opened, list(shots.values())) if "depth" in outputs else (1.0, 2.0)
-        job = _Job(opened, shots, chosen, depths, ranks.count * int(ranks.least(at_once)), ranks, report)
+        job = _Job(opened, shots, instants, chosen, depths, ranks.count * int(ranks.least(at_once)), ranks, report)
         if ranks.leads:
             (target.parent if video else target).mkdir(parents=True, exist_ok=True)
         files = job.film(videos, fps or own_fps or 30) if video else job.photograph(target)
         for path in listing * ranks.leads:
-            _write_cameras(path, shots)
+            _write_cameras(path, shots, instants)
     if not video and (old := [p for p in set(target.glob(_NUMBERED)) - set(files) if p.name[:5] not in shots]):
         log.warning(
             "%s also holds %d numbered files of an earlier flight, such as %s.", target, len(old), min(old).name
@@ -127,6 +128,7 @@ def render(
 class _Job(NamedTuple):
     model: Model
     shots: Mapping[str, Camera]
+    instants: Mapping[str, float]
     outputs: list[_Output]
     depths: tuple[float, float]
     at_once: int  # Frames in memory, on all ranks together.
@@ -161,7 +163,7 @@ class _Job(NamedTuple):
         """What is made of each frame, in order. A thread takes a frame, unless they are too few to go round."""
 
         def shoot(name: str) -> list[bytes]:
-            return list(make(_Take(self.model, self.shots[name], self.depths)))
+            return list(make(_Take(at_time(self.model, self.instants.get(name)), self.shots[name], self.depths)))
 
         names = list(self.shots) if self.outputs else []
         for start in range(0, len(names), self.at_once):
@@ -189,11 +191,11 @@ def _named(model: Model, cameras: Cameras, frames: int) -> CameraFile:
     first = next(iter(capture.train.values()))
     match cameras:
         case "train":
-            return CameraFile(capture.train)
+            return CameraFile(capture.train, times=capture.instants("train"))
         case "test" if not capture.test:
             raise RayloomError(f"{model.folder} has no test views. Train with --hold-out 8, or use --cameras orbit.")
         case "test":
-            return CameraFile(capture.test)
+            return CameraFile(capture.test, times=capture.instants("test"))
         case str() if cameras in PATHS:
             if not 1 <= frames <= MAX_IMAGES:
                 raise RayloomError(f"--frames must be between 1 and {MAX_IMAGES:,}, not {frames}.")
@@ -208,6 +210,14 @@ def _named(model: Model, cameras: Cameras, frames: int) -> CameraFile:
     if not path.exists():
         raise RayloomError(f"--cameras takes test, train, {', '.join(PATHS)} or a file, and {path} does not exist.")
     return read_cameras(path, (first.width, first.height), capture.scene)
+
+
+def _instants(model: Model, names: Sequence[str], times: Mapping[str, float | None]) -> dict[str, float]:
+    """For a model that moves: each camera's own time, or else its share of the way through the model's period."""
+    if not (period := period_of(model)):
+        return {}
+    played = dict(zip(names, np.linspace(*period, len(names)).tolist(), strict=True))
+    return played | {name: time for name, time in times.items() if time is not None}
 
 
 def _sized(cameras: Mapping[str, Camera], size: tuple[int, int] | None, video: bool) -> Mapping[str, Camera]:
@@ -235,10 +245,11 @@ def _npy_bytes(array: np.ndarray) -> bytes:
     return content.getvalue()
 
 
-def _write_cameras(path: Path, cameras: Mapping[str, Camera]) -> None:
+def _write_cameras(path: Path, cameras: Mapping[str, Camera], instants: Mapping[str, float]) -> None:
     frames = [
         {"file_path": f"{name}.png", "transform_matrix": swap_opengl_axes(camera.world_from_camera).tolist()}
         | intrinsics_entry(camera)
+        | ({"time": instants[name]} if instants else {})
         for name, camera in cameras.items()
     ]
     write_atomically(path, json.dumps({"frames": frames}, indent=1).encode())

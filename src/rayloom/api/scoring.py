@@ -1,6 +1,6 @@
 """`evaluate`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -16,11 +16,14 @@ from rayloom.base.errors import RayloomError
 from rayloom.base.files import check_vacant, new_folder, write_atomically
 from rayloom.base.progress import log
 from rayloom.geometry.cameras import Camera, same_place
-from rayloom.rendering.model import Model, shifted
+from rayloom.rendering.model import Model, at_time, shifted
+from rayloom.rendering.rays import Renderer
 from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene, View
+from rayloom.training.lights import in_light_of
 from rayloom.training.lpips import load_lpips, lpips_installed
 from rayloom.training.ranks import together
+from rayloom.training.runs import Run
 from rayloom.training.scoring import Distance, Scores, score
 
 
@@ -33,6 +36,7 @@ def evaluate(
     out: Place | None = None,
     lpips: bool | None = None,
     refine_poses: bool | None = None,
+    fit_light: bool = False,
     force: bool = False,
     device: Device = "auto",
     threads: int | None = None,
@@ -41,7 +45,8 @@ def evaluate(
 
     Pictures of truth, render and error go to `out`, or to a new folder in the model's. LPIPS is scored if its extra
     is installed, unless `lpips` says otherwise. If the model refined its poses, the scene is aligned to them. Then,
-    or with `refine_poses`, each test view is scored from the pose that suits the model best.
+    or with `refine_poses`, each test view is scored from the pose that suits the model best. With `fit_light`,
+    a wild run takes each view's light from its left half, and only the right half is scored.
     """
     with computing(device, threads), together() as ranks:
         model = as_model(model)
@@ -52,13 +57,20 @@ def evaluate(
         folder = (Path(out).expanduser() if out else _unused_folder(model.folder)) if ranks.leads else None
         if folder:
             check_vacant(folder, force=force)
+        relight = _relighting(model) if fit_light else None
         distance = _lpips(lpips)
         with new_folder(folder) if folder else nullcontext() as pictures:
-            scores = score(model, views, distance, pictures, ranks, alignment.registered if refining else None)
+            scores = score(model, views, distance, pictures, ranks, alignment.registered if refining else None, relight)
             scores = scores.model_copy(update={"pictures": folder, "pose_errors": alignment.errors})
             if pictures:
                 write_atomically(pictures / "scores.json", scores.model_dump_json(indent=1).encode())
     return scores
+
+
+def _relighting(model: Model) -> Callable[[View], Renderer]:
+    if not (isinstance(model, Run) and model.method.appearance is not None):
+        raise RayloomError(f"{model.folder} has only one light. Leave out --fit-light, or train with --wild.")
+    return lambda view: in_light_of(at_time(model.method, view.time), view)
 
 
 def _views(model: Model, scene: Scene, split: str, alignment: Alignment) -> Sequence[View]:
@@ -76,6 +88,9 @@ def _views(model: Model, scene: Scene, split: str, alignment: Alignment) -> Sequ
             f"The scene has no {split} views for {model.folder}. "
             "Train with --hold-out 8 to keep some back, or score the training views with --split train."
         )
+    if not capture.train_times:  # A model that moves all the same counts time in frames.
+        numbers = capture.instants(split)
+        views = [replace(view, time=numbers.get(view.name)) for view in views]
     return [replace(view, camera=shifted(view.camera, capture.shift)) for view in views]
 
 

@@ -167,7 +167,7 @@ class Blend(Method):
         shares = torch.zeros(len(points), len(self._sources), CHANNELS)
         for number, source in enumerate(self._sources):
             rows, places, stretch = source.locate(points)
-            density, values = source.method.field(places, source.layer.turned(directions[rows]))
+            density, values = source.method.lit_field(places, source.layer.turned(directions[rows]))
             density = density * stretch * (source.gaps_at(places) < 0) + _TRACE
             values = values if source.is_deferred else functional.pad(values[:, :3], (0, CHANNELS - 4), value=0.5)
             shares[rows, number] = density[:, None] * functional.pad(values, (1, 0), value=1)

@@ -45,7 +45,7 @@ class RenderPicker(Picker):
         self._field, self.exposure = field, None
 
     @torch.no_grad()
-    def draw(self, count: int, rng: np.random.Generator) -> Draw:
+    def draw(self, count: int, rng: np.random.Generator, chances: np.ndarray | None = None) -> Draw:
         draw = super().draw(count, rng)
         rays, targets, backgrounds = draw.batch
         for at in spans(len(targets), -(-len(targets) // self._field.rays_at_once)):

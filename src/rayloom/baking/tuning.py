@@ -50,7 +50,7 @@ def draft_of(field: Method, blocks: Blocks, direction: np.ndarray, report: Repor
 
     def fill(span: slice) -> None:
         points = torch.from_numpy(blocks.points(span))
-        density, values = field.field(points, along.expand_as(points))
+        density, values = field.lit_field(points, along.expand_as(points))
         rows = torch.from_numpy(voxels[span.start * VOXELS : span.stop * VOXELS])
         rows[:, 0] = ((density * step).log() - AIR).nan_to_num(0).clamp(0, ROCK - AIR)
         if values.shape[1] == CHANNELS - 1:

@@ -9,9 +9,11 @@ from rayloom.cli.options import (
     Device,
     Force,
     Json,
+    Light,
     MaxMegabytes,
     OwnMethod,
     Threads,
+    Time,
     Title,
     parsed_settings,
     show,
@@ -33,6 +35,8 @@ def bake(
     scene: Path | None = None,
     visibility: Annotated[bool, Parameter(negative="--no-visibility", show_default=False)] = True,
     title: Title = None,
+    light: Light = None,
+    time: Time = None,
     method: OwnMethod = None,
     device: Device = "auto",
     threads: Threads = None,
@@ -67,7 +71,7 @@ def bake(
     from rayloom.viewer.page import PAGE_FILE
 
     rayloom.bake(
-        rayloom.load(model, method=method),
+        rayloom.load(model, light=light, time=time, method=method),
         out,
         to=to,
         codec=codec,

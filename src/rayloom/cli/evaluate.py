@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 
 import rayloom
-from rayloom.cli.options import Device, Force, HoldOut, Json, OwnMethod, Skip, Terminate, Threads, show
+from rayloom.cli.options import Device, Force, HoldOut, Json, Light, OwnMethod, Skip, Terminate, Threads, Time, show
 
 
 def evaluate(
@@ -19,6 +19,9 @@ def evaluate(
     refine_poses: Annotated[bool | None, Parameter(negative="--no-refine-poses")] = None,
     skip: Skip = None,
     terminate: Terminate = None,
+    fit_light: Annotated[bool, Parameter(show_default=False)] = False,
+    light: Light = None,
+    time: Time = None,
     method: OwnMethod = None,
     device: Device = "auto",
     threads: Threads = None,
@@ -41,15 +44,18 @@ def evaluate(
         By default, scored if the extra lpips is installed.
     refine_poses
         Score each view from the pose that suits the model best. By default, if it was trained with --refine-poses.
+    fit_light
+        For a --wild run: take each view's light from its left half, and score its right half.
     """
     scores = rayloom.evaluate(
-        rayloom.load(model, method=method, skip=skip, terminate=terminate, threads=threads),
+        rayloom.load(model, light=light, time=time, method=method, skip=skip, terminate=terminate, threads=threads),
         scene,
         hold_out=hold_out,
         split=split,
         out=out,
         lpips=lpips,
         refine_poses=refine_poses,
+        fit_light=fit_light,
         force=force,
         device=device,
         threads=threads,

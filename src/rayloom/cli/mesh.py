@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import rayloom
-from rayloom.cli.options import Crop, Device, Force, Json, OwnMethod, Threads, show
+from rayloom.cli.options import Crop, Device, Force, Json, Light, OwnMethod, Threads, Time, show
 
 
 def mesh(
@@ -14,6 +14,8 @@ def mesh(
     resolution: int | None = None,
     texture_size: int = 4096,
     points: int | None = None,
+    light: Light = None,
+    time: Time = None,
     method: OwnMethod = None,
     device: Device = "auto",
     threads: Threads = None,
@@ -38,7 +40,7 @@ def mesh(
         Write so many coloured points to a .ply, instead of faces.
     """
     made = rayloom.mesh(
-        rayloom.load(model, method=method),
+        rayloom.load(model, light=light, time=time, method=method),
         out,
         crop=crop or "subject",
         faces=faces,

@@ -19,6 +19,11 @@ Skip = Annotated[bool | None, Parameter(negative="--no-skip", help="Leap over em
 Terminate = Annotated[
     bool | None, Parameter(negative="--no-terminate", help="End rays once they are opaque. By default, as trained.")
 ]
+Light = Annotated[
+    str | None,
+    Parameter(help="For a --wild run: a training photo's name, mean, or a blend as A:B:SHARE. By default the first's."),
+]
+Time = Annotated[float | None, Parameter(help="For a run that moves: the instant to hold it at.")]
 Codec = Annotated[Literal["png", "jpeg", "h264"], Parameter(help="How to store the voxels. PNG is the largest.")]
 MaxMegabytes = Annotated[float | None, Parameter(help="The page's greatest size. By default 40, and fit for a phone.")]
 Title = Annotated[str | None, Parameter(help="The page's heading. By default, the input's name.")]

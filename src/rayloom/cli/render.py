@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 import rayloom
-from rayloom.cli.options import Device, Force, Json, OwnMethod, Skip, Terminate, Threads, show
+from rayloom.cli.options import Device, Force, Json, Light, OwnMethod, Skip, Terminate, Threads, Time, show
 
 
 def render(
@@ -17,6 +17,8 @@ def render(
     fps: float | None = None,
     skip: Skip = None,
     terminate: Terminate = None,
+    light: Light = None,
+    time: Time = None,
     method: OwnMethod = None,
     device: Device = "auto",
     threads: Threads = None,
@@ -32,11 +34,11 @@ def render(
     out
         The folder for the pictures, or a video's name, which ends in .mp4.
     cameras
-        test, train, orbit, spiral, tour, a scene's folder or file, or a nerfstudio camera_path.json.
+        test, train, orbit, spiral, tour, still, a scene's folder or file, or a nerfstudio camera_path.json.
     outputs
         Any of rgb, rgba, alpha, depth, normal and cameras, with commas between. Depth is z in the input's units.
     frames
-        How many frames an orbit, a spiral or a tour has. By default 60, or 180 in a video.
+        How many frames an orbit, a spiral, a tour or still has. By default 60, or 180 in a video. A moving model plays.
     size
         WIDTHxHEIGHT. By default, each camera's own.
     fps
@@ -46,7 +48,7 @@ def render(
     if size is not None and not sides:
         raise rayloom.RayloomError(f"--size takes a width and a height, such as 1920x1080, not {size!r}.")
     files = rayloom.render(
-        rayloom.load(model, method=method, skip=skip, terminate=terminate, threads=threads),
+        rayloom.load(model, light=light, time=time, method=method, skip=skip, terminate=terminate, threads=threads),
         out,
         cameras=cameras,
         outputs=[output.strip() for output in outputs.split(",")],

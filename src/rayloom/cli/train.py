@@ -22,6 +22,7 @@ def train(
     space: Literal["object", "forward", "unbounded"] | None = None,
     refine_poses: Annotated[bool, Parameter(show_default=False)] = False,
     prior: Path | None = None,
+    wild: Annotated[bool, Parameter(show_default=False)] = False,
     resume: Annotated[bool, Parameter(show_default=False)] = False,
     view: Annotated[bool, Parameter(show_default=False)] = False,
     port: Port = 8080,
@@ -41,9 +42,9 @@ def train(
     out
         The run folder to make.
     method
-        hash (the default), nerf, nsvf, or module:Name for a method of your own.
+        hash (the default), nerf, nsvf, deform for a subject that moves, or module:Name for a method of your own.
     preset
-        A named choice of the method's settings. nerf and nsvf have paper.
+        A named choice of the method's settings. nerf, nsvf and deform have paper.
     seconds
         Training time in total, without loading and compiling. By default 60 to 180, to suit the scene.
     steps
@@ -58,6 +59,8 @@ def train(
         Correct the cameras' poses while training. `rayloom poses RUN` exports them.
     prior
         Start from this file of `rayloom prior train`.
+    wild
+        For photos in changing light, or with passers-by. `render --light` then chooses a photo's light.
     resume
         Go on with the run in --out. A larger budget extends it.
     view
@@ -81,7 +84,7 @@ def train(
         force=force,
         device=device,
         threads=threads,
-        **parsed_settings([*settings, *["--refine-poses"] * refine_poses], rayloom.train),
+        **parsed_settings([*settings, *["--refine-poses"] * refine_poses, *["--wild"] * wild], rayloom.train),
     )
     tally = run.record.tally
     text = (

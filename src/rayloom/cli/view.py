@@ -2,7 +2,7 @@ import sys
 from pathlib import Path
 
 import rayloom
-from rayloom.cli.options import Device, Json, OwnMethod, Port, Threads, show
+from rayloom.cli.options import Device, Json, Light, OwnMethod, Port, Threads, Time, show
 
 
 def view(
@@ -10,6 +10,8 @@ def view(
     /,
     *,
     port: Port = 8080,
+    light: Light = None,
+    time: Time = None,
     method: OwnMethod = None,
     device: Device = "auto",
     threads: Threads = None,
@@ -22,7 +24,9 @@ def view(
     model
         A model's folder.
     """
-    with rayloom.view(rayloom.load(model, method=method), port=port, device=device, threads=threads) as viewer:
+    with rayloom.view(
+        rayloom.load(model, light=light, time=time, method=method), port=port, device=device, threads=threads
+    ) as viewer:
         show({"url": viewer.url}, as_json, f"Open {viewer.url} in a browser. Ctrl-C stops the viewer.")
         sys.stdout.flush()
         viewer.wait()

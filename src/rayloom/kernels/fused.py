@@ -65,6 +65,7 @@ class Workspace(NamedTuple):
     rays: np.ndarray
     lit: np.ndarray  # The packet's rays that still want samples.
     sums: np.ndarray  # Per ray: the composited channels, later their gradient.
+    unlit: np.ndarray  # Those channels before a light changed them.
     shader: Matrices
     samples: np.ndarray
     decoder: Matrices
@@ -88,6 +89,7 @@ def new_workspace(parameters: Parameters, rows: int) -> Workspace:
         rays=np.zeros(PACKET, RAY),
         lit=np.zeros(PACKET, np.uint32),
         sums=aligned_zeros(PACKET, CHANNELS),
+        unlit=aligned_zeros(PACKET, CHANNELS),
         shader=network.new_values(parameters.shader, PACKET),
         samples=np.zeros(rows + 1, SAMPLE),
         decoder=network.new_values(parameters.decoder, rows),
@@ -162,6 +164,28 @@ def absorb_samples(work: Any, lattice: Lattice, cutoff: Any, training: bool, sam
 
 
 @device
+def _relight(work: Workspace, lights: np.ndarray) -> None:
+    """`lights` is empty, or has for each ray a (3, 8) matrix from its sums to what they add to its diffuse colour."""
+    for ray in range(len(lights)):
+        sums = load(work.sums, (ray, 0), CHANNELS)
+        store(work.unlit, (ray, 0), sums)
+        for colour in range(3):
+            work.sums[ray, 1 + colour] += total(sums * load(lights, (ray, colour, 0), CHANNELS))
+
+
+@device
+def _relight_backward(work: Workspace, lights: np.ndarray) -> None:
+    """Take the gradient of the sums back through the lights, and replace those by theirs."""
+    for ray in range(len(lights)):
+        d_sums = load(work.sums, (ray, 0), CHANNELS)
+        for colour in range(3):
+            d_colour = work.sums[ray, 1 + colour]
+            d_sums += d_colour * load(lights, (ray, colour, 0), CHANNELS)
+            store(lights, (ray, colour, 0), d_colour * load(work.unlit, (ray, 0), CHANNELS))
+        store(work.sums, (ray, 0), d_sums)
+
+
+@device
 def shade(work: Workspace, shader: Matrices, directions: np.ndarray, rgb: np.ndarray) -> None:
     inputs, residual = work.shader[0], work.shader[-1]
     for ray in range(len(rgb)):
@@ -185,6 +209,7 @@ def _trace_packet(
     origins: np.ndarray,
     directions: np.ndarray,
     offsets: np.ndarray,
+    lights: np.ndarray,
     points: np.ndarray,
     training: bool,
     rgb: np.ndarray,
@@ -202,6 +227,7 @@ def _trace_packet(
         lit = absorb_samples(work, lattice, cutoff, training, work.samples[start:stop], work.decoder[-1][start:stop])
         taken += stop - start
     if taken or training:
+        _relight(work, lights)
         shade(work, parameters.shader, directions, rgb)
     else:
         rgb[:] = 0
@@ -217,6 +243,7 @@ def render_rays(
     origins: np.ndarray,
     directions: np.ndarray,
     offsets: np.ndarray,
+    lights: np.ndarray,
     points: np.ndarray,
     rgb: np.ndarray,
     alpha: np.ndarray,
@@ -226,7 +253,17 @@ def render_rays(
     for start in range(0, len(origins), PACKET):
         at = slice(start, start + PACKET)
         taken += _trace_packet(
-            parameters, work, lattice, cutoff, origins[at], directions[at], offsets[at], points, start < 0, rgb[at]
+            parameters,
+            work,
+            lattice,
+            cutoff,
+            origins[at],
+            directions[at],
+            offsets[at],
+            lights[at],
+            points,
+            start < 0,
+            rgb[at],
         )
         for ray in range(len(rgb[at])):
             alpha[start + ray], nearness[start + ray] = work.sums[ray, 0], work.rays[ray].moment
@@ -313,6 +350,7 @@ def learn_rays(
     origins: np.ndarray,
     directions: np.ndarray,
     offsets: np.ndarray,
+    lights: np.ndarray,
     targets: np.ndarray,
     backgrounds: np.ndarray,
     rgb: np.ndarray,
@@ -335,11 +373,13 @@ def learn_rays(
             origins[at],
             directions[at],
             offsets[at],
+            lights[at],
             points,
             start >= 0,
             rgb[at],
         )
         shade_backward(work, into, loss.huber, rgb[at], targets[at], backgrounds[at])
+        _relight_backward(work, lights[at])
         composite_backward(work, lattice, loss, rows)
         weighty = _keep_weighty(work, loss.negligible, rows, start, points, into.owners[kept:])
         _decode_backward(work, into, weighty, kept)

@@ -1,6 +1,7 @@
 """What a method is. With only `field` filled in, it is marched, composited and trained like the default one."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
@@ -16,7 +17,7 @@ from rayloom.geometry.space import Space, Triple
 from rayloom.kernels.compositing import HAZE
 from rayloom.kernels.marching import Lattice
 from rayloom.methods.poses import Poses
-from rayloom.methods.wild import Appearance, Light, Transients, relit
+from rayloom.methods.wild import Appearance, Transients, relit
 from rayloom.rendering.compositing import composite, distortion, per_ray
 from rayloom.rendering.model import Capture
 from rayloom.rendering.occupancy import Occupancy
@@ -61,6 +62,7 @@ class Trace(NamedTuple):
     samples: Samples
     weights: Tensor
     density: Tensor
+    rays: Rays
 
 
 class Method(nn.Module):
@@ -92,7 +94,7 @@ class Method(nn.Module):
         coarse_to_fine: Share = 0.0  # With `refine_poses`, detail comes in over this share of the budget.
         wild: bool = False  # Give each photo a light of its own...
         transients: bool = True  # ...and a layer for what only it shows.
-        transient_cost: Weight = 0.3  # The penalty on that layer's opacity.
+        transient_cost: Weight = 0.1  # The penalty on that layer's opacity.
         least_uncertainty: Positive = 0.1  # Errors below this never count as transient.
 
     presets: ClassVar[dict[str, Preset]] = {}
@@ -114,9 +116,10 @@ class Method(nn.Module):
         self.maturity = 1.0  # From 0 to 1. Pulling weight together too early would fix surfaces in the wrong places.
         self.fenced = False  # Whether rays now enter cells that training skipped, where the field has learnt nothing.
         self.poses: Poses | None = None
+        self.chances: np.ndarray | None = None  # For each photo, that a ray drawn from it is trained on in this step.
         self.appearance: Appearance | None = None
         self.transients: Transients | None = None
-        self.light: dict[int, float] = {0: 1}  # With `appearance`: the photos whose lights are shown, and their shares.
+        self.light: Tensor | None = None  # With `appearance`: the one that is shown, if not the first photo's.
         self.period: tuple[float, float] | None = None  # The first and the last instant, while the field moves.
         self.instant = 0.0  # The one that is shown.
 
@@ -189,18 +192,20 @@ class Method(nn.Module):
         """Whether each photo showed a scene of its own, so that the photos are no guide to what is rendered."""
         return self.moves or self.settings.wild
 
-    def under(self, light: Light) -> Self:
+    def under(self, light: str | Tensor) -> Self:
         """The same field, with the same tensors, in another light."""
         if self.appearance is None:
             raise RayloomError("This model has only one light. Leave out --light, or train with --wild.")
         twin = copy.copy(self)
-        twin.light = self.appearance.shares(light)
+        twin.light = self.appearance.named(light) if isinstance(light, str) else light
         return twin
 
     def at(self, time: float) -> Self:
         """The same field, with the same tensors, held still at an instant. Beyond its period it stays as it ended."""
         if self.period is None:
             raise RayloomError("This model does not move. Leave out --time, or train with --method deform.")
+        if math.isnan(time):
+            raise RayloomError("--time must be a number.")
         twin = copy.copy(self)
         twin.instant, twin.period = min(max(time, self.period[0]), self.period[1]), None
         return twin
@@ -212,7 +217,7 @@ class Method(nn.Module):
         lights = self.appearance()
         if photos is not None:
             return lights.index_select(0, photos)
-        return sum((share * lights[[photo]] for photo, share in self.light.items()), torch.zeros_like(lights[:1]))
+        return lights[:1] if self.light is None else self.light.to(lights)[None]
 
     def lit_field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         """`field` in the light that is shown: what a bake stores."""
@@ -266,7 +271,7 @@ class Method(nn.Module):
     def composite(self, rays: Rays, samples: Samples, density: Tensor, values: Tensor) -> Trace:
         weights, sums = composite(samples, density, values)
         alpha, nearness = per_ray(samples, weights), per_ray(samples, weights / samples.distances)
-        return Trace(self.shaded(rays, sums, alpha, nearness), samples, weights, density)
+        return Trace(self.shaded(rays, sums, alpha, nearness), samples, weights, density, rays)
 
     def shaded(self, rays: Rays, sums: Tensor, alpha: Tensor, nearness: Tensor) -> Rendered:
         if (lights := self.lights(rays.photos)) is not None:
@@ -289,7 +294,7 @@ class Method(nn.Module):
 
     def penalty(self, trace: Trace) -> Tensor:
         """The part of the loss that is about where along its ray the weight lies."""
-        (_, samples, weights, density), loss = trace, trace.weights.new_zeros(())
+        (_, samples, weights, density, _), loss = trace, trace.weights.new_zeros(())
         if self.settings.distortion:
             loss = loss + self.maturity * self.settings.distortion * distortion(samples, weights)
         if self.settings.sparsity:
@@ -319,12 +324,15 @@ class Method(nn.Module):
     def prepare(self, moment: Moment) -> None:
         """Called before every step."""
         step, settings = moment.step, self.settings
-        self.coarseness = max(
-            1, settings.coarse_start * 8 * 0.5 ** (step / 48), settings.growth ** (1 - moment.progress / 0.7)
-        )
-        self.maturity = min(1, moment.progress / 0.4)
+        self.ripen(moment)
         if settings.skip and refresh_is_due(step):
             self.occupancy.refresh(self.density, settings.faintest * settings.samples, 0.7, moment.rng)
+
+    def ripen(self, moment: Moment) -> None:
+        settings = self.settings
+        early = settings.coarse_start * 8 * 0.5 ** (moment.step / 48)
+        self.coarseness = max(1, early, settings.growth ** (1 - moment.progress / 0.7))
+        self.maturity = min(1, moment.progress / 0.4)
 
     def batch_samples(self, moment: Moment) -> float:
         return self.settings.batch * min(1, 0.25 + 2 * moment.progress)

@@ -84,8 +84,7 @@ class Hash(Method):
 
     def _choose_path(self) -> None:
         fused, on_cpu = self.settings.fused, self.grid.table.is_cpu
-        fused_here = fused and on_cpu and not self.settings.wild
-        self._fused = FusedPath(self.grid, self.decoder, self.shader) if fused_here else None
+        self._fused = FusedPath(self.grid, self.decoder, self.shader) if fused and on_cpu else None
         if self._fused and self.window is not None:
             self._fused.window = self.window.numpy()[:, None]
         self._on_gpu = hash_gpu.Learner() if fused and not on_cpu else None
@@ -142,7 +141,7 @@ class Hash(Method):
     def render_rays(self, rays: Rays) -> Rendered:
         plain = not (torch.is_grad_enabled() or self.fenced)
         if self._fused and plain:
-            return self._fused.render(rays, self.lattice(), self.settings.cutoff)
+            return self._fused.render(rays, self.lattice(), self.settings.cutoff, self.lights(rays.photos))
         return hash_gpu.render(self, rays) if self._on_gpu and plain else super().render_rays(rays)
 
     def backward(self, batch: Batch) -> Outcome:
@@ -151,4 +150,4 @@ class Hash(Method):
         if not self._fused:
             return super().backward(batch)
         settings = replace(self.settings, distortion=self.maturity * self.settings.distortion)
-        return self._fused.backward(batch, self.lattice(), settings, self.poses)
+        return self._fused.backward(batch, self.lattice(), settings, self.poses, self.lights(batch.rays.photos))

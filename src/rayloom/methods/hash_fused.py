@@ -11,7 +11,7 @@ from rayloom.base.threads import in_parallel, over_spans, spans, thread_count
 from rayloom.fields.hashgrid import HashGrid, Pull
 from rayloom.fields.networks import TinyNetwork, gradient_array
 from rayloom.kernels import fused
-from rayloom.kernels.fused import MOST_SAMPLES, PACKET, Gradients, Parameters, Workspace
+from rayloom.kernels.fused import CHANNELS, MOST_SAMPLES, PACKET, Gradients, Parameters, Workspace
 from rayloom.kernels.hashgrid import FEATURES, position_gradient
 from rayloom.kernels.marching import Lattice
 from rayloom.kernels.poses import sum_wrenches
@@ -63,8 +63,9 @@ class FusedPath:
         over_spans(query, len(places))
         return torch.from_numpy(density)
 
-    def render(self, rays: Rays, lattice: Lattice, cutoff: float) -> Rendered:
-        inputs, count = rays.arrays(), len(rays.origins)
+    def render(self, rays: Rays, lattice: Lattice, cutoff: float, lights: Tensor | None = None) -> Rendered:
+        count = len(rays.origins)
+        inputs = (*rays.arrays(), _for_each_ray(lights, count))
         outputs = np.empty((count, 3), f32), np.empty(count, f32), np.empty(count, f32)
 
         def render(at: slice) -> None:
@@ -75,9 +76,12 @@ class FusedPath:
         over_spans(render, count, PACKET)
         return Rendered(*map(torch.from_numpy, outputs))
 
-    def backward(self, batch: Batch, lattice: Lattice, settings: Method.Settings, poses: Poses | None) -> Outcome:
+    def backward(
+        self, batch: Batch, lattice: Lattice, settings: Method.Settings, poses: Poses | None, lights: Tensor | None
+    ) -> Outcome:
         colours = np.empty((len(batch.targets), 3), f32)
-        arrays = (*batch.rays.arrays(), batch.targets.numpy(), batch.backgrounds.numpy(), colours)
+        d_lights = _for_each_ray(lights, len(colours))  # They go in as the lights themselves.
+        arrays = (*batch.rays.arrays(), d_lights, batch.targets.numpy(), batch.backgrounds.numpy(), colours)
         loss = fused.Loss(*(f32(getattr(settings, name)) for name in fused.Loss._fields))
         shares = spans(len(colours), thread_count(), PACKET)
         self._lay_desks(len(shares), settings.batch)
@@ -98,6 +102,8 @@ class FusedPath:
             for matrix, share in zip(self._matrices, into.d_decoder + into.d_shader, strict=True):
                 gradient_array(matrix)[:] += share
                 share[:] = 0
+        if lights is not None:
+            lights.backward(torch.from_numpy(d_lights))
         return Outcome(torch.from_numpy(colours), sum(lesson.samples for lesson, _ in results))
 
     def _learn(self, desk: _Desk, lattice: Lattice, loss: fused.Loss, arrays: list[np.ndarray]) -> _Lesson:
@@ -145,6 +151,11 @@ class FusedPath:
             d_features=aligned_zeros(len(self._grid.spans), room, FEATURES),
         )
         return _Desk(fused.new_workspace(self._parameters, _TRAINING_ROWS), into)
+
+
+def _for_each_ray(lights: Tensor | None, count: int) -> np.ndarray:
+    """A copy that the kernels may overwrite."""
+    return np.empty((0, 3, CHANNELS), f32) if lights is None else lights.detach().expand(count, -1, -1).numpy().copy()
 
 
 def _copied(pull: Pull) -> Pull:

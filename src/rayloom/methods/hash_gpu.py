@@ -43,7 +43,7 @@ class Learner:
         sums = torch.cat([per_ray(samples, weights)[:, None], sums], 1)
         sums = sighting.sums + (sums - sums.detach())  # The scout's exact value, with this pass's gradient.
         rendered = method.shaded(rays, sums[:, 1:], sums[:, 0], sighting.nearness)
-        loss, outcome = method.loss_of(Trace(rendered, samples, weights, density), batch)
+        loss, outcome = method.loss_of(Trace(rendered, samples, weights, density, rays), batch)
         loss.backward()
         return outcome._replace(samples=expected)
 

@@ -19,6 +19,7 @@ BUILT_IN = {
     "hash": "rayloom.methods.hash:Hash",
     "nerf": "rayloom.methods.nerf:Nerf",
     "nsvf": "rayloom.methods.nsvf:Nsvf",
+    "deform": "rayloom.methods.deform:Deform",
 }
 
 

@@ -9,7 +9,6 @@ import torch
 from rayloom.devices.tensors import moved
 from rayloom.geometry.space import Space
 from rayloom.methods.base import Method
-from rayloom.methods.wild import Light
 from rayloom.rendering.model import Capture
 from rayloom.rendering.rays import Rays, Rendered
 
@@ -53,8 +52,8 @@ class StoredMethod(Generic[Record, Module]):
         """This model held still at an instant."""
         return replace(self, method=self.method.at(time))
 
-    def under(self, light: Light) -> Self:
-        """This model in a training photo's light, or in a blend such as {"dawn": 0.3, "noon": 0.7}."""
+    def under(self, light: str | torch.Tensor) -> Self:
+        """This model in a training photo's light, in the "mean" one, or in a blend such as "dawn:noon:0.3"."""
         return replace(self, method=self.method.under(light))
 
     def render_rays(self, rays: Rays) -> Rendered:

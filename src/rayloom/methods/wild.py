@@ -8,7 +8,8 @@ added to that colour. As it is linear, it gives the same picture on each sample 
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,17 +20,29 @@ from rayloom.base.errors import RayloomError
 from rayloom.fields.hashgrid import HashGrid
 from rayloom.fields.networks import TinyNetwork
 from rayloom.geometry.cameras import Camera
-from rayloom.rendering.rays import Rays
+from rayloom.geometry.space import Space
 
 if TYPE_CHECKING:
     from rayloom.methods.base import Batch, Method
 
 MEAN_LIGHT = "mean"
-Light = str | Mapping[str, float]  # A training photo's name or `MEAN_LIGHT`, or several of those with their shares.
 
-_MIXING = 0.25  # How readily a light draws on other channels than a colour's own, which it could overfit.
+_MIXING = 0.15  # How readily a light draws on other channels than a colour's own, which it could overfit.
 _TRANSIENT_CELLS = (5, 11, 23, 47)  # Across a photo.
 _ENTRIES_A_PHOTO, _MOST_TABLE_BITS = 600, 19
+
+
+def wild_defaults(usual: Mapping[str, Any], space: Space) -> dict[str, Any]:
+    """What differs from a method's `usual` defaults. A real sky is seen by few photos, and would learn their clouds."""
+    if space.kind == "object":
+        return {}
+    stricter = {name: factor * usual[name] for name, factor in {"decay": 7, "distortion": 2}.items() if name in usual}
+    return stricter | {"least_uncertainty": 0.07}
+
+
+def learning_rate(progress: float) -> float:
+    """Of both parts, whatever suits the method that they serve."""
+    return 0.01 * (1 - 0.99 * progress)
 
 
 def relit(lights: Tensor, values: Tensor, alpha: Tensor) -> Tensor:
@@ -55,19 +68,25 @@ class Appearance(nn.Module):
         offsets, slopes = ((self.codes - self.codes.mean(0)) * self.scales).tensor_split([1], 2)
         return torch.cat([offsets - slopes.sum(2, keepdim=True) / 2, slopes], 2)  # Slopes turn about mid-grey.
 
-    def shares(self, light: Light) -> dict[int, float]:
-        """How much of which photos' lights makes up `light`."""
-        asked = {light: 1.0} if isinstance(light, str) else light
-        if not (all(0 <= share < math.inf for share in asked.values()) and (total := sum(asked.values())) > 0):
-            raise RayloomError("The shares of a light must be 0 or more, and not all 0.")
-        shares: dict[int, float] = {}
-        for name, share in asked.items():
-            if (number := self.numbers.get(name, self.numbers.get(name.rpartition(".")[0]))) is not None:
-                shares[number] = shares.get(number, 0) + share / total
-            elif name != MEAN_LIGHT:
+    def named(self, light: str) -> Tensor:
+        """The light of a training photo or `MEAN_LIGHT`. "A:B" is halfway from A to B, and "A:B:0.3" so far along."""
+        parts, lights = light.split(":"), self().detach()
+        try:
+            (share,) = map(float, parts[2:] or ["0.5"])
+        except ValueError:
+            share = math.nan
+        if not 0 <= share <= 1:
+            raise RayloomError(f"--light takes a name, A:B, or A:B:SHARE with a share from 0 to 1, not {light!r}.")
+
+        def find(name: str) -> Tensor:
+            if (number := self.numbers.get(name, self.numbers.get(PurePath(name).stem))) is not None:
+                return lights[number]
+            if name != MEAN_LIGHT:
                 known = ", ".join(list(self.numbers)[:3])
                 raise RayloomError(f"No training photo is named {name!r}. --light takes {MEAN_LIGHT}, {known}...")
-        return shares
+            return lights.mean(0)
+
+        return find(parts[0]).lerp(find(parts[:2][-1]), share)
 
 
 class Layer(NamedTuple):
@@ -103,9 +122,7 @@ class Transients(nn.Module):
         places = (self.axes[photos] * directions[:, None]).sum(2) + 0.5
         # A whole z is a plane of corners on every level, so photos do not blend into each other.
         raw = self.decoder(self.grid(torch.cat([places, photos[:, None]], 1)))
-        opacity = (
-            0.999 * (raw[:, :1] - 3).sigmoid()
-        )  # Nearly clear at first, and never so opaque as to have no inverse.
+        opacity = 0.999 * (raw[:, :1] - 3).sigmoid()  # Nearly clear at first, and always with an inverse.
         return Layer(
             opacity, raw[:, 1:4].sigmoid(), self.least_uncertainty + opacity * functional.softplus(raw[:, 4:5])
         )
@@ -116,7 +133,7 @@ class Transients(nn.Module):
         For the scene behind the layer, that loss is a squared error with a weight for each ray. Each ray is passed on
         with that probability instead, which has the same mean, and leaves the method its own loss and kernels.
         """
-        rays: Rays = batch.rays
+        rays = batch.rays
         assert rays.photos is not None
         layer = self(rays.photos, rays.directions.detach())
         with torch.no_grad():

@@ -50,10 +50,16 @@ def tour(space: Space, cameras: Sequence[Camera], frames: int) -> list[Camera]:
     return _with_lens(cameras[0], poses)
 
 
+def still(space: Space, cameras: Sequence[Camera], frames: int) -> list[Camera]:
+    """The orbit's first camera throughout, to watch a model that moves."""
+    return orbit(space, cameras, 1) * frames
+
+
 PATHS: dict[str, Callable[[Space, Sequence[Camera], int], list[Camera]]] = {
     "orbit": orbit,
     "spiral": spiral,
     "tour": tour,
+    "still": still,
 }
 
 

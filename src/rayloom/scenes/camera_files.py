@@ -1,6 +1,7 @@
 """Cameras to render from: those of any scene, with or without its images, or a nerfstudio camera path."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -56,6 +57,7 @@ class _Applied(_Finite):
 class CameraFile(NamedTuple):
     cameras: dict[str, Camera]
     fps: float | None = None
+    times: Mapping[str, float | None] = {}  # By the cameras' names.
 
 
 def read_cameras(path: Path, size: Size, scene: Path | None) -> CameraFile:
@@ -64,11 +66,15 @@ def read_cameras(path: Path, size: Size, scene: Path | None) -> CameraFile:
         loaded = load_scene(path)
         views = (*loaded.train, *loaded.test)
         names = view_names([PurePosixPath(f"{view.name}.png") for view in views])
-        return CameraFile({name: view.camera for name, view in zip(names, views, strict=True)})
+        named = dict(zip(names, views, strict=True))
+        times = {name: view.time for name, view in named.items()}
+        return CameraFile({name: view.camera for name, view in named.items()}, times=times)
     with about(path):
         content = read_json(path)
         if "camera_path" not in content:
-            return CameraFile(_frames(_checked(Transforms, content), path.parent, size))
+            cameras_by_name = _frames(transforms := _checked(Transforms, content), path.parent, size)
+            times = {name: frame.time for name, frame in zip(cameras_by_name, transforms.frames, strict=True)}
+            return CameraFile(cameras_by_name, times=times)
         flight = _checked(_CameraPath, content)
     if flight.crop:
         log.warning("%s has a crop, which is not applied. Crop the model with `rayloom edit`.", path)

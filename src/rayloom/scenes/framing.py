@@ -45,8 +45,13 @@ class Framing:
         ]
 
 
-def frame_scene(scene: Scene, photos: Photos, kind: Kind | None = None, *, roughly: bool = False) -> Framing:
-    """`kind` overrules the choice of type. `roughly` asks for generous bounds, as the poses may be far off."""
+def frame_scene(
+    scene: Scene, photos: Photos, kind: Kind | None = None, *, roughly: bool = False, moving: bool = False
+) -> Framing:
+    """`kind` overrules the choice of type. `roughly` asks for generous bounds, as the poses may be far off.
+
+    A `moving` object gets bounds that hold it at every instant.
+    """
     if kind not in (None, *get_args(Kind)):
         raise RayloomError(f"--space takes {', '.join(get_args(Kind))}, not {kind!r}.")
     rig = Rig.of(photos.cameras)
@@ -55,10 +60,10 @@ def frame_scene(scene: Scene, photos: Photos, kind: Kind | None = None, *, rough
     _check_parallax(rig)
     outlines, focus = Silhouettes.find(photos) if kind in (None, "object") else None, rig.focus()
     if outlines and focus is not None:
-        return _object(rig, outlines, focus, roughly)
+        return _object(rig, outlines, focus, roughly, moving)
     points, source = _surface_points(scene, photos, rig, roughly)
     if outlines:
-        return _object(rig, outlines, np.median(points, 0), roughly)
+        return _object(rig, outlines, np.median(points, 0), roughly, moving)
     known = points if scene.points is not None or not roughly else None
     if kind == "object":
         return Framing(_box_round(points, rig, photos), f"it was asked for; bounds from {source}", None, known)
@@ -80,10 +85,10 @@ def _check_parallax(rig: Rig) -> None:
         raise RayloomError(f"All {len(rig.positions)} cameras stand at one point, which shows no depth. {_ADVICE}")
 
 
-def _object(rig: Rig, outlines: Silhouettes, centre: np.ndarray, roughly: bool) -> Framing:
+def _object(rig: Rig, outlines: Silhouettes, centre: np.ndarray, roughly: bool, moving: bool) -> Framing:
     reach = np.linalg.norm(rig.positions - centre, axis=1).max()
     local_from_world = similarity(1 / reach, centre, frame_along(rig.up()))
-    low, high = (outlines.rough_bounds if roughly else outlines.bounds)(local_from_world)
+    low, high = (outlines.rough_bounds if roughly else outlines.sweep if moving else outlines.bounds)(local_from_world)
     middle = transformed(np.linalg.inv(local_from_world), (low + high) / 2)
     pixel = _sight(outlines.photos.cameras, middle[None]).pixel / reach
     space = Space.around(low, high, pixel, outlines.backdrop or (1, 1, 1))

@@ -73,6 +73,16 @@ class Silhouettes:
         reach = _ROUGH_MARGIN * np.quantile(np.linalg.norm(np.cross(origins, directions), axis=1), 0.995)
         return np.full(3, -reach), np.full(3, reach)
 
+    def sweep(self, local_from_world: np.ndarray) -> Box:
+        """The cube round an object that moves, which no outline can carve: each shows it at another instant."""
+        origins, directions = self._shown_rays(self.photos.lenses(local_from_world))
+        centre = np.zeros(3)
+        for _ in range(4):
+            closest = origins + directions * ((centre - origins) * directions).sum(1, keepdims=True)
+            centre = (closest.min(0) + closest.max(0)) / 2
+        radius = 1.05 * np.linalg.norm(closest - centre, axis=1).max()
+        return centre - radius, centre + radius
+
     def sightings(self, lenses: np.ndarray, points: np.ndarray, radius: float) -> np.ndarray:
         """How many of a choice of photos see each ball, or 0 if a few see that nothing is there."""
         views = _some(len(lenses), _MOST_VIEWS)

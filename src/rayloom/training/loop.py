@@ -16,6 +16,7 @@ from rayloom.base.errors import RayloomError
 from rayloom.base.jit import working_seconds
 from rayloom.base.progress import log
 from rayloom.devices.tensors import on_host
+from rayloom.methods import wild
 from rayloom.methods.base import Method, Moment, refresh_is_due
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.picker import Picker
@@ -120,7 +121,7 @@ class Trainer:
         method.prepare(moment)
         if self.ranks.count > 1 and refresh_is_due(tally.steps):  # Unlike processors round differently.
             self.ranks.follow(list(method.state_dict().values()))
-        draw = self.picker.draw(tally.next_rays, moment.rng)
+        draw = self.picker.draw(tally.next_rays, moment.rng, method.chances)
         if self.ranks.count > 1 and not draw.batch.targets.is_cpu:  # A GPU's sums and dice need not repeat on another.
             self.ranks.follow([*(part for part in draw.batch.rays if part is not None), *draw.batch[1:], draw.tiles])
         colours, samples = backward_together(method, draw.batch, self.ranks)
@@ -146,6 +147,8 @@ class Trainer:
             self.picker.aim(poses.field_from_camera.cpu().numpy())
 
     def _learning_rate(self, moment: Moment, name: str) -> float:
+        if name.startswith(("appearance.", "transients.")):
+            return wild.learning_rate(moment.progress)
         poses = self.method.poses
         return poses.rate if poses is not None and name == "poses.moves" else self.method.learning_rate(name, moment)
 

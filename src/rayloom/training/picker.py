@@ -38,11 +38,13 @@ class Picker:
         for column, name in enumerate(("right", "down", "forward", "position")):
             self._lenses[name] = field_from_camera[:, :3, column]
 
-    def draw(self, count: int, rng: np.random.Generator) -> Draw:
-        """Up to `count` rays: those that fall on masked pixels are left out."""
+    def draw(self, count: int, rng: np.random.Generator, chances: np.ndarray | None = None) -> Draw:
+        """Up to `count` rays: those that fall on masked pixels are left out, and others by their photos' `chances`."""
         if len(self.queue) < count:
             self._refill(count, rng)
         tiles, self.queue = np.sort(self.queue[:count]), self.queue[count:]
+        if chances is not None:
+            tiles = tiles[rng.random(len(tiles)) < chances[self._album.first_tile.searchsorted(tiles, "right") - 1]]
         spots, offsets = rng.random((len(tiles), 2), np.float32), rng.random(len(tiles), np.float32)
         # Behind a random colour, only the true alpha gives the right pixel. A studio's backdrop has to be used as is.
         backgrounds = rng.random((len(tiles), 3), np.float32)

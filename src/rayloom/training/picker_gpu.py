@@ -38,13 +38,13 @@ class GpuPicker(Picker):
         self._first_tile = torch.tensor(photos.album.first_tile, device=device)
         self._plain = torch.tensor(backdrop, dtype=torch.float32, device=device) if backdrop else None
 
-    def draw(self, count: int, rng: np.random.Generator) -> Draw:
+    def draw(self, count: int, rng: np.random.Generator, chances: np.ndarray | None = None) -> Draw:
         """Exactly `count` rays. Those that fall on masked pixels meet nothing, and so teach nothing."""
         self._draws += 1
         if self.exposure and self._draws % BATCHES_QUEUED == 0:
             settle(self._gains, self._sums)
         device, dice = self._device, dice_on(self._device, rng)
-        tiles = self._tiles(count, dice, rng.random())
+        tiles = self._tiles(count, dice, rng.random(), chances)
         photos = torch.searchsorted(self._first_tile, tiles, right=True) - 1
         spots, offsets, backgrounds = (torch.rand(count, *n, generator=dice, device=device) for n in ([2], [], [3]))
         if self._plain is not None:
@@ -66,10 +66,13 @@ class GpuPicker(Picker):
         ours = {"errors": self._errors, "gains": self._gains, "sums": self._sums}
         return {name: ours.get(name, value) for name, value in super().state().items()}
 
-    def _tiles(self, count: int, dice: torch.Generator, turn: float) -> Tensor:
+    def _tiles(self, count: int, dice: torch.Generator, turn: float, chances: np.ndarray | None) -> Tensor:
         """One from each of `count` equal shares of the errors. They begin anywhere, since the last may be cut off."""
         self._floor = self._floor_for(self._errors.mean(0, keepdim=True) + 1e-9)
-        totals = (self._errors + self._floor).cumsum(0, dtype=torch.float64)
+        weights = self._errors + self._floor
+        if chances is not None:
+            weights *= weights.new_tensor(chances).repeat_interleave(self._first_tile.diff(), output_size=len(weights))
+        totals = weights.cumsum(0, dtype=torch.float64)
         places = torch.arange(count, dtype=torch.float64, device=self._device)
         places = ((places + torch.rand(count, generator=dice, device=self._device)) / count + turn).frac()
         return torch.searchsorted(totals, places * totals[-1:]).clamp_(max=len(totals) - 1)

@@ -14,10 +14,12 @@ from rayloom.base.jit import working_seconds
 from rayloom.base.progress import progress_bar
 from rayloom.base.threads import in_parallel, thread_count
 from rayloom.rendering.frames import render_frame
+from rayloom.rendering.model import at_time
 from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.rendering.rays import Renderer
 from rayloom.scenes.images import png_bytes
 from rayloom.scenes.scene import View
+from rayloom.training.lights import right_half
 from rayloom.training.metrics import PROTOCOL, ground_truth, psnr, ssim
 from rayloom.training.ranks import ALONE, Ranks
 
@@ -67,12 +69,14 @@ def score(
     pictures: Path | None,
     ranks: Ranks = ALONE,
     refine: Callable[[View], View] | None = None,
+    relight: Callable[[View], Renderer] | None = None,
 ) -> Scores:
     """The `ranks` share the views. All get the scores, and those that name a folder for `pictures` write them."""
 
     def timed_render(view: View) -> tuple[View, np.ndarray, float]:
+        shown, view = (relight(view), right_half(view)) if relight else (at_time(renderer, view.time), view)
         began = working_seconds()
-        return view, render_frame(renderer, view.camera).rgb, working_seconds() - began
+        return view, render_frame(shown, view.camera).rgb, working_seconds() - began
 
     def compare(view: View, made: np.ndarray, seconds: float) -> tuple[bytes, bytes]:
         truth = ground_truth(view.pixels(), renderer.space.background)
@@ -86,7 +90,7 @@ def score(
         row = ViewScore(name=view.name, psnr=decibels, ssim=ssim(made, truth, mask), lpips=distance, seconds=seconds)
         return json.dumps(row.model_dump()).encode(), shown
 
-    views = [view for view in views if (mask := view.mask()) is None or mask.any()]
+    views = [view for view in views if (mask := (right_half(view) if relight else view).mask()) is None or mask.any()]
     if not views:
         raise RayloomError("The masks leave no pixel to score. Are they inverted?")
     rows: list[ViewScore] = []
@@ -109,7 +113,9 @@ def score(
         lpips=statistics.fmean(row.lpips or 0 for row in rows) if lpips else None,
         frame_seconds=statistics.median(row.seconds for row in rows),
         views=len(rows),
-        protocol=PROTOCOL + ", test poses refined" * bool(refine),
+        protocol=PROTOCOL
+        + ", test poses refined" * bool(refine)
+        + ", right halves, lights from the left" * bool(relight),
         test_poses_refined=bool(refine),
         pictures=pictures,
         per_view=rows,

@@ -24,6 +24,7 @@ from rayloom.geometry.cameras import Camera, same_place
 from rayloom.geometry.space import Kind
 from rayloom.methods.base import Method
 from rayloom.methods.registry import check_fields_shapes, checked_settings, find_preset, name_of
+from rayloom.methods.wild import wild_defaults
 from rayloom.rendering.frames import render_frame
 from rayloom.rendering.model import Capture
 from rayloom.scenes.framing import frame_scene
@@ -83,12 +84,14 @@ class Session:
             seconds = effort(plan.budget or Budget(DEFAULT_SECONDS["forward"]))
             cameras, spent = rough_poses(scene, photos, plan.kind, seconds, plan.seed)
             photos, capture, far_off = dataclasses.replace(photos, cameras=cameras), capture.refined(cameras), False
-        framing = frame_scene(scene, photos, plan.kind, roughly=far_off)
+        moving = scene.has_times or plan.method.moves
+        framing = frame_scene(scene, photos, plan.kind, roughly=far_off, moving=moving)
         space = framing.space
         budget = plan.budget or Budget(DEFAULT_SECONDS[space.kind])
         chosen = plan.method.defaults(space, effort(budget, current_device()))
         if budget.seconds and current_device() != CPU:
             chosen = chosen | {"batch": min(_GPU_BATCH * chosen.get("batch", plan.method.Settings.batch), 2**24)}
+        chosen = chosen | (wild_defaults(chosen, space) if asked.wild else {})
         chosen = chosen | (FAR_OFF if far_off else {}) | preset(space)
         settings = checked_settings(plan.method, chosen | dict(plan.settings))
         with SEEDING:
@@ -102,7 +105,8 @@ class Session:
             if framing.points is not None and settings.head_start:
                 spent += give_head_start(method, framing.points)
         if not far_off:
-            method.occupancy.confine(possible_cells(photos, framing.outlines, space, settings.cells))
+            outlines = None if moving else framing.outlines  # Each shows another instant.
+            method.occupancy.confine(possible_cells(photos, outlines, space, settings.cells))
         record = RunRecord(
             method=name_of(plan.method),
             settings=dataclasses.asdict(settings),
@@ -283,7 +287,8 @@ def _same_view(a: Camera, b: Camera) -> bool:
 
 def _check_same_cameras(run: Run, capture: Capture) -> None:
     before, now = run.capture.given or run.capture.train, capture.train
-    if list(before) != list(now) or not all(_same_view(before[name], now[name]) for name in now):
+    retimed = run.method.moves and run.capture.instants("train") != capture.instants("train")
+    if retimed or list(before) != list(now) or not all(_same_view(before[name], now[name]) for name in now):
         raise RayloomError(
             f"{run.folder} was trained on other views than these {len(now)}. "
             "Resume with the same scene, --hold-out and --downscale, or train anew in another folder."

@@ -21,7 +21,7 @@ from rayloom.base.errors import RayloomError
 from rayloom.geometry.cameras import Camera
 from rayloom.rendering.boxes import Cropped
 from rayloom.rendering.frames import Frame
-from rayloom.rendering.model import Model
+from rayloom.rendering.model import Model, at_time
 from rayloom.rendering.pictures import depth_picture, depth_range, normal_picture
 from rayloom.rendering.surfaces import SOLID, normals_of
 from rayloom.training.runs import Run
@@ -132,7 +132,7 @@ class LiveViewer:
         """Send ever sharper pictures, and yield after each piece whether that was work or waiting."""
         if not (camera := self._controls.camera_of(client)):
             return
-        model, crop = self._model, self._controls.crop
+        model, crop = at_time(self._model, self._controls.time), self._controls.crop
         renderer = Cropped(model, crop.moved(model.space.field_from_world)) if crop else model
         if moved:
             self._send(client, camera, self._painter.sketch(renderer, camera), sharp=False)

@@ -16,7 +16,7 @@ from rayloom.geometry.cameras import Camera
 from rayloom.geometry.rigs import Rig, frame_along
 from rayloom.geometry.space import similarity, transformed, triple
 from rayloom.rendering.boxes import Box
-from rayloom.rendering.model import Model
+from rayloom.rendering.model import Model, period_of
 from rayloom.rendering.paths import orbit, spread_out
 
 _DISTANCE = 4.0  # On the stage, from the cameras to the middle.
@@ -39,7 +39,7 @@ class Controls:
         first = orbit(space, self._cameras, 1)[0].moved(self._stage_from_world)
         start = server.initial_camera
         start.position, start.look_at, start.fov = first.position, _target(first), _vertical_angle(first)
-        self._lay_out_panel()
+        self._lay_out_panel(period_of(model))
         self._draw_cameras()
 
     def camera_of(self, client: viser.ClientHandle) -> Camera | None:
@@ -59,6 +59,10 @@ class Controls:
         return self._shown.value
 
     @property
+    def time(self) -> float:
+        return float(np.interp(self._clock.value, (0, 100), self._period))
+
+    @property
     def has_overlay(self) -> bool:
         return self._show_cameras.value or self._cropping.value
 
@@ -71,15 +75,17 @@ class Controls:
         return Box(triple(centre), triple(np.maximum(high - low, 1e-3 * min(self._bounds.sides))), self._bounds.axes)
 
     def on_change(self, react: Callable[[], None]) -> None:
-        controls: list[Any] = [self._shown, self._show_cameras, self._cropping, *self._sliders]
+        controls: list[Any] = [self._shown, self._show_cameras, self._cropping, self._clock, *self._sliders]
         for control in controls:
             control.on_update(lambda _: react())
 
-    def _lay_out_panel(self) -> None:
+    def _lay_out_panel(self, period: tuple[float, float] | None) -> None:
         gui = self._server.gui
         gui.configure_theme(show_logo=False, show_share_button=False, brand_color=_INK)
         self._shown = gui.add_dropdown("Show", ("colour", "depth", "normals"))
         self._show_cameras = gui.add_checkbox("Cameras", True, hint="Click one to look through it.")
+        self._period = period or (0, 0)
+        self._clock = gui.add_slider("Time (%)", 0, 100, 0.5, 0, visible=bool(period))
         self._cropping = gui.add_checkbox("Crop", False)
         self._sliders = [
             gui.add_multi_slider(f"{name} (%)", 0, 100, 0.5, (0, 100), min_range=1, visible=False)
