@@ -94,7 +94,7 @@ def test_samples_lie_only_in_voxels_and_stand_for_no_gap(kind):
 def test_a_ray_is_dimmed_by_every_voxel_that_it_crosses_and_not_by_the_gaps():
     method = Nsvf(SPACES["object"], Nsvf.Settings(cells=round(0.48 * 160**3), splits=(), samples=1280, embedding=8))
     method.voxels.confine(np.indices(method.voxels.shape)[0] % 2 == 0)  # 80 sheets, more than the paper's 60 hits.
-    torch.nn.init.zeros_(method.network.trunk[0].weights[-1])  # A density of 1.
+    torch.nn.init.zeros_(method.network.trunk.weights[-1])  # A density of 1.
     with torch.no_grad():
         alpha = method.eval().render_rays(as_rays([-1, 0.4, 0.3], [1, 0, 0])).alpha
     assert float(alpha) == pytest.approx(1 - math.exp(-0.5), abs=2e-3)
@@ -104,10 +104,25 @@ def test_only_colour_depends_on_the_direction_and_nothing_on_the_position():
     method, points = nsvf(), points_in(SPACES["object"])
     (density, colour), (same, other) = (method.field(points, torch.randn(2000, 3)) for _ in range(2))
     assert torch.equal(density, same)
-    assert torch.equal(density, method.density(points))
+    assert_close(density, method.density(points), atol=0, rtol=1e-3)
     assert not torch.allclose(colour, other)
     method.voxels.embeddings.data[:] = torch.randn(16)
     assert method.density(points)[density > 0].log().std() < 1e-4
+
+
+@pytest.mark.parametrize("settings", [{}, {"embedding": 8, "embedding_octaves": 3, "features": 24, "width": 40}])
+def test_the_fused_network_has_the_values_and_gradients_of_its_layers(settings):
+    results = []
+    for fused in (True, False):
+        method = nsvf(fused=fused, **settings)
+        points, directions = points_in(method.space, 333).requires_grad_(), torch.randn(333, 3)
+        density, colour = method.field(points, directions)
+        loss = (torch.cat([density[:, None], colour], 1) * torch.randn(333, 4)).sum()
+        with torch.no_grad():
+            results.append([density, colour, method.density(points)])
+        results[-1] += torch.autograd.grad(loss, [points, *method.parameters()])
+    for fast, plain in zip(*results, strict=True):
+        assert (fast - plain).norm() < 1e-3 * plain.norm()
 
 
 def test_pruning_keeps_exactly_the_voxels_with_a_dense_probe():
@@ -219,7 +234,7 @@ def test_the_papers_preset_has_the_published_sizes_and_steps():
     losses = []
     optimiser, batch = Optimiser(method, method.adam), Batch(random_rays(method.space, 16), *torch.rand(2, 16, 3))
     for step in range(4):
-        method.prepare(Moment(step, step / 80, np.random.default_rng(0)))
+        method.prepare(Moment(1 + 1700 * step, 1700 * step / 150_000, np.random.default_rng(0)))
         (loss := method.loss(batch)[0]).backward()
         optimiser.step(step + 1, lambda _: 1e-4)
         losses.append(loss.item())

@@ -56,6 +56,13 @@ def classic():
     return [{"method": "NeRF"} | scores | costs | {"training (s)": "imported"}]
 
 
+@row("ladder-nsvf", needs=["lego"])
+def sparse_voxels():
+    folder = scratch("ladder-nsvf")
+    tally = rayloom("train", data("lego"), "--out", folder, "--method", "nsvf", "--seconds", 210).result
+    return rung("NSVF", folder, tally["seconds"], 32.29)
+
+
 row("ladder-kilonerf", needs=["lego"])(partial(baked_rung, "KiloNeRF", "kilonerf", 33.02))
 row("ladder-plenoctree", needs=["lego"])(partial(baked_rung, "PlenOctree", "plenoctree", 32.95))
 row("ladder-fastnerf", needs=["lego"])(partial(baked_rung, "FastNeRF", "fastnerf", 32.28))

@@ -22,6 +22,7 @@ class Rows(nn.Parameter):
 
     lean = False  # Whether to step only the touched rows, by RMSprop. The width must then be a multiple of 8.
     origins: Tensor | None = None  # For each row, the one that it has come from since the optimiser last looked.
+    calm = 1.0  # And by how much its gradient is expected to have shrunk.
     pending: list[RowPull] | None = None  # An optimiser may ask for pulls here, instead of `grad`.
 
     def blend(self, rows: Tensor, weights: Tensor) -> Tensor:
@@ -31,10 +32,11 @@ class Rows(nn.Parameter):
         deferred = self.pending is not None and torch.is_grad_enabled()
         return _Defer.apply(blends, self, rows, weights.detach()) if deferred else blends
 
-    def replace(self, values: Tensor, origins: Tensor) -> None:
+    def replace(self, values: Tensor, origins: Tensor, calm: float = 1) -> None:
         """Take these `values`. Each new row inherits the optimiser's state of the old row that `origins` names."""
         self.resize(len(values))
         self.data.copy_(values)
+        self.calm = calm * (1 if self.origins is None else self.calm)
         self.origins = origins.long() if self.origins is None else self.origins[origins]
 
     def resize(self, count: int) -> None:

@@ -80,7 +80,8 @@ class SparseVoxels(Occupancy):
         x, y, z = (self.numbers >= 0).nonzero().T
         x, y, z = (torch.stack([axis, axis + 1]) >> 1 for axis in (x, y, z))  # Twice the same, if it is an old plane.
         rows = torch.stack([before[x[a], y[b], z[c]] for a, b, c in CORNERS], 1)
-        self.embeddings.replace(self.embeddings.blend(rows, self.embeddings.new_full(rows.shape, 1 / 8)), rows[:, 0])
+        means = self.embeddings.blend(rows, self.embeddings.new_full(rows.shape, 1 / 8))
+        self.embeddings.replace(means, rows[:, 0], calm=1 / 4)  # A corner now meets a quarter of the rays.
 
     def fit(self, gaps: np.ndarray, levels: int) -> None:
         """Make room for the voxels that stored `gaps` describe, if at most so many splits give a grid of that shape."""

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from pydantic import AfterValidator, BeforeValidator, Field
 from torch import Tensor, nn
+from torch.nn import functional
 
 from rayloom.base.errors import RayloomError
 from rayloom.base.memory import available_bytes
@@ -25,7 +26,9 @@ from rayloom.fields.networks import TinyNetwork
 from rayloom.fields.voxels import SparseVoxels, trilinear
 from rayloom.geometry.space import Space
 from rayloom.methods.base import Method, Moment, Positive, Preset, Share, Trace, Weight
+from rayloom.methods.nsvf_fused import run_fused
 from rayloom.rendering.parallel import infer_in_parallel
+from rayloom.rendering.rays import Rays
 
 Width = Annotated[int, Field(ge=8, le=1024, multiple_of=8)]
 Depth = Annotated[int, Field(ge=1, le=16)]
@@ -52,21 +55,26 @@ class Network(nn.Module):
         self.embedding = positional_encoding(settings.embedding, settings.embedding_octaves)
         self.embedding.frequencies *= math.pi
         self.direction = positional_encoding(3, settings.direction_octaves)
-        self.ones = -self.direction.width % 8  # They fill the layer up, and serve as its bias.
-        self.trunk = nn.Sequential(layers(self.embedding.width, *[width] * settings.depth, features))
-        if settings.layer_norm:
-            self.trunk.extend([nn.LayerNorm(features), nn.ReLU()])
+        views = self.direction.width + -self.direction.width % 8
+        self.trunk = layers(self.embedding.width, *[width] * settings.depth, features)
+        self.settle = nn.Sequential(nn.LayerNorm(features), nn.ReLU()) if settings.layer_norm else nn.Identity()
         self.to_density = layers(features, settings.density_width, _OUTPUTS) if settings.density_width else None
-        self.to_colour = layers(features + self.direction.width + self.ones, *[width] * settings.colour_depth, _OUTPUTS)
+        self.to_colour = layers(features + views, *[width] * settings.colour_depth, _OUTPUTS)
+        self.fused = settings.fused and not (settings.layer_norm or settings.density_width)
 
-    def forward(self, embeddings: Tensor) -> tuple[Tensor, Tensor]:
-        """Density before its activation, and the features that colour is made of."""
-        features = self.trunk(self.embedding(embeddings))
-        return (features if self.to_density is None else self.to_density(features))[:, 0], features
+    def views(self, directions: Tensor) -> Tensor:
+        """The directions' encoding. Ones fill it up to a multiple of 8, and serve as a bias."""
+        return functional.pad(self.direction(directions), (0, -self.direction.width % 8), value=1)
 
-    def colour(self, features: Tensor, directions: Tensor) -> Tensor:
-        inputs = torch.cat([features, self.direction(directions), features.new_ones(len(features), self.ones)], 1)
-        return self.to_colour(inputs).sigmoid()[:, :3]
+    def forward(self, embeddings: Tensor, views: Tensor | None = None) -> Tensor:
+        """(n, 4): density before its activation, and colour. Without views, (n, 1): density alone."""
+        if self.fused and embeddings.is_cpu and not (torch.is_grad_enabled() if views is None else views.requires_grad):
+            return run_fused([*self.trunk.parameters()], [*self.to_colour.parameters()], embeddings, views)
+        features = self.settle(self.trunk(self.embedding(embeddings)))
+        density = (features if self.to_density is None else self.to_density(features))[:, :1]
+        if views is None:
+            return density
+        return torch.cat([density, self.to_colour(torch.cat([features, views], 1))[:, :3].sigmoid()], 1)
 
 
 def _normalised(*widths: int) -> nn.Module:
@@ -97,28 +105,29 @@ class Nsvf(Method):
     class Settings(Method.Settings):
         # The voxels. `cells` is their number at first, and `samples` applies after the last split.
         cells: Annotated[int, Field(ge=64, le=2**24)] = 2**13
-        splits: Schedule = (0.05, 0.15, 0.35)  # As shares of the budget.
+        splits: Schedule = (0.03, 0.1, 0.25)  # As shares of the budget.
         most_voxels: Annotated[int, Field(ge=64, le=2**24)] = 3_000_000  # A split waits until it would make no more.
         prune_every: Annotated[int, Field(ge=0)] = 128  # Steps. 0 never prunes.
         probes: Annotated[int, Field(ge=2, le=32)] = 3  # Pruning looks at the cube of so many points in a voxel.
-        faintest: Positive = 0.02
+        faintest: Positive = 0.05
         threshold: Positive | None = None  # A fixed density to prune below, in place of what `faintest` gives.
         # The field.
         embedding: Width = 16
         spread: Weight = 0.01  # The deviation of the first embeddings.
         embedding_octaves: Octaves = 1
         direction_octaves: Octaves = 2
-        width: Width = 32
+        width: Width = 64
         depth: Depth = 1  # Hidden layers between the embedding and the features...
         features: Width = 16
-        colour_depth: Depth = 2  # ...and between those and colour.
+        colour_depth: Depth = 1  # ...and between those and colour.
         density_width: Annotated[int, Field(ge=0, le=1024, multiple_of=8)] = 0  # 0 takes the first feature as it is.
         layer_norm: bool = False
         activation: Literal["relu", "exp"] = "exp"  # Of density.
+        fused: bool = True  # False runs the network layer by layer, which gives the same results more slowly.
         # Training.
         batch: Annotated[int, Field(ge=64, le=2**24)] = 2**15
-        learning_rate: Positive = 0.07
-        network_rate: Positive = 0.007  # `learning_rate` is the embeddings'.
+        learning_rate: Positive = 0.05
+        network_rate: Positive = 0.004  # `learning_rate` is the embeddings'.
         beta2: Share = 0.99
         lean: bool = True  # Step only the embeddings that were used, by RMSprop. False is Adam.
         decisiveness: Weight = 3e-4  # The penalty on rays that are neither stopped nor let through.
@@ -148,11 +157,17 @@ class Nsvf(Method):
     @classmethod
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
         """More time buys smaller voxels, down to two pixels."""
-        finest = max(48, min(170 * (min(seconds, 1800) / 60) ** 0.2, 0.5 / space.pixel_size))
-        splits = cls.Settings.splits[finest < 96 :]
-        cells = round(math.prod(space.extent) * (finest / 2 ** len(splits)) ** 3)
-        chosen = {"cells": max(64, cells), "splits": splits, "samples": round(2 * finest)}
-        return super().defaults(space, seconds) | chosen | {"prune_every": max(32, round(seconds))}
+        volume, splits = math.prod(space.extent), cls.Settings.splits
+        cells = 5.3e6 * math.sqrt(min(seconds, 900) / 60)  # After the last split.
+        finest = max(48, min((cells / volume) ** (1 / 3), 0.5 / space.pixel_size))
+        splits = splits[1:] if finest < 96 else splits
+        return super().defaults(space, seconds) | {
+            "cells": max(64, round(volume * (finest / 2 ** len(splits)) ** 3)),
+            "splits": splits,
+            "samples": round(1.5 * finest),
+            "prune_every": max(32, round(6 * seconds**0.6)),
+            "batch": 2**16 if seconds > 150 else 2**15,
+        }
 
     @property
     def voxels(self) -> SparseVoxels:
@@ -161,13 +176,18 @@ class Nsvf(Method):
     # The field.
 
     def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
-        embeddings, inside = self.voxels(points)
-        raw, features = self.network(embeddings)
-        return self._activated(raw) * inside, self.network.colour(features, directions)
+        return self._seen(points, self.network.views(directions))
 
     def density(self, points: Tensor) -> Tensor:
+        return self._seen(points, None)[0]
+
+    def trace(self, rays: Rays) -> Trace:
+        return self.marched(rays, self._seen, self.network.views(rays.directions))  # Encoded once for each ray.
+
+    def _seen(self, points: Tensor, views: Tensor | None) -> tuple[Tensor, Tensor]:
         embeddings, inside = self.voxels(points)
-        return self._activated(self.network(embeddings)[0]) * inside
+        raw = self.network(embeddings, views)
+        return self._activated(raw[:, 0].contiguous()) * inside, raw[:, 1:]
 
     def _activated(self, raw: Tensor) -> Tensor:
         """For one unit of the grid, which is two of the paper's."""
@@ -188,6 +208,8 @@ class Nsvf(Method):
         if moment.step == 0:
             self._check_memory()
         due = sum(moment.progress >= share for share in settings.splits)
+        if settings.prune_every:  # However short the budget, only what has been pruned is worth splitting.
+            due = min(due, moment.step // settings.prune_every)
         self.coarseness = 2 ** (len(settings.splits) - max(due, voxels.level))
         self.maturity = min(1, moment.progress / 0.4)
         if settings.prune_every and moment.step and moment.step % settings.prune_every == 0:
@@ -221,7 +243,7 @@ class Nsvf(Method):
             while done < len(lattice) and len(doubtful := (~found).nonzero()[:, 0]):
                 weights = lattice[done : done + max(1, min(done, _PROBES_AT_ONCE // len(doubtful)))]
                 rows = corners[span][doubtful].repeat_interleave(len(weights), 0)
-                raw = self.network(embeddings.blend(rows, weights.repeat(len(doubtful), 1)))[0]
+                raw = self.network(embeddings.blend(rows, weights.repeat(len(doubtful), 1)))
                 found[doubtful] = (self._activated(raw).view(len(doubtful), -1) > threshold).any(1)
                 done += len(weights)
             return found

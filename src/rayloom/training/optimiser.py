@@ -93,6 +93,7 @@ class Optimiser:
                 for key, old in before.items():
                     new = torch.as_tensor(self._state[key]).view(len(rows), -1)
                     new[:] = torch.as_tensor(old).view(-1, new.shape[1])[rows.origins]
+                    new *= rows.calm ** (2 if key.startswith("square") else 1)
                 rows.origins = None
 
 
