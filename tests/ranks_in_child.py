@@ -37,6 +37,12 @@ def first_gradient(scene, folder, **options):
     return np.concatenate(found)
 
 
+def voxel_embeddings(scene, folder):
+    """After a few steps, with a prune and a split among them."""
+    settings = {"cells": 500, "splits": (0.3,), "prune_every": 2, "samples": 64, "threads": 1, "device": "cpu"}
+    return rayloom.train(scene, folder, method="nsvf", steps=5, **settings).method.voxels.embeddings.detach().numpy()
+
+
 def results(scene, folder):
     *others, run = (rayloom.train(scene, folder / f"run-{seed}", steps=250, seed=seed, **QUICK) for seed in range(5))
     rayloom.render(run, folder / "views", cameras="test", outputs=["rgb", "depth"], threads=1)
@@ -44,6 +50,7 @@ def results(scene, folder):
     return {
         "fused": first_gradient(scene, folder / "fused", **QUICK),
         "general": first_gradient(scene, folder / "general", fused=False, **QUICK),
+        "voxels": voxel_embeddings(scene, folder / "voxels"),
         "psnr": [view.psnr for view in rayloom.evaluate(run, lpips=False, threads=1).per_view],
         "other seeds": [rayloom.evaluate(other, lpips=False, threads=1).psnr for other in others],
         "state": torch.cat([tensor.ravel().float() for tensor in run.method.state_dict().values()]).numpy(),

@@ -47,6 +47,12 @@ def test_two_ranks_sum_to_the_gradient_of_one_process(outcomes, path):
     assert np.linalg.norm(first[path] - alone[path]) < 1e-4 * np.linalg.norm(alone[path])
 
 
+def test_ranks_prune_and_split_the_same_voxels_as_one_process(outcomes):
+    _, alone, first, second = outcomes
+    assert np.array_equal(first["voxels"], second["voxels"])
+    assert np.linalg.norm(first["voxels"] - alone["voxels"]) < 0.1 * np.linalg.norm(alone["voxels"])
+
+
 def test_ranks_keep_one_field_one_grid_and_one_clock_and_end_where_one_process_does(outcomes):
     _, alone, first, second = outcomes
     for name in ("state", "seconds", "psnr"):
