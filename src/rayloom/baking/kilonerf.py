@@ -38,6 +38,7 @@ Octaves = Annotated[int, Field(ge=0, le=12)]
 
 _BYTES_A_WEIGHT = 20  # Itself, its gradient, Adam's two moments, and a copy to save.
 _WARM_UP_STEPS = 20
+_ASKED_AT_ONCE = 2**15
 
 
 def paper(space: Space) -> dict[str, Any]:
@@ -90,6 +91,7 @@ class KiloNerf(Student):
 
     presets: ClassVar[dict[str, Preset]] = {"paper": paper}
     default_seconds, rays_at_once = 120, 32768
+    unused = Student.unused | {"growth", "skip", "faintest"}
 
     def __init__(self, space: Space, settings: Any, occupied: np.ndarray) -> None:
         """Only cells with `occupied` voxels get a network. By now `settings` must have `resolution` and `voxels`."""
@@ -181,19 +183,14 @@ class KiloNerf(Student):
     @classmethod
     def untrained(cls, lessons: Lessons, settings: Settings) -> Self:
         """A network for each cell in which the teacher has anything."""
-        finest = min(lessons.space.grid(settings.cells)[1], cells.MOST_VOXELS)
-        seen = cells.surfaces(lessons, finest) if settings.only_seen or not settings.resolution else np.empty((0, 3))
+        space, only_seen = lessons.space, settings.only_seen
+        finest = min(space.grid(settings.cells)[1], cells.MOST_VOXELS)
+        seen = cells.surfaces(lessons, finest) if only_seen or not settings.resolution else np.empty((0, 3))
         resolution = settings.resolution or cells.resolution_for(seen, settings.networks)
         voxels = settings.voxels or max(finest // resolution, math.ceil(cells.FEWEST_VOXELS / resolution))
-        settings, threshold = (
-            replace(settings, resolution=resolution, voxels=voxels),
-            settings.threshold or settings.samples / 2,
-        )
-        grid = cells.voxel_grid(lessons.space, resolution * voxels)
-        occupied = cells.occupied_voxels(
-            lessons, grid, threshold, settings.probes, seen if settings.only_seen else None
-        )
-        student = cls(lessons.space, settings, occupied)
+        grid, threshold = cells.voxel_grid(space, resolution * voxels), settings.threshold or settings.samples / 2
+        occupied = cells.occupied_voxels(lessons, grid, threshold, settings.probes, seen if only_seen else None)
+        student = cls(space, replace(settings, resolution=resolution, voxels=voxels), occupied)
         student.occupancy.occupy(occupied)
         student.initialise()
         return student
@@ -210,35 +207,30 @@ class KiloNerf(Student):
 
     def distil(self, lessons: Lessons) -> None:
         """Each network copies the teacher at random points of its cell's occupied voxels, in random directions."""
-        settings, networks, choice = self.settings, self.networks, Adam()
-        steps, stretch = np.arange(1, settings.distil_steps + 1), settings.stretch or 1 / settings.samples
-        rates = settings.distil_rate * np.sqrt(1 - choice.beta_2**steps) / (1 - choice.beta_1**steps)
+        settings, networks = self.settings, self.networks
+        stretch, steps = settings.stretch or 1 / settings.samples, np.arange(1, settings.distil_steps + 1)
+        rates = settings.distil_rate * np.sqrt(1 - Adam().beta_2 ** steps) / (1 - Adam().beta_1 ** steps)
         if settings.schedule == "linear":
             rates *= np.minimum(1, steps / _WARM_UP_STEPS) * (1 - 0.99 * steps / max(1, len(steps)))
-        seen_along = lessons.sightlines.batch(0, 2**14).rays.directions
-        corners = np.argwhere(networks.numbers) * settings.voxels
+        plan = np.float32(stretch), settings.distil_batch, rates.astype(np.float32), Adam().descent(0)
+        places, sightlines = np.argwhere(networks.numbers), lessons.sightlines.batch(0, 2**14).rays.directions
+
+        def targets(points: Tensor, directions: Tensor) -> Tensor:
+            """Opacity, not density: huge densities all look alike, yet would swamp the loss."""
+            (density, colour), rows = lessons.ask(points, directions), torch.zeros(len(points), CHANNELS)
+            rows[:, 0], rows[:, 1:HEADS] = 1 - (-stretch * density).exp(), colour
+            rows[:, -1] = rows[:, 0] if settings.weigh_colour else 1
+            return rows
 
         def teach(number: int) -> None:
-            rng, corner = np.random.default_rng([lessons.seed, number]), corners[number - 1]
-            voxels = corner + np.argwhere(
-                self.occupancy.gaps.numpy()[tuple(map(slice, corner, corner + settings.voxels))] == 0
-            )
-            places = rng.choice(voxels, settings.examples) + rng.uniform(1e-3, 1 - 1e-3, (settings.examples, 3))
-            points = torch.from_numpy(places / self.occupancy.resolution).float()
-            directions = seen_along[rng.integers(len(seen_along), size=settings.examples)]
-            density, colour = lessons.ask(points, directions)
-            targets = torch.zeros(settings.examples, CHANNELS)
-            # Raw density would not do: its huge values, which all look alike, would swamp the loss.
-            targets[:, 0], targets[:, 1:HEADS] = 1 - (-stretch * density).exp(), colour
-            targets[:, -1] = targets[:, 0] if settings.weigh_colour else 1
-            examples = fused.as_queries(points, directions), targets.numpy()
-            lesson = Lesson(
-                *examples, np.float32(stretch), settings.distil_batch, rates.astype("f4"), choice.descent(0)
-            )
-            grouped.distil(
-                networks, number, grouped.new_bench(networks), lesson, aligned_zeros(3, *self.weights.shape[1:])
-            )
-            report(number / len(corners))
+            rng = np.random.default_rng([lessons.seed, number])
+            points = cells.points_within(self.occupancy, places[number - 1], settings.voxels, settings.examples, rng)
+            directions = sightlines[rng.integers(len(sightlines), size=settings.examples)]
+            answers = torch.cat(list(map(targets, points.split(_ASKED_AT_ONCE), directions.split(_ASKED_AT_ONCE))))
+            lesson = Lesson(fused.as_queries(points, directions), answers.numpy(), *plan)
+            state = aligned_zeros(3, *self.weights.shape[1:])
+            grouped.distil(networks, number, grouped.new_bench(networks), lesson, state)
+            report(number / len(places))
 
         if settings.distil_steps:
             with progress_bar("Distilling") as report:
@@ -250,12 +242,7 @@ class KiloNerf(Student):
         self._samples_a_ray = max(1, outcome.samples) / max(1, len(batch.targets))
         if settings.gloss_penalty:  # The loss here sums half squares, where the paper's is their mean.
             weight, (*_, shader, heads) = settings.gloss_penalty * batch.targets.numel() / 2, self.networks.edges
-            for part in (
-                np.s_[:, shader : heads - 1],
-                np.s_[:, heads - 1],
-                np.s_[:, heads + 1 : -1],
-                np.s_[:, -1, 1:HEADS],
-            ):
+            for part in np.s_[:, shader : heads - 1], np.s_[:, heads - 1], np.s_[:, -4:-1], np.s_[:, -1, 1:HEADS]:
                 values = self.networks.weights[part]
                 gradients[part] += values * np.float32(weight / (np.linalg.norm(values) + 1e-12))
         return outcome

@@ -88,6 +88,14 @@ def number_cells(occupied: np.ndarray, voxels: int) -> np.ndarray:
     return occupied * occupied.cumsum(dtype=np.int32).reshape(occupied.shape)
 
 
+def points_within(grid: Occupancy, cell: np.ndarray, voxels: int, count: int, rng: np.random.Generator) -> torch.Tensor:
+    """Random points in the occupied voxels of a cell, clear of the faces that rounding could carry them across."""
+    low = cell * voxels
+    occupied = low + np.argwhere(grid.gaps.numpy()[tuple(map(slice, low, low + voxels))] == 0)
+    places = rng.choice(occupied, count) + rng.uniform(1e-3, 1 - 1e-3, (count, 3))
+    return torch.from_numpy(places / grid.resolution).float()
+
+
 def _holding(points: np.ndarray, resolution: int, shape: tuple[int, ...]) -> np.ndarray:
     held = np.zeros(shape, bool)
     held.ravel()[np.ravel_multi_index(tuple((points * resolution).astype(np.int32).T), shape, "clip")] = True
