@@ -23,6 +23,7 @@ from benchmarks.harness import HERE, ROWS, data
 RESULTS, DOCS = HERE / "results", HERE.parent / "docs"
 TABLE = re.compile(r"(<!-- rows: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
+os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # These rows are the CPU's. The GPU's are in gpu.py.
 for module in pkgutil.iter_modules([str(HERE / "rows")]):
     import_module(f"benchmarks.rows.{module.name}")
 

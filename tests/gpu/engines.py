@@ -15,9 +15,9 @@ from tests.gpu.pretend import CAPABILITY, STREAM
 
 # What NVVM's libdevice and a card would supply. The registers are globals, since threads take turns.
 _REGISTERS = ("tid", "ctaid", "ntid")
-_MATH = {"exp", "sqrt", "floor", "ceil", "fabs", "sin", "cos", "log"}
+_MATH = {"exp", "sqrt", "floor", "ceil", "fabs", "sin", "cos", "log", "acos"}
 _PAIRS = {"fminf": "call float @llvm.minnum.f32(float %a, float %b)", "fast_fdividef": "fdiv float %a, %b"}
-_PAIRS["fmaxf"] = _PAIRS["fminf"].replace("min", "max")
+_PAIRS |= {name: _PAIRS["fminf"].replace("minnum", own) for name, own in [("fmaxf", "maxnum"), ("atan2f", "atan2")]}
 
 
 def _supplied(name):

@@ -133,6 +133,7 @@ def install():
     return {
         "is_available": lambda: True,
         "device_count": lambda: 1,
+        "current_device": lambda: 0,
         "device": lambda _: nullcontext(),
         "get_device_name": lambda _: "a pretend GPU",
         "get_device_capability": lambda _: CAPABILITY,

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -9,10 +10,12 @@ import pytest
 import torch
 
 import rayloom
+from benchmarks import gpu as benchmark
 from rayloom.devices import choice
 from rayloom.devices.tensors import CPU, moved
 from rayloom.methods.hash import Hash
 from rayloom.scenes.photos import Photos
+from rayloom.training import rough_poses
 from rayloom.training.loop import Budget, Tally, Trainer
 from rayloom.training.picker_gpu import picker_for
 from tests.gpu import pretend
@@ -143,6 +146,11 @@ METHODS = {
     "deform": SMALL | {"method": "deform", "warp_width": 16, "warp_depth": 1},
     "own": {"method": "examples/planes.py:Planes", "batch": 1024, "side": 16, "samples": 24, "cells": 12**3},
 }
+SCANS = {"ct": {"projections": 6}}
+STUDENTS = {
+    "kilonerf": {"networks": 20, "distil_steps": 20, "examples": 64, "cells": 16**3},
+    "fastnerf": {"resolution": 24, "latitudes": 8},
+}
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -151,6 +159,50 @@ def test_every_method_trains_and_renders(gpu, scene, tmp_path, name):
     run = rayloom.train(scene, tmp_path, steps=4, on_step=lambda run: devices.add(run.method.device), **METHODS[name])
     assert devices == {gpu}
     assert_same_pictures(run, scene.test[0].camera.downscaled(2))
+
+
+@pytest.mark.parametrize("form", STUDENTS)
+def test_students_are_baked_and_render(gpu, run, scene, tmp_path, form):
+    student = rayloom.bake(run, tmp_path, to=form, steps=8, scene=scene, samples=32, batch=1024, **STUDENTS[form])
+    assert_same_pictures(student, scene.test[0].camera)
+
+
+def test_rough_poses_are_found_and_test_poses_refined(gpu, scene, tmp_path, monkeypatch):
+    monkeypatch.setattr(rough_poses, "Budget", lambda steps: Budget(steps=2))
+    run = rayloom.train(scene, tmp_path, steps=2, refine_poses=True, **SMALL)
+    assert rayloom.evaluate(run, replace(scene, test=scene.test[:1]), lpips=False).test_poses_refined
+
+
+@pytest.mark.parametrize(("kind", "encoding"), [("image", "hash"), ("ct", "gaussian"), ("mri", "positional")])
+def test_fits_learn_what_they_do_on_the_cpu(gpu, kind, encoding):
+    picture = np.outer(np.hanning(24), np.hanning(24) ** 2).astype(np.float32)
+    options = {"encoding": encoding, "scale": 3, "steps": 12, "width": 16, "depth": 1} | SCANS.get(kind, {})
+    ours, theirs = (rayloom.fit(kind, picture, device=device, **options) for device in ("cuda", "cpu"))
+    assert ours.record.scores["psnr"] == pytest.approx(theirs.record.scores["psnr"], abs=0.3)
+    assert next(ours.network.parameters()).is_cpu
+
+
+@pytest.mark.parametrize(("kind", "task"), [("maml", "image"), ("reptile", "ct")])
+def test_priors_learn_what_they_do_on_the_cpu(gpu, tmp_path, kind, task):
+    pictures, options = list(np.random.default_rng(0).random((3, 16, 16))), {"steps": 2, "inner_steps": 2, "width": 16}
+    ours, theirs = (
+        rayloom.train_prior(pictures, tmp_path / device, kind=kind, task=task, device=device, **options)
+        for device in ("cuda", "cpu")
+    )
+    assert ours.record.psnr == pytest.approx(theirs.record.psnr, abs=0.1)
+    assert rayloom.fit_prior(ours, pictures[0], steps=2, **SCANS.get(task, {})).record.steps == 2
+
+
+def test_a_prior_for_scenes_is_learnt_on_the_cpu_and_trained_on_on_the_gpu(gpu, scene, tmp_path, caplog):
+    prior, devices = rayloom.train_prior([scene, scene], steps=1, inner_steps=2, fit_steps=2, table_bits=10), set()
+    assert "runs on the CPU" in caplog.text
+    rayloom.train(scene, tmp_path, prior=prior, steps=1, on_step=lambda run: devices.add(run.method.device))
+    assert devices == {gpu}
+
+
+def test_the_benchmark(gpu, scene, tmp_path):
+    trained, baked = benchmark.measure(scene, tmp_path, [("hash", 0.001)], **SMALL)
+    assert min(trained["PSNR (dB)"], baked["PSNR (dB)"]) > 5
 
 
 class Homebody(rayloom.Method):

@@ -13,6 +13,11 @@ from torch.testing import assert_close
 import rayloom.kernels
 from rayloom import Camera, Method, Scene, View
 from rayloom.baking.blocks import VOXELS, Blocks, grid_shape
+from rayloom.baking.fastnerf import FastNerf
+from rayloom.baking.kilonerf import KiloNerf
+from rayloom.baking.kilonerf_cells import voxel_grid
+from rayloom.baking.octree import Octree
+from rayloom.baking.plenoctree import PlenOctree
 from rayloom.baking.snerg import Snerg
 from rayloom.devices.launching import for_each
 from rayloom.devices.tensors import CPU, moved, on_host
@@ -135,6 +140,35 @@ def test_baked_voxels(engine):
     assert_alike(twin.field(*points.to(engine)), snerg.field(*points))
 
 
+@pytest.mark.parametrize("more", [{}, {"feature": True, "activation": "relu"}])
+@torch.no_grad()
+def test_kilonerf(engine, more):
+    space, settings = SPACES["object"], KiloNerf.Settings(resolution=4, voxels=8, samples=10, **more)
+    occupied = np.random.default_rng(0).random(voxel_grid(space, 32).shape) < 0.5
+    kilonerf = KiloNerf(space, settings, occupied).eval()
+    kilonerf.occupancy.occupy(occupied)
+    kilonerf.weights[1:].normal_(std=0.25)
+    twin, rays, points = twin_of(kilonerf, engine), random_rays(space, 16), 0.8 * torch.rand(2, 24, 3) - 0.05
+    assert_alike(twin.render_rays(moved(rays, engine)), kilonerf.render_rays(rays))
+    assert_alike(twin.field(*points.to(engine)), kilonerf.field(*points))
+
+
+@pytest.mark.parametrize("kind", [PlenOctree, FastNerf])
+@torch.no_grad()
+def test_octrees(engine, kind):
+    rng, space = np.random.default_rng(0), SPACES["unbounded"]
+    places = np.argwhere(rng.random((40, 36, 32)) < 0.3)
+    octree = Octree.of(places[(rng.random((5, 5, 5)) < 0.3)[tuple(places.T // 8)]], 6)
+    model = kind.holding(space, kind.Settings(resolution=40, cutoff=0.1), octree).eval()
+    model.densities[1:].uniform_(0, 60)
+    model.coefficients[1:] = 1000 * torch.randn(model.coefficients[1:].shape)
+    model.table.normal_(std=0.3)
+    twin, rays, points = twin_of(model, engine), random_rays(space, 32), torch.rand(64, 3) * 0.8
+    assert_alike(twin.render_rays(moved(rays, engine)), model.render_rays(rays), 1e-2)
+    directions = rays.directions.repeat(2, 1)
+    assert_alike(twin.field(*moved((points, directions), engine)), model.field(points, directions))
+
+
 class Compass(Method):
     def render_rays(self, rays):
         return rayloom.rendering.rays.Rendered(rays.directions.abs(), rays.directions[:, 0].abs(), rays.origins.sum(1))
@@ -204,4 +238,9 @@ def test_the_tests_above_have_compiled_and_simulated_every_kernel():
     names = {kernel.name for kernel in [*kernels, hash_scout(SMALL.width)]}
     assert names - SIMULATED == names - set(HOST.ptx) == set()
     # Most cards take 64 times as long over float64. It is left only where a ray needs a little of it, once.
-    assert {name for name in names if ".f64" in HOST.ptx[name]} <= {"draw_ray", "note_ray", "expand_directions"}
+    assert {name for name in names if ".f64" in HOST.ptx[name]} <= {
+        "draw_ray",
+        "note_ray",
+        "expand_directions",
+        "fill_bases",
+    }

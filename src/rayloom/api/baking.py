@@ -21,6 +21,7 @@ from rayloom.baking.teachers import Source
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import check_vacant, new_folder, write_atomically
 from rayloom.base.progress import log
+from rayloom.devices.choice import stay_on_the_cpu
 from rayloom.editing.stored import Edited
 from rayloom.methods.registry import checked_settings, find_preset
 from rayloom.rendering.model import Capture, Model
@@ -79,7 +80,9 @@ def bake(
         raise RayloomError(f"{folder} holds a model that is not baked. Choose another folder.")
     check_vacant(folder, force=force)
     with computing(device, threads):
-        return write(as_model(model, assisted), scene, folder)
+        teacher = as_model(model, assisted)
+        stay_on_the_cpu("The model is asked on the GPU, but fitting the bake")
+        return write(teacher, scene, folder)
 
 
 def _refuse(form: str, options: Mapping[str, Any]) -> None:

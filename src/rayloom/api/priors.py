@@ -19,6 +19,7 @@ from rayloom.base.files import check_unused, check_vacant, new_folder, write_ato
 from rayloom.base.progress import log, progress_bar
 from rayloom.base.signals import deferred_interrupt
 from rayloom.base.threads import in_parallel
+from rayloom.devices.choice import stay_on_the_cpu
 from rayloom.priors import fields, pictures
 from rayloom.priors.adapting import adapted_run, is_photo, scene_of_photo, with_views
 from rayloom.priors.fields import FieldStart, SceneFamily
@@ -44,6 +45,7 @@ _DEFAULT_SECONDS = 60
 _SAVE_EVERY_SECONDS = 60
 _STEPS_AVERAGED = 50
 _EFFORT_A_STEP = 2  # An outer step takes as long as so many steps of `train`.
+_FOR_SCENES = "A prior for scenes takes many tiny steps, so it"
 _NOTE_FILE = "GENERATED.txt"
 
 
@@ -106,6 +108,7 @@ def train_prior(
                     log.warning("Stopped at step %d. What was learnt so far is kept.", trainer.tally.steps)
                     break
     family.start.eval().zero_grad()
+    family.start.cpu()
     return prior
 
 
@@ -122,6 +125,8 @@ def _family(
     known = [*Recipe.model_fields, *(pictures if task in ("image", "ct") else fields).SETTINGS]
     if unknown := sorted(set(settings).difference(known)):
         raise RayloomError(f"A prior for the task {task} has no setting {unknown[0]!r}. It has: {', '.join(known)}.")
+    if task in ("place", "object"):
+        stay_on_the_cpu(_FOR_SCENES)
     if task == "place":
         scene, capture = read_scene(members[0], downscale, hold_out)
         return SceneFamily.of([scene], task, kind, seconds, seed, settings, capture)
@@ -181,6 +186,7 @@ def fit_prior(
         raise RayloomError("A scene's model needs a folder. Give `out`.")
     runs.check_free_for_a_run(folder := Path(out).expanduser(), force=force)
     with computing(device, threads):
+        stay_on_the_cpu(_FOR_SCENES)
         scene, capture = _posed(source, start, views, 1 if downscale is None else downscale, hold_out)
         run = adapted_run(opened, scene, capture, folder, seed, {})[0]
         runs.save_finished(run, force=force)

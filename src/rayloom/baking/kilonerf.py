@@ -22,11 +22,13 @@ from rayloom.base.errors import RayloomError
 from rayloom.base.jit import working_seconds
 from rayloom.base.memory import aligned_zeros, available_bytes
 from rayloom.base.progress import progress_bar
+from rayloom.devices.launching import for_each
 from rayloom.fields.encodings import FourierFeatures, positional_encoding
 from rayloom.fields.networks import gradient_array
 from rayloom.geometry.space import Space
 from rayloom.kernels import grouped
 from rayloom.kernels.fused import CHANNELS, LOGIT_LIMIT
+from rayloom.kernels.gpu_networks import ask_network
 from rayloom.kernels.grouped import AIR, HEADS, LEAST, UNIT, WIDTH, Lesson, Networks
 from rayloom.methods.base import Batch, Moment, Outcome, Positive, Preset, Share, Weight
 from rayloom.rendering.parallel import infer_in_parallel
@@ -157,7 +159,11 @@ class KiloNerf(Student):
         return outputs
 
     def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
-        if torch.is_grad_enabled():
+        if not points.is_cpu:  # Only the CPU trains these networks.
+            weights: Any = self.weights
+            outputs, networks = points.new_empty(len(points), HEADS), self.networks._replace(weights=weights)
+            for_each(len(points), ask_network, networks, points, directions, outputs)
+        elif torch.is_grad_enabled():
             outputs = self.cell_by_cell(points, directions)
         else:
             outputs = fused.evaluate(self.networks, points, directions)
@@ -166,6 +172,8 @@ class KiloNerf(Student):
 
     def render_rays(self, rays: Rays) -> Rendered:
         """Section 3.4: skip empty voxels, end opaque rays, and group the samples by network."""
+        if not rays.origins.is_cpu:
+            return super().render_rays(rays)
         return fused.render(self.networks, rays, self.lattice(), self.settings.cutoff)
 
     # Training: section 3.3.

@@ -9,7 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from rayloom.baking.factorised import Factorised
+from rayloom.baking.factorised import Factorised, colour_of
 from rayloom.baking.octree import Octree
 from rayloom.baking.sightlines import Sightlines
 from rayloom.baking.students import Lessons, Student
@@ -18,9 +18,11 @@ from rayloom.base.errors import RayloomError
 from rayloom.base.memory import Lender, available_bytes
 from rayloom.base.progress import log, progress_bar
 from rayloom.base.threads import in_parallel, over_spans, spans
+from rayloom.devices.launching import for_each
 from rayloom.geometry.space import Space
 from rayloom.kernels import octree as kernels
 from rayloom.kernels.bundles import LANES
+from rayloom.kernels.gpu_octree import fill_bases, render_leaves
 from rayloom.kernels.marching import Lattice
 from rayloom.kernels.occupancy import chessboard_distance
 from rayloom.kernels.octree import CUBE, DENSEST, MOST_RESOLUTION, MOST_UNITS, SHORTCUT, UNIT, Rates, Tree
@@ -230,6 +232,11 @@ class Leaves(Student):
     # Rendering.
 
     def render_rays(self, rays: Rays) -> Rendered:
+        if not rays.origins.is_cpu:
+            count, blank = len(rays.origins), rays.offsets.new_empty
+            rendered, bases = Rendered(blank(count, 3), blank(count), blank(count)), self._bases(rays.directions)
+            for_each(count, render_leaves, self._tree_here(), rays.tensors(), bases, tuple(rendered))
+            return rendered
         inputs, count = rays.arrays(), len(rays.origins)
         outputs = np.empty((count, 3), f32), np.empty(count, f32), np.empty(count, f32)
 
@@ -244,18 +251,31 @@ class Leaves(Student):
         return self.tree.lattice._replace(resolution=self.tree.lattice.resolution / f32(CUBE))
 
     def density(self, points: Tensor) -> Tensor:
-        return self.densities[torch.from_numpy(self._leaves_at(points))]
+        return self.densities[self._leaves_at(points)]
 
     def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
-        leaves, colours = self._leaves_at(points), np.empty((len(points), 3), f32)
+        leaves, directions = self._leaves_at(points), directions.float().contiguous()
+        if not points.is_cpu:
+            return self.densities[leaves], colour_of(self.coefficients[leaves], self._bases(directions))
+        colours = np.empty((len(points), 3), f32)
         with self._workspaces.borrowed() as work:
-            kernels.colour_leaves(self.tree, work, leaves, directions.float().contiguous().numpy(), colours)
-        return self.densities[torch.from_numpy(leaves)], torch.from_numpy(colours)
+            kernels.colour_leaves(self.tree, work, leaves.numpy(), directions.numpy(), colours)
+        return self.densities[leaves], torch.from_numpy(colours)
 
-    def _leaves_at(self, points: Tensor) -> np.ndarray:
-        leaves = np.empty(len(points), np.int64)
-        kernels.look_up(self.tree, points.detach().float().contiguous().numpy(), leaves)
+    def _leaves_at(self, points: Tensor) -> Tensor:
+        leaves = points.new_empty(len(points), dtype=torch.int64)
+        for_each(len(points), kernels.find_leaf, self._tree_here(), points.float(), leaves)
         return leaves
+
+    def _tree_here(self) -> Tree:
+        """With the buffers themselves, on whichever device they are."""
+        buffers: dict[str, Any] = {"density": self.densities, "coefficients": self.coefficients, "table": self.table}
+        return self.tree._replace(**buffers)
+
+    def _bases(self, directions: Tensor) -> Tensor:
+        bases = directions.new_empty(len(directions), self.coefficients.shape[2])
+        for_each(len(directions), fill_bases, self.table, directions, bases)
+        return bases
 
 
 def _depth(resolution: int) -> int:

@@ -54,7 +54,7 @@ def using_device(name: str) -> Iterator[None]:
 
 def _card(insisting: bool) -> torch.device:
     if not (obstacle := _obstacle()):
-        device = torch.device(GPU, launch().local_rank)
+        device = _own_card()
         say_once(f"Computing on {torch.cuda.get_device_name(device)}. --device cpu keeps to the processor.")
         return device
     if insisting:
@@ -62,6 +62,10 @@ def _card(insisting: bool) -> torch.device:
     if obstacle != _NO_CARD:
         say_once(f"Computing on the CPU. {obstacle}")
     return CPU
+
+
+def _own_card() -> torch.device:
+    return torch.device(GPU, launch().local_rank if launch().ranks > 1 else torch.cuda.current_device())
 
 
 @cache
@@ -77,7 +81,7 @@ def _obstacle() -> str | None:
     if launch().local_ranks > torch.cuda.device_count():
         return "Each rank needs a card of its own. Start fewer on this machine."
     try:
-        _try_out(torch.device(GPU, launch().local_rank))
+        _try_out(_own_card())
     except Exception as error:  # An old card, an old driver, or libraries that do not match.
         return f"The NVIDIA card failed a first test ({_cause(error)})."
     return None
@@ -102,6 +106,13 @@ def tried_on_gpu(module: Module, trial: Callable[[Module], object]) -> Module | 
         say_once(f"{type(module).__name__} stays on the CPU, since it fails on the GPU ({_cause(error)}).")
         return None
     return twin
+
+
+def stay_on_the_cpu(work: str) -> None:
+    """For the rest of the command: `work` has no GPU code, or too little in a step to gain by it."""
+    if current_device() != CPU:
+        say_once(f"{work} runs on the CPU.")
+        _chosen.set(CPU)
 
 
 @cache

@@ -20,8 +20,10 @@ _ROWS_FOR_A_THREAD = 2048
 class TinyNetwork(nn.Module):
     """ReLU layers without biases, every width a multiple of 8. At such sizes our CPU kernels far outrun BLAS."""
 
-    def __init__(self, *widths: int) -> None:
+    def __init__(self, *widths: int, rounded: bool = False) -> None:
+        """A `rounded` one trains in bfloat16 on a GPU that has it. Without gradients, it is always exact."""
         super().__init__()
+        self.rounded = rounded
         if any(width <= 0 or width % network.NARROW for width in widths):
             raise RayloomError(f"The widths of a TinyNetwork must be multiples of {network.NARROW}, not {widths}.")
         matrices = [torch.from_numpy(aligned_zeros(*shape)) for shape in pairwise(widths)]
@@ -30,7 +32,7 @@ class TinyNetwork(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         if values.is_cpu:
             return _Apply.apply(values.float().contiguous(), *self.parameters())
-        dtype = fast_dtype(values.device) if torch.is_grad_enabled() else torch.float32  # Pictures are exact.
+        dtype = fast_dtype(values.device) if self.rounded and torch.is_grad_enabled() else torch.float32
         values = values.to(dtype)
         for layer, matrix in enumerate(self.weights):
             values = (values.relu_() if layer else values) @ matrix.to(dtype)

@@ -23,6 +23,7 @@ from rayloom.kernels.bundles import LANES, Legs, begin_legs, bundled, enter
 from rayloom.kernels.compositing import absorb, absorb_backward
 from rayloom.kernels.fused import LOGIT_LIMIT, THICKEST
 from rayloom.kernels.hashgrid import lerp
+from rayloom.kernels.items import per_item
 from rayloom.kernels.marching import MOST_LEGS, Lattice, coordinate, distance
 from rayloom.kernels.simd import (
     Vector,
@@ -47,10 +48,10 @@ f32 = np.float32
 SHORTCUT = 3  # The levels below the entries.
 CUBE = 2**SHORTCUT
 UNIT, MOST_UNITS = 2.0**-10, 2**15 - 1
-MOST_RESOLUTION = 2048  # Along a longer ray, float32 would round `_NUDGE` away.
+MOST_RESOLUTION = 2048  # Along a longer ray, float32 would round `NUDGE` away.
 DENSEST = math.exp(LOGIT_LIMIT)
 
-_NUDGE = 2.0**-9  # A ray on a face is in the leaf that it is heading for. No length is added.
+NUDGE = 2.0**-9  # A ray on a face is in the leaf that it is heading for. No length is added.
 _CHUNK = 8  # Components at a time.
 _MOST_SEGMENTS = 4 * MOST_RESOLUTION * LANES
 _THICKNESS, _WEIGHT, _PASSED = range(3)
@@ -103,7 +104,7 @@ def new_workspace(components: int) -> Workspace:
 @device
 def _place(legs: Legs, at: Vector, axis: int, cubes: int) -> Vector:
     """In cubes. It is kept inside the tree, since lanes whose rays have ended are looked up as well."""
-    place = coordinate(legs, at, axis) + choose(legs.stride[axis], _NUDGE, -_NUDGE)
+    place = coordinate(legs, at, axis) + choose(legs.stride[axis], NUDGE, -NUDGE)
     return min(max(place * (1 / CUBE), 0), f32(cubes) - f32(1e-4))
 
 
@@ -169,7 +170,7 @@ def _cross(tree: Tree, work: Workspace, legs: Legs, end: Vector, light: Vector, 
         leaf, cells, clear = _descend(tree, going, x, y, z)
         size = CUBE / cells
         out = min(_exit(legs, 0, x, cells, size, clear), _exit(legs, 1, y, cells, size, clear))
-        out = min(max(min(out, _exit(legs, 2, z, cells, size, clear)), at + _NUDGE), end)
+        out = min(max(min(out, _exit(legs, 2, z, cells, size, clear)), at + NUDGE), end)
         filled = to_float32(leaf)
         if positive_lanes(filled):
             thickness = choose(filled, gather(tree.density, leaf) * (out - at) * tree.lattice.step, 0)
@@ -207,6 +208,16 @@ def _trace(tree: Tree, work: Workspace, origins: np.ndarray, directions: np.ndar
 # Colour.
 
 
+@device
+def place_in_table(table: np.ndarray, x: Any, y: Any, z: Any) -> tuple[int, int, Any, Any]:
+    """A direction's row and column, and how far it is towards the next of each."""
+    rows, columns = f32(table.shape[0] - 1), f32(table.shape[1] - 1)
+    down, around = math.acos(min(max(z, f32(-1)), f32(1))) / f32(math.pi), math.atan2(y, x) / f32(math.tau) + f32(0.5)
+    down, around = (down * rows if down > 0 else f32(0)), (around * columns if around > 0 else f32(0))  # Not NaN.
+    i, j = int(min(down, rows - f32(1))), int(min(around, columns - f32(1)))
+    return i, j, down - f32(i), around - f32(j)
+
+
 @stage
 def _fill_basis(table: np.ndarray, direction: np.ndarray, basis: np.ndarray) -> None:
     x, y, z = direction[0], direction[1], direction[2]
@@ -215,14 +226,11 @@ def _fill_basis(table: np.ndarray, direction: np.ndarray, basis: np.ndarray) -> 
         for term in range(HARMONICS):
             basis[term] = terms[term] * f32(UNIT)
         return
-    rows, columns = f32(table.shape[0] - 1), f32(table.shape[1] - 1)
-    down, around = math.acos(min(max(z, f32(-1)), f32(1))) / f32(math.pi), math.atan2(y, x) / f32(math.tau) + f32(0.5)
-    down, around = (down * rows if down > 0 else f32(0)), (around * columns if around > 0 else f32(0))  # Not NaN.
-    i, j = int(min(down, rows - f32(1))), int(min(around, columns - f32(1)))
+    i, j, down, around = place_in_table(table, x, y, z)
     for at in range(0, len(basis), _CHUNK):
-        upper = lerp(load(table, (i, j, at), _CHUNK), load(table, (i, j + 1, at), _CHUNK), around - f32(j))
-        lower = lerp(load(table, (i + 1, j, at), _CHUNK), load(table, (i + 1, j + 1, at), _CHUNK), around - f32(j))
-        store(basis, at, lerp(upper, lower, down - f32(i)) * UNIT)
+        upper = lerp(load(table, (i, j, at), _CHUNK), load(table, (i, j + 1, at), _CHUNK), around)
+        lower = lerp(load(table, (i + 1, j, at), _CHUNK), load(table, (i + 1, j + 1, at), _CHUNK), around)
+        store(basis, at, lerp(upper, lower, down) * UNIT)
 
 
 @device
@@ -300,17 +308,16 @@ def weigh_leaves(
                 heaviest[segment.leaf] = segment.weight
 
 
-@kernel
-def look_up(tree: Tree, points: np.ndarray, leaves: np.ndarray) -> None:
-    """The leaf that holds each point of the grid, found from the root."""
-    scale, side = tree.lattice.resolution, 1 << tree.depth
-    for row in range(len(points)):
-        x, y, z = points[row, 0] * scale, points[row, 1] * scale, points[row, 2] * scale
-        node, level = i64(0 <= x < side and 0 <= y < side and 0 <= z < side), tree.depth
-        while node and level:
-            level -= 1
-            node = tree.children[node, 4 * (int(x) >> level & 1) + 2 * (int(y) >> level & 1) + (int(z) >> level & 1)]
-        leaves[row] = node
+@per_item
+def find_leaf(row: int, tree: Tree, points: np.ndarray, leaves: np.ndarray) -> None:
+    """The leaf that holds a point of the grid, found from the root."""
+    scale, side = tree.lattice.resolution, f32(1 << tree.depth)
+    x, y, z = points[row, 0] * scale, points[row, 1] * scale, points[row, 2] * scale
+    node, level = i64(f32(0) <= x < side and f32(0) <= y < side and f32(0) <= z < side), tree.depth
+    while node and level:
+        level -= 1
+        node = tree.children[node, 4 * (int(x) >> level & 1) + 2 * (int(y) >> level & 1) + (int(z) >> level & 1)]
+    leaves[row] = node
 
 
 @kernel

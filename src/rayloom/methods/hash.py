@@ -76,7 +76,7 @@ class Hash(Method):
         super().__init__(space, settings)
         resolutions = np.geomspace(settings.coarsest, settings.finest, settings.levels).round().tolist()
         self.grid = HashGrid(space.extent, resolutions, 2**settings.table_bits, settings.decay)
-        self.decoder = TinyNetwork(self.grid.width, settings.width, CHANNELS)
+        self.decoder = TinyNetwork(self.grid.width, settings.width, CHANNELS, rounded=True)
         self.shader = TinyNetwork(CHANNELS + HARMONICS, settings.shader_width, settings.shader_width, CHANNELS)
         torch.nn.init.zeros_(self.shader.weights[-1])  # No gloss until the photos ask for it.
         self.window: Tensor | None = None  # A weight for each of the grid's features, while detail is held back.

@@ -105,7 +105,7 @@ class MetaTrainer:
         if step == 0 or refresh_is_due(step):  # Unlike processors round differently.
             self.ranks.follow(list(family.start.state_dict().values()))
         with torch_threads(1):
-            sums = [*map(torch.zeros_like, self._weights), torch.zeros(2)]
+            sums = [*map(torch.zeros_like, self._weights), self._weights[0].new_zeros(2)]
             for shares in filter(None, in_parallel(self._task, self._twins)):
                 for total, share in zip(sums, shares, strict=True):
                     total += share
@@ -132,4 +132,4 @@ class MetaTrainer:
         length = math.hypot(*(float(gradient.norm()) for gradient in gradients))
         if not (error < _DIVERGED and length < math.inf):
             return []
-        return [*(gradient.div_(length or 1) for gradient in gradients), torch.tensor([error, 1.0])]
+        return [*(gradient.div_(length or 1) for gradient in gradients), gradients[0].new_tensor([error, 1.0])]

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.func import functional_call
 
 from rayloom.base.errors import RayloomError, explained
+from rayloom.devices.choice import current_device
 from rayloom.methods.base import Moment
 from rayloom.priors.meta import Kind, Recipe, Rng, drawn
 from rayloom.signals.fitting import Schedule, fitting_steps
@@ -75,10 +76,14 @@ class PictureFamily:
         if not brightness:
             raise RayloomError("Every picture is black. Check that the right files were exported.")
         description = NetworkStart(task=task, design=design, brightness=brightness)
-        return cls(members, description, CoordinateNetwork(design, seed), recipe)
+        return cls(members, description, CoordinateNetwork(design, seed).to(current_device()), recipe)
 
     def twin(self) -> CoordinateNetwork:
-        return self.description.module()
+        return self.description.module().to(self._device)
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.start.parameters()).device
 
     def prepare(self, moment: Moment) -> None:
         pass
@@ -110,7 +115,7 @@ class PictureFamily:
     def _member(self, rng: Rng) -> Pixels:
         """Whatever its shape, it lies in the middle of the network's square."""
         member = Pixels.of(drawn(self.members, rng))
-        return replace(member, points=member.points + (1 - torch.tensor(extent_of(member.shape))) / 2)
+        return replace(member, points=member.points + (1 - torch.tensor(extent_of(member.shape))) / 2).to(self._device)
 
     def _scanned(self, member: Pixels, rng: Rng) -> Task:
         """From angles that are spread evenly, and turned at random."""

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from rayloom.base.errors import RayloomError
 from rayloom.base.threads import spans
+from rayloom.devices.choice import current_device
+from rayloom.devices.tensors import CPU
 from rayloom.rendering.parallel import torch_threads
 from rayloom.signals.fused import FusedNetwork
 from rayloom.signals.network import CoordinateNetwork
@@ -33,7 +35,7 @@ class Schedule:
 
 
 def fit_network(network: CoordinateNetwork, task: Task, schedule: Schedule) -> Tally:
-    """Train `network` in place, from the weights that it has."""
+    """Train `network` in place, from the weights that it has. On the way it visits the command's GPU, if any."""
     tally = Tally()
     for _ in fitting_steps(network, task, schedule, tally):
         pass
@@ -46,6 +48,8 @@ def fitting_steps(network: CoordinateNetwork, task: Task, schedule: Schedule, ta
     batches = spans(count, max(1, round(count / schedule.batch)) if task.pointwise else 1)
     if len(batches) > 1:
         task = _shuffled(task, _HASH_RUN if network.design.encoding == "hash" else 1, rng)
+    if visiting := task.points.is_cpu and current_device() != CPU:
+        network, task = network.to(current_device()), task.to(current_device())
     # Plain descent is for studying and for a few large steps, and both should be exact.
     size, adam = -(-count // len(batches)), schedule.optimiser == "adam"
     fused = FusedNetwork(network, task.points, size, rounded=adam) if _is_fused(task.points) else None
@@ -70,6 +74,8 @@ def fitting_steps(network: CoordinateNetwork, task: Task, schedule: Schedule, ta
         if optimiser:
             optimiser.release()
         network.zero_grad()
+        if visiting:
+            network.to(CPU)
 
 
 @torch.no_grad()

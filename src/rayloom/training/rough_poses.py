@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from rayloom.base.progress import log, progress_bar
+from rayloom.devices.choice import current_device
 from rayloom.geometry.alignment import aligning, differences
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.rigs import Rig
@@ -25,7 +26,7 @@ from rayloom.scenes.photos import Photos
 from rayloom.scenes.scene import Scene
 from rayloom.training.head_start import give_head_start
 from rayloom.training.loop import SEEDING, Budget, Tally, Trainer
-from rayloom.training.picker import Picker
+from rayloom.training.picker_gpu import picker_for
 
 # The settings for poses that may be far off.
 FAR_OFF: dict[str, Any] = {"pose_rate": 2e-3, "pose_every": 1, "coarse_to_fine": 0.5}
@@ -67,9 +68,11 @@ def _one_pass(scene: Scene, photos: Photos, framing: Framing, budget: Budget, se
         torch.default_generator.manual_seed(seed)
         method = Hash(space, Hash.Settings(**Hash.defaults(space, 30) | _small(space, photos) | FAR_OFF))
         method.meet(Capture.of(scene, None).refined(photos.cameras))
+        if current_device() != method.device:
+            method.to(current_device())
         if framing.points is not None:
             tally.seconds = give_head_start(method, framing.points)
-    trainer = Trainer(method, Picker(photos, space, method.settings.focus, framing.backdrop), seed, tally)
+    trainer = Trainer(method, picker_for(method, photos, framing.backdrop), seed, tally)
     with progress_bar("Finding rough poses") as report:
         for step in trainer.run(budget):
             report(step.progress)
