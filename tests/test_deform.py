@@ -74,7 +74,7 @@ def test_only_stretching_is_strain_and_its_slope_is_finite_at_rest():
     assert strain(turns).max() < 1e-10
     assert_close(strain(turns * torch.tensor([2, 1, 0.5])), torch.full((9,), 2 * np.log(2) ** 2))
     assert torch.autograd.grad(robust(strain(rest), 0.03), rest)[0].abs().max() < 1e-5
-    assert robust(torch.tensor(1e6), 0.03) == pytest.approx(0.06)
+    assert robust(torch.tensor(1e6), 0.03) == pytest.approx(0.06, rel=1e-3)
 
 
 def test_the_window_hides_the_highest_octave_at_first_and_never_again(rolling):

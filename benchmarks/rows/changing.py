@@ -50,8 +50,8 @@ def wild_lego():
 
     scene, table = perturbed_lego(), []
     for name, wild in [("plain", False), ("`--wild`", True)]:
-        run = rayloom.train(scene, scratch(f"wild-lego-{len(table)}"), seconds=20, wild=wild, device="cpu")
-        table.append({"training": name, "time (s)": 20, "steps": run.record.tally.steps} | scored(run, scene))
+        run = rayloom.train(scene, scratch(f"wild-lego-{len(table)}"), seconds=30, wild=wild, device="cpu")
+        table.append({"training": name, "time (s)": 30, "steps": run.record.tally.steps} | scored(run, scene))
     return table
 
 

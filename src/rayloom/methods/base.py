@@ -21,7 +21,7 @@ from rayloom.methods.wild import Appearance, Transients, relit
 from rayloom.rendering.compositing import composite, distortion, per_ray
 from rayloom.rendering.model import Capture
 from rayloom.rendering.occupancy import Occupancy
-from rayloom.rendering.parallel import backward_in_parallel
+from rayloom.rendering.parallel import backward_in_parallel, torch_threads
 from rayloom.rendering.rays import Rays, Rendered
 from rayloom.rendering.samplers import Field as RayField
 from rayloom.rendering.samplers import Samples, march
@@ -306,9 +306,11 @@ class Method(nn.Module):
 
     def learn(self, batch: Batch) -> Outcome:
         """A step's gradient: `backward`, behind the photos' transients if they have any."""
-        if self.transients is None or not len(batch.targets):
+        if self.appearance is None or not len(batch.targets):
             return self.backward(batch)
-        return Outcome(*self.transients.backward(self, batch))
+        # After the few operations on whole rays, PyTorch's threads would spin on the cores that ours need.
+        with torch_threads(1 if self.samples_in_a_piece else torch.get_num_threads()):
+            return Outcome(*self.transients.backward(self, batch)) if self.transients else self.backward(batch)
 
     def backward(self, batch: Batch) -> Outcome:
         """Add the gradient of the loss to every parameter's `grad`."""
