@@ -89,7 +89,7 @@ def plot():
                 axes.plot([x, x], [ours, theirs], ":", color=colour, linewidth=1)
                 axes.plot(x, theirs, "_", color=colour, markersize=10)
                 axes.plot(x, ours, "o", color=colour, label=line["method"])
-        axes.set(xscale="log", xlabel=column)
+        axes.set(xscale="linear" if column == "training (s)" else "log", xlabel=column)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
     first = figure.axes[0]

@@ -1,4 +1,4 @@
-"""PlenOctrees and FastNeRF on real scenes, and stage by stage. Budgets are in steps, on one thread."""
+"""PlenOctrees and FastNeRF on real scenes. Budgets are in steps, on one thread."""
 
 from functools import partial
 
@@ -38,30 +38,6 @@ def real_scene(scene, form):
     return [{"scene": scene, "form": form} | scores | sizes | {"baking (GB)": round(baking.gigabytes, 1)}]
 
 
-def stages(form):
-    import torch
-
-    from rayloom import load, load_scene
-    from rayloom.api.machine import computing
-    from rayloom.baking.student_folder import FORMS
-    from rayloom.baking.students import Lessons
-    from rayloom.baking.teachers import Source
-    from rayloom.scenes.photos import Photos
-    from rayloom.training.loop import Budget, Tally
-
-    run, kind = load(trained("lego")), FORMS[form]
-    with computing("cpu", 1), torch.no_grad():
-        torch.manual_seed(0)
-        source = Source(run.method, run.capture, Photos.load(load_scene(data("lego")).train))
-        lessons, score = Lessons(source, Budget(steps=STEPS), 0, Tally()), scorer(run, "lego")
-        field = kind.untrained_field(lessons, kind.Settings(**kind.defaults(run.space, 60)))
-        field.learn_from_teacher_and_photos(1 - field.settings.tuning)
-        model = kind.extracted(field)
-        scores = {"teacher (dB)": score(run), "networks (dB)": score(field), "tabulated (dB)": score(model)}
-        return [{"form": form} | scores | {"tuned (dB)": score(model.tune(lessons))}]
-
-
 for form in ("plenoctree", "fastnerf"):
-    row(f"tree-stages-{form}", needs=["lego"])(partial(stages, form))
     for scene in ("fern", "bonsai"):
         row(f"tree-real-{scene}-{form}", needs=[scene])(partial(real_scene, scene, form))
