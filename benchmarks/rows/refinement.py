@@ -1,8 +1,13 @@
 """`--refine-poses`: how far off poses may be, and what refining them costs."""
 
+import statistics
+import time
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+
+from benchmarks.harness import data, row, scratch
 
 
 def shaken(scene, degrees, units, seed=0):
@@ -33,3 +38,64 @@ def barf_noise(scene, seed=0):
 def unposed(scene):
     train, test = ([view.posed(np.eye(4)) for view in views] for views in (scene.train, scene.test))
     return replace(scene, train=train, test=test, points=None)
+
+
+POSES = {
+    "true": ("true", lambda scene: scene),
+    "off": ("off by 2° and 0.05", lambda scene: shaken(scene, 2, 0.05)),
+    "barf": ("BARF's noise", barf_noise),
+    "none": ("none", unposed),
+}
+
+
+def refinement(name, downscale, steps, poses, refine, method="hash"):
+    """On one thread. Lego is scored on every third test view."""
+    import rayloom
+
+    truth, (title, spoil) = rayloom.load_scene(data(name), downscale=downscale, hold_out=8), POSES[poses]
+    truth = replace(truth, test=truth.test[:: 3 if name == "lego" else 1])
+    folder, moments = scratch(f"refine-{name}-{method}-{poses}-{refine}"), [time.process_time()]
+    options = {"method": method, "steps": steps, "refine_poses": refine, "threads": 1}
+    run = rayloom.train(spoil(truth), folder, on_step=lambda _: moments.append(time.process_time()), **options)
+    scores = rayloom.evaluate(run, truth, lpips=False, threads=1)
+    line = {"scene": name, "poses": title, "refined": "yes" if refine else "no", "CPU (s)": round(moments[-1] - moments[0])}
+    line["PSNR (dB)"] = round(scores.psnr, 2)
+    if errors := scores.pose_errors:
+        line["with test poses as given"] = round(rayloom.evaluate(run, truth, lpips=False, threads=1, refine_poses=False).psnr, 2)
+        line |= {"mean error (°)": round(errors.degrees, 3), "worst (°)": round(errors.worst_degrees, 2)}
+        line["distance"] = round(errors.distance, 4)
+    return [line]
+
+
+for name, downscale, steps, cases in [
+    ("lego", 1, 3000, [("true", False), ("off", False), ("off", True), ("barf", True)]),
+    ("fern", 2, 2000, [("true", False), ("none", True)]),
+    ("fox", 4, 1500, [("true", False), ("true", True), ("off", True)]),
+]:
+    for poses, refine in cases:
+        measure = partial(refinement, name, downscale, steps, poses, refine)
+        row(f"refine-hash-{name}-{poses}{'-refined' * refine}", needs=[name])(measure)
+for poses, refine in [("true", False), ("off", True)]:
+    row(f"refine-nerf-{poses}", needs=["lego"])(partial(refinement, "lego", 8, 800, poses, refine, "nerf"))
+
+
+@row("refine-speed", needs=["lego"])
+def speed():
+    """Spells of one run take turns with and without its poses, so that both meet the same field and machine."""
+    import rayloom
+
+    steps, spell, times, aside, last = 1000, 20, {True: [], False: []}, [None], [0.0]
+
+    def switch(run):
+        if (done := run.record.tally.steps) % spell == 0 and done >= steps * 0.4:
+            if last[0]:
+                times[run.method.poses is not None].append((time.perf_counter() - last[0]) / spell)
+            run.method.poses, aside[0] = aside[0], run.method.poses
+            last[0] = time.perf_counter()
+
+    sixty_seconds = {"batch": 2**15, "samples": 379, "finest": 855, "table_bits": 18}
+    options = {"refine_poses": True, "rough_poses": "given", "on_step": switch, **sixty_seconds}
+    rayloom.train(data("lego"), scratch("refine-speed"), steps=steps, **options)
+    refining, plain = (1000 * statistics.median(times[flag]) for flag in (True, False))
+    share = round(100 * (refining / plain - 1))
+    return [{"a step (ms)": round(plain, 1), "with `--refine-poses` (ms)": round(refining, 1), "longer by (%)": share}]

@@ -89,8 +89,9 @@ class Method(nn.Module):
         focus: Share = 0.65  # The share of rays that are drawn in proportion to their last error.
         refine_poses: bool = False  # Learn the training cameras' poses too.
         rough_poses: Literal["before", "during", "given"] = "before"  # When poses that are far off are brought near.
-        pose_rate: Positive = 2e-4  # How far a step may shift a picture, in radians.
-        pose_every: Annotated[int, Field(ge=1, le=64)] = 2  # The cameras move once in so many steps.
+        pose_rate: Positive = 5e-4  # How far a step may shift a picture, in radians.
+        pose_every: Annotated[int, Field(ge=1, le=64)] = 4  # The cameras move once in so many steps.
+        pose_wait: Share = 0.1  # They rest for this share of the budget, or would turn to suit a young field's depths.
         coarse_to_fine: Share = 0.0  # With `refine_poses`, detail comes in over this share of the budget.
         wild: bool = False  # Give each photo a light of its own...
         transients: bool = True  # ...and a layer for what only it shows.

@@ -116,7 +116,9 @@ class Nerf(Method):
         random_background: bool = True  # Behind transparent photos. False is the scene's own: white.
         faintest: Positive = 0.015
         head_start: bool = False
-        coarse_to_fine: Share = 0.25
+        coarse_to_fine: Share = 0.3
+        pose_wait: Share = 0.2
+        pose_rate: Positive = 1e-4  # A step has few rays for each photo.
         # These have no part in this method, so they cannot be changed.
         huber: Annotated[float, Field(ge=1, le=1)] = 1
         negligible: Annotated[float, Field(ge=0, le=0)] = 0

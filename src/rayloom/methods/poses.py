@@ -9,6 +9,7 @@ each camera, mixed into a twist such that each shifts the picture by as much, an
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -22,11 +23,13 @@ from rayloom.geometry.space import Space
 from rayloom.rendering.rays import Rays
 from rayloom.rendering.samplers import Samples
 
+if TYPE_CHECKING:
+    from rayloom.methods.base import Method, Moment
+
 _PROBES = 7  # Along each side of the grid.
 _OUT_OF_VIEW = 0.01  # The weight of a probe that a camera does not see, in case it sees none.
 _CAMERAS_AT_ONCE = 256
-# The cameras wait for so many steps, or so much of the budget. They would turn to suit a young field's wrong depths.
-_FIRST_STEP, _FIRST_SHARE = 128, 0.25
+_WARM_UP = 0.06  # Of the budget.
 _LAST_RATE = 0.02  # As a share of the first.
 _SHUT = 0.2  # The share of its time for which the window stays shut.
 
@@ -54,12 +57,15 @@ class Poses(nn.Module):
         for name, value in {"grid_from_field": maps, "field_from_grid": inverses, "boxes": boxes}.items():
             self.register_buffer(name, value, persistent=False)
 
-    def schedule(self, step: int, progress: float, rate: float, coarse_to_fine: float, every: int) -> None:
-        """Set this step's `rate`, which is 0 if the cameras rest, and `opening`."""
-        warmth = min(1, max(0, 4 * (max(step / _FIRST_STEP, progress / _FIRST_SHARE) - 1)))
-        self.rate = rate * warmth * _LAST_RATE ** (progress**2) * (step % every == 0)
-        opening = (progress / coarse_to_fine - _SHUT) / (1 - _SHUT) if coarse_to_fine else 1
-        self.opening.clamp_(min=min(1, opening))  # A run that is extended does not lose its detail again.
+    def prepare(self, method: "Method", moment: "Moment") -> None:
+        """Set this step's `rate`, which is 0 while the cameras rest, and open the method's window further."""
+        step, progress, settings = moment.step, moment.progress, method.settings
+        warmth = min(1, max(0, (progress - settings.pose_wait) / _WARM_UP))
+        self.rate = settings.pose_rate * warmth * _LAST_RATE ** (progress**2) * (step % settings.pose_every == 0)
+        if (before := float(self.opening)) < 1:
+            opening = (progress / settings.coarse_to_fine - _SHUT) / (1 - _SHUT) if settings.coarse_to_fine else 1
+            self.opening.fill_(min(1, max(before, opening)))  # A run that is extended does not lose its detail again.
+            method.open_up(float(self.opening))
 
     def tied(self, rays: Rays, samples: Samples) -> Tensor:
         """The samples' points, with their gradient for `moves`. `kernels.poses.sum_wrenches` is the fused twin."""

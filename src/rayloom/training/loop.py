@@ -92,6 +92,7 @@ class Trainer:
         self.optimiser = Optimiser(method, method.adam)
         self._most_samples = math.inf  # In a step, once a GPU's memory has run out.
         self._last_samples = 0
+        self._aim()
 
     def run(self, budget: Budget) -> Iterator[Step]:
         """Train until the budget is spent. The caller may save or stop between any two steps, on the same clock."""
@@ -117,7 +118,8 @@ class Trainer:
             torch.default_generator.manual_seed(int(moment.rng.integers(2**63)))
         if not method.training:
             method.train()
-        self._prepare_poses(moment)
+        if method.poses is not None:
+            method.poses.prepare(method, moment)
         method.prepare(moment)
         if self.ranks.count > 1 and refresh_is_due(tally.steps):  # Unlike processors round differently.
             self.ranks.follow(list(method.state_dict().values()))
@@ -131,19 +133,15 @@ class Trainer:
         self.optimiser.step(tally.steps + 1, partial(self._learning_rate, moment))
         if method.poses is not None and method.poses.rate:
             method.poses.move()
+            self._aim()
         tally.steps, tally.rays, tally.samples = tally.steps + 1, tally.rays + len(colours), tally.samples + samples
         self._last_samples = samples
         growth = min(2, min(method.batch_samples(moment), self._most_samples) / max(1, samples))
         tally.next_rays = min(max(_FEWEST_RAYS, round(tally.next_rays * growth)), _MOST_RAYS)
         return error
 
-    def _prepare_poses(self, moment: Moment) -> None:
-        poses, settings = self.method.poses, self.method.settings
-        if poses is not None:
-            poses.schedule(
-                moment.step, moment.progress, settings.pose_rate, settings.coarse_to_fine, settings.pose_every
-            )
-            self.method.open_up(float(poses.opening))
+    def _aim(self) -> None:
+        if (poses := self.method.poses) is not None:
             self.picker.aim(poses.field_from_camera.cpu().numpy())
 
     def _learning_rate(self, moment: Moment, name: str) -> float:

@@ -29,7 +29,9 @@ from rayloom.training.loop import SEEDING, Budget, Tally, Trainer
 from rayloom.training.picker_gpu import picker_for
 
 # The settings for poses that may be far off.
-FAR_OFF: dict[str, Any] = {"pose_rate": 2e-3, "pose_every": 1, "coarse_to_fine": 0.5}
+FAR_OFF: dict[str, Any] = {"pose_rate": 2e-3, "pose_every": 1, "pose_wait": 0.25, "coarse_to_fine": 0.5}
+# Outlines tell a young field its depths, so an object's cameras can set out at once, and go further.
+_BOLDER = {"pose_rate": 4e-3, "pose_wait": 0.08, "coarse_to_fine": 0.6}
 
 _COARSEST, _FINEST = 8, 160  # The small field's cells across a photo.
 _FAR = 14  # A picture that has shifted by more of the finest cells calls for another pass.
@@ -64,9 +66,10 @@ def rough_poses(
 
 def _one_pass(scene: Scene, photos: Photos, framing: Framing, budget: Budget, seed: int) -> tuple[list[Camera], float]:
     space, tally = framing.space, Tally()
+    settings = Hash.defaults(space, 30) | _small(space, photos) | FAR_OFF | (_BOLDER if framing.outlines else {})
     with SEEDING:
         torch.default_generator.manual_seed(seed)
-        method = Hash(space, Hash.Settings(**Hash.defaults(space, 30) | _small(space, photos) | FAR_OFF))
+        method = Hash(space, Hash.Settings(**settings))
         method.meet(Capture.of(scene, None).refined(photos.cameras))
         if current_device() != method.device:
             method.to(current_device())
