@@ -48,35 +48,39 @@ POSES = {
 }
 
 
-def refinement(name, downscale, steps, poses, refine, method="hash"):
+def refinement(name, downscale, steps, poses, refine):
     """On one thread. Lego is scored on every third test view."""
     import rayloom
 
     truth, (title, spoil) = rayloom.load_scene(data(name), downscale=downscale, hold_out=8), POSES[poses]
     truth = replace(truth, test=truth.test[:: 3 if name == "lego" else 1])
-    folder, moments = scratch(f"refine-{name}-{method}-{poses}-{refine}"), [time.process_time()]
-    options = {"method": method, "steps": steps, "refine_poses": refine, "threads": 1}
+    folder, moments = scratch(f"refine-{name}-{poses}-{refine}"), [time.process_time()]
+    options = {"steps": steps, "refine_poses": refine, "threads": 1}
     run = rayloom.train(spoil(truth), folder, on_step=lambda _: moments.append(time.process_time()), **options)
     scores = rayloom.evaluate(run, truth, lpips=False, threads=1)
-    line = {"scene": name, "poses": title, "refined": "yes" if refine else "no", "CPU (s)": round(moments[-1] - moments[0])}
+    line = {
+        "scene": name,
+        "poses": title,
+        "refined": "yes" if refine else "no",
+        "CPU (s)": round(moments[-1] - moments[0]),
+    }
     line["PSNR (dB)"] = round(scores.psnr, 2)
     if errors := scores.pose_errors:
-        line["with test poses as given"] = round(rayloom.evaluate(run, truth, lpips=False, threads=1, refine_poses=False).psnr, 2)
+        line["with test poses as given"] = round(
+            rayloom.evaluate(run, truth, lpips=False, threads=1, refine_poses=False).psnr, 2
+        )
         line |= {"mean error (°)": round(errors.degrees, 3), "worst (°)": round(errors.worst_degrees, 2)}
         line["distance"] = round(errors.distance, 4)
     return [line]
 
 
 for name, downscale, steps, cases in [
-    ("lego", 1, 3000, [("true", False), ("off", False), ("off", True), ("barf", True)]),
+    ("lego", 1, 3000, [("true", False), ("off", True), ("barf", True)]),
     ("fern", 2, 2000, [("true", False), ("none", True)]),
-    ("fox", 4, 1500, [("true", False), ("true", True), ("off", True)]),
 ]:
     for poses, refine in cases:
         measure = partial(refinement, name, downscale, steps, poses, refine)
         row(f"refine-hash-{name}-{poses}{'-refined' * refine}", needs=[name])(measure)
-for poses, refine in [("true", False), ("off", True)]:
-    row(f"refine-nerf-{poses}", needs=["lego"])(partial(refinement, "lego", 8, 800, poses, refine, "nerf"))
 
 
 @row("refine-speed", needs=["lego"])

@@ -31,7 +31,7 @@ from rayloom.training.picker_gpu import picker_for
 # The settings for poses that may be far off.
 FAR_OFF: dict[str, Any] = {"pose_rate": 2e-3, "pose_every": 1, "pose_wait": 0.25, "coarse_to_fine": 0.5}
 # Outlines tell a young field its depths, so an object's cameras can set out at once, and go further.
-_BOLDER = {"pose_rate": 4e-3, "pose_wait": 0.08, "coarse_to_fine": 0.6}
+_BOLDER: dict[str, Any] = {"pose_rate": 4e-3, "pose_wait": 0.08, "coarse_to_fine": 0.6}
 
 _COARSEST, _FINEST = 8, 160  # The small field's cells across a photo.
 _FAR = 14  # A picture that has shifted by more of the finest cells calls for another pass.
