@@ -123,7 +123,10 @@ def compare_networks(name, make, task_of, budgets, steps, counts, **options):
     } | {kind: prior.module for kind, prior in priors.items()}
     table, shown = [], {"truth": [task.truth for task in scored[:2]]}
     for label, start in starts.items():
-        usual = {"sgd": priors.get(label, first).record.recipe.inner_rate / 2, "adam": 1e-3}
+        usual = {
+            "sgd": priors.get(label, first).record.recipe.inner_rate / 2,
+            "adam": 2e-3 if steps > 40 else 0.03,
+        }  # Adam warms up.
         found = {how: climb(partial(psnr, start, tuning, how), [rate]) for how, rate in usual.items()}
         how = max(found, key=found.get)
         (rate,) = found[how][1]
@@ -144,7 +147,7 @@ def images():
     from rayloom.scenes.classes import face
     from rayloom.signals.tasks import Pixels
 
-    budgets = {"MAML": 2500, "Reptile": 1000}
+    budgets = {"MAML": 4500, "Reptile": 1000}
     return compare_networks("priors-image", partial(face, size=64), Pixels.of, budgets, 2, (8, 32))
 
 
@@ -154,7 +157,7 @@ def scans():
     from rayloom.scenes.classes import phantom
     from rayloom.signals.tasks import Projections
 
-    scan, budgets = partial(Projections.of, angles=[0, 45, 90, 135]), {"MAML": 600, "Reptile": 250}
+    scan, budgets = partial(Projections.of, angles=[0, 45, 90, 135]), {"MAML": 500, "Reptile": 300}
     return compare_networks("priors-ct", partial(phantom, size=48), scan, budgets, 100, (3, 12), task="ct", width=48)
 
 

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -89,6 +90,7 @@ def train_prior(
         prior = Prior(PriorRecord(tally=trainer.tally, start=family.description, **facts), family.start, path)
         if path and ranks.leads:
             path.parent.mkdir(parents=True, exist_ok=True)
+            TemporaryFile(dir=path.parent).close()  # A folder that is read-only should not cost the whole budget.
         log.info(
             "Learning a start for the task %s from %d members, by %s, for %s.", task, facts["members"], kind, budget
         )

@@ -29,8 +29,9 @@ from rayloom.scenes.reading import posed_view
 from rayloom.scenes.scene import Scene, View
 from rayloom.scenes.silhouettes import Silhouettes
 from rayloom.scenes.sizing import choose_shrink
-from rayloom.signals.fitting import Schedule, fit_network, infer
+from rayloom.signals.fitting import Schedule, infer
 from rayloom.signals.network import CoordinateNetwork
+from rayloom.signals.sessions import fit_visibly
 from rayloom.signals.tasks import Pixels, Task, extent_of
 from rayloom.training.loop import SEEDING, Budget, Tally
 from rayloom.training.picker import Picker
@@ -75,7 +76,7 @@ def adapted_network(prior: Prior, task: Task) -> tuple[CoordinateNetwork, Tally]
         network.load_state_dict(start.state_dict())
         with suppress(RayloomError):
             schedule = Schedule(Budget(steps=steps or 1), rate, _FIT_PIXELS, "sgd")
-            tally = fit_network(network, task, schedule) if steps else Tally()
+            tally = fit_visibly(network, task, schedule, "Adapting") if steps else Tally()
             if (error := float(task.error(infer(network, task.points)))) < math.inf:
                 return error, network, tally
         return math.inf, network, Tally()

@@ -106,8 +106,7 @@ class PictureFamily:
         if self.description.task == "ct":
             seen, unseen = self._scanned(member, rng), member
         else:
-            choices = torch.from_numpy(rng.integers(len(member.points), size=(2, recipe.inner_batch)))
-            seen, unseen = map(member.pick, choices)
+            seen, unseen = (_lattice(member, recipe.inner_batch, rng) for _ in range(2))
         error = unrolled_error(twin, seen, unseen, recipe.inner_steps, recipe.inner_rate)
         error.backward()
         return error.item()
@@ -122,6 +121,16 @@ class PictureFamily:
         count = self.recipe.inner_batch
         scan = Projections.of(member.measurements.view(member.shape), 180 * (np.arange(count) + rng.random()) / count)
         return replace(scan, points=member.points)
+
+
+def _lattice(picture: Pixels, count: int, rng: Rng) -> Pixels:
+    """About so many pixels, evenly spaced. Their gradient is much nearer the whole picture's than random ones' is."""
+    share = min(1, math.sqrt(count / len(picture.points)))
+    counts = [max(1, round(side * share)) for side in picture.shape]
+    rows, columns = (
+        (np.arange(n) * side + rng.integers(side)) // n for n, side in zip(counts, picture.shape, strict=True)
+    )
+    return picture.pick(torch.from_numpy((rows[:, None] * picture.shape[1] + columns).ravel()))
 
 
 def _usual_recipe(design: Design, task: str, kind: Kind) -> dict[str, Any]:
