@@ -68,41 +68,46 @@ def one_thread(measure):
         return measure()
 
 
+def quarter_fit(name, **options):
+    import rayloom
+
+    return rayloom.fit("image", photo(name), stride=2, threads=1, **options).record
+
+
 @row("fit-kodak", needs=["kodak"])
 def kodak():
-    import rayloom
     from rayloom.signals.defaults import STEPS
 
-    def measure():
-        first, table = tasks("image", photo(KODAK[0]), 2)[0], []
-        rates = {name: tuned_rate(first, STEPS["image"], encoding=name) for name in ("none", "gaussian")}
-        for name in KODAK:
+    first, table = tasks("image", photo(KODAK[0]), 2)[0], []
+    rates = one_thread(lambda: {e: tuned_rate(first, STEPS["image"], encoding=e) for e in ("none", "gaussian")})
+    for name in KODAK:
+        none, found = (quarter_fit(name, encoding=encoding, learning_rate=rate) for encoding, rate in rates.items())
+        table.append([name, none.scores["psnr"], found.scores["psnr"], found.design.scale])
+        print(*table[-1], flush=True)
+    table.append(["mean", *(statistics.fmean(line[column] for line in table) for column in (1, 2)), ""])
+    return [
+        {
+            "picture": name,
+            f"none, at the rate {rates['none']}": round(none, 2),
+            f"gaussian, at {rates['gaussian']}": round(found, 2),
+            "gain (dB)": round(found - none, 2),
+            "scale found": scale,
+        }
+        for name, none, found, scale in table
+    ]
 
-            def fit(encoding, name=name, **options):
-                options |= {"encoding": encoding, "learning_rate": rates[encoding], "stride": 2}
-                return rayloom.fit("image", photo(name), **options).record
 
-            none, found = fit("none").scores["psnr"], fit("gaussian")
-            sweep = {scale: fit("gaussian", scale=scale).scores["psnr"] for scale in (8, 11, 16, 23, 32)}
-            best = max(sweep, key=sweep.get)
-            table.append([name, none, found.scores["psnr"], found.design.scale, sweep[best], best])
-            print(table[-1], sweep, found.search, flush=True)
-        means = [statistics.fmean(line[column] for line in table) for column in (1, 2, 4)]
-        return [
-            {
-                "picture": name,
-                f"none (rate {rates['none']})": round(none, 2),
-                f"gaussian (rate {rates['gaussian']})": round(found, 2),
-                "gain": round(found - none, 2),
-                "scale found": scale,
-                "best of the sweep": round(swept, 2),
-                "its scale": best,
-                "found, less best": round(found - swept, 2),
-            }
-            for name, none, found, scale, swept, best in [*table, ["mean", *means[:2], "", means[2], ""]]
-        ]
-
-    return one_thread(measure)
+@row("fit-bandwidth", needs=["kodak"])
+def bandwidth():
+    table = []
+    for name in KODAK[1::2]:
+        found = quarter_fit(name)
+        sweep = {scale: quarter_fit(name, scale=scale).scores["psnr"] for scale in (8, 11, 16, 23, 32)}
+        line = {"picture": name} | {f"scale {scale}": round(score, 2) for scale, score in sweep.items()}
+        score, loss = found.scores["psnr"], max(sweep.values()) - found.scores["psnr"]
+        table.append(line | {"scale found": found.design.scale, "its score": round(score, 2), "short by": round(loss, 2)})
+        print(table[-1], found.search, flush=True)
+    return table
 
 
 def compared(title, kind, source, steps, **options):
