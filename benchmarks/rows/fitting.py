@@ -11,6 +11,7 @@ from dataclasses import replace
 from benchmarks.harness import data, row, scratch
 
 KODAK = ("01", "03", "05", "07", "08", "13", "20", "23")
+KODAK_STEPS = 400
 CHOICES = {name: {"encoding": name} for name in ("none", "basic", "positional", "gaussian", "hash")}
 CHOICES["SIREN"] = {"network": "siren"}
 
@@ -31,6 +32,10 @@ def tasks(kind, source, stride=None, **options):
     from rayloom.api.fitting import _read, _split
 
     return _split(_read(kind, source, **options), None, stride)
+
+
+def first_rate(design):
+    return 0.001 if design.network == "siren" else 0.03 if design.encoding == "hash" else 0.01
 
 
 def best_rate(score, guess):
@@ -57,7 +62,7 @@ def tuned_rate(task, steps, **choice):
         fit_network(network, seen, Schedule(Budget(steps=steps), rate, defaults.batch_for(design, seen)))
         return expected_score(network, seen, unseen)
 
-    return best_rate(score, defaults.learning_rate_for(design))
+    return best_rate(score, first_rate(design))
 
 
 def one_thread(measure):
@@ -71,19 +76,16 @@ def one_thread(measure):
 def quarter_fit(name, **options):
     import rayloom
 
-    return rayloom.fit("image", photo(name), stride=2, threads=1, **options).record
+    return rayloom.fit("image", photo(name), stride=2, steps=KODAK_STEPS, threads=1, **options).record
 
 
 @row("fit-kodak", needs=["kodak"])
 def kodak():
-    from rayloom.signals.defaults import STEPS
-
     first, table = tasks("image", photo(KODAK[0]), 2)[0], []
-    rates = one_thread(lambda: {e: tuned_rate(first, STEPS["image"], encoding=e) for e in ("none", "gaussian")})
+    rates = one_thread(lambda: {e: tuned_rate(first, KODAK_STEPS, encoding=e) for e in ("none", "gaussian")})
     for name in KODAK:
         none, found = (quarter_fit(name, encoding=encoding, learning_rate=rate) for encoding, rate in rates.items())
         table.append([name, none.scores["psnr"], found.scores["psnr"], found.design.scale])
-        print(*table[-1], flush=True)
     table.append(["mean", *(statistics.fmean(line[column] for line in table) for column in (1, 2)), ""])
     return [
         {
@@ -100,13 +102,12 @@ def kodak():
 @row("fit-bandwidth", needs=["kodak"])
 def bandwidth():
     table = []
-    for name in KODAK[1::2]:
+    for name in ("03", "07"):
         found = quarter_fit(name)
         sweep = {scale: quarter_fit(name, scale=scale).scores["psnr"] for scale in (8, 11, 16, 23, 32)}
         line = {"picture": name} | {f"scale {scale}": round(score, 2) for scale, score in sweep.items()}
         score, loss = found.scores["psnr"], max(sweep.values()) - found.scores["psnr"]
         table.append(line | {"scale found": found.design.scale, "its score": round(score, 2), "short by": round(loss, 2)})
-        print(table[-1], found.search, flush=True)
     return table
 
 
@@ -123,7 +124,7 @@ def compared(title, kind, source, steps, **options):
         for name, choice in CHOICES.items():
             design = defaults.design_for(seen, **choice)
             schedule = Schedule(
-                Budget(steps=steps), defaults.learning_rate_for(design), defaults.batch_for(design, seen)
+                Budget(steps=steps), first_rate(design), defaults.batch_for(design, seen)
             )
             if design.has_scale:
                 design = with_best_scale(design, seen, schedule)[0]
@@ -145,7 +146,7 @@ def image():
 
 @row("fit-table-shape", needs=["meshes"])
 def shape():
-    return compared("**shape** (IoU)", "shape", data("meshes") / "armadillo.obj", 400, points=2**18)
+    return compared("**shape** (IoU)", "shape", data("meshes") / "armadillo.obj", 250, points=2**17)
 
 
 @row("fit-table-ct")
@@ -176,13 +177,12 @@ def nerf():
         runs = {}
 
         def score(rate, name=name, runs=runs):
-            options = small | {"encoding": name, "learning_rate": rate, "steps": 600, "threads": 1}
+            options = small | {"encoding": name, "learning_rate": rate, "steps": 300, "threads": 1}
             run = rayloom.train(scene, scratch(f"fit-nerf-{len(runs)}"), method="nerf", **options)
             runs[rate] = rayloom.evaluate(run, scene, lpips=False, threads=1).psnr, run
             return runs[rate][0]
 
-        best_rate(score, 0.015)
-        rate = max(runs, key=lambda rate, runs=runs: runs[rate][0])
+        rate = max((0.005, 0.015, 0.045), key=score)
         tested = rayloom.evaluate(runs[rate][1], replace(whole, test=whole.test[::3]), lpips=False, threads=1)
         scores[name], settings[name] = round(tested.psnr, 2), rate
     return [scores, {"task": "rate"} | settings]
@@ -218,7 +218,7 @@ def speed():
         ("image, none", picture, 300, {"encoding": "none"}),
         ("image, SIREN", picture, 300, {"network": "siren"}),
         ("image, hash", tasks("image", photo("07"), downscale=2), 80, {"encoding": "hash"}),
-        ("shape, gaussian", tasks("shape", data("meshes") / "armadillo.obj", points=2**18), 300, {"scale": 4}),
+        ("shape, gaussian", tasks("shape", data("meshes") / "armadillo.obj", points=2**17), 300, {"scale": 4}),
         ("CT, gaussian", tasks("ct", head, projections=20), 200, {"scale": 1}),
         ("MRI, gaussian", tasks("mri", head), 200, {"scale": 1}),
     ]:
@@ -258,19 +258,4 @@ def speed():
                 "times as fast": round(plain_seconds / seconds, 1),
             }
         )
-    return table
-
-
-@row("ntk")
-def kernels():
-    import rayloom
-
-    table = []
-    for name, choice in (
-        [*CHOICES.items()][:3] + [("gaussian", {"scale": scale}) for scale in (4, 8, 16)] + [*CHOICES.items()][4:]
-    ):
-        facts = rayloom.ntk(threads=1, **choice).facts()
-        line = {"encoding": name, "scale": facts["scale"] or "", "bandwidth": round(facts["empirical_bandwidth"], 1)}
-        errors = {kind: facts.get(f"{kind}_loss_error") for kind in ("empirical", "analytic")}
-        table.append(line | {f"{kind} prediction": f"{error:.1%}" for kind, error in errors.items() if error})
     return table

@@ -10,7 +10,7 @@ from rayloom.signals.tasks import Kind, Task, extent_of
 
 STEPS: dict[Kind, int] = {"image": 1000, "shape": 1000, "ct": 300, "mri": 300}
 
-_RATES = {"none": 0.01, "basic": 0.01, "positional": 0.01, "gaussian": 0.01, "hash": 0.03, "siren": 0.001}
+_RATES = {"none": 0.03, "basic": 0.03, "positional": 0.015, "gaussian": 0.01, "hash": 0.025, "siren": 0.0007}
 # Where the search for each scale begins, for a signal that is known at 256 places along its longest side.
 _GUESSES = {"positional": 32, "gaussian": 8, "hash": 192, "none": 48}
 
@@ -31,7 +31,8 @@ def design_for(task: Task, **given: Any) -> Design:
 
     def usual(encoding: str) -> dict[str, Any]:
         chosen = {"extent": extent_of(task.shape), "channels": task.channels, "output": task.output}
-        guess = min(4096, max(1, round(_GUESSES.get(encoding, 1) * _detail(task) / 256, 1)))
+        detail = min(_detail(task), 4096 if encoding == "hash" else 512)  # More than this a small network cannot hold.
+        guess = max(1, round(_GUESSES.get(encoding, 1) * detail / 256, 1))
         if encoding == "hash":
             finest = min(MOST_SCALE, max(task.shape)) if _is_whole(task) else guess
             return chosen | {"scale": finest, "width": 32, "depth": 1}
@@ -51,7 +52,8 @@ def _is_whole(task: Task) -> bool:
 
 
 def learning_rate_for(design: Design) -> float:
-    return _RATES["siren" if design.network == "siren" else design.encoding]
+    """Adam moves every weight as far, so a wider layer's sums move farther."""
+    return _RATES["siren" if design.network == "siren" else design.encoding] * min(2, 128 / design.width)
 
 
 def batch_for(design: Design, task: Task) -> int:
