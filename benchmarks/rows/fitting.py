@@ -107,7 +107,9 @@ def bandwidth():
         sweep = {scale: quarter_fit(name, scale=scale).scores["psnr"] for scale in (8, 11, 16, 23, 32)}
         line = {"picture": name} | {f"scale {scale}": round(score, 2) for scale, score in sweep.items()}
         score, loss = found.scores["psnr"], max(sweep.values()) - found.scores["psnr"]
-        table.append(line | {"scale found": found.design.scale, "its score": round(score, 2), "short by": round(loss, 2)})
+        table.append(
+            line | {"scale found": found.design.scale, "its score": round(score, 2), "short by": round(loss, 2)}
+        )
     return table
 
 
@@ -123,9 +125,7 @@ def compared(title, kind, source, steps, **options):
         (seen, unseen), scores, settings = tasks(kind, source, **options), {"task": title}, {"task": "rate, scale"}
         for name, choice in CHOICES.items():
             design = defaults.design_for(seen, **choice)
-            schedule = Schedule(
-                Budget(steps=steps), first_rate(design), defaults.batch_for(design, seen)
-            )
+            schedule = Schedule(Budget(steps=steps), first_rate(design), defaults.batch_for(design, seen))
             if design.has_scale:
                 design = with_best_scale(design, seen, schedule)[0]
                 choice = choice | {"scale": design.scale}
