@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import shutil
@@ -35,6 +36,12 @@ def loom_folder(loom, tmp_path_factory):
 def loom_run(loom_folder, tmp_path_factory):
     """Shared by many tests, so copy it before changing it."""
     return rayloom.train(loom_folder, tmp_path_factory.mktemp("trained") / "run", steps=400, batch=16384)
+
+
+@pytest.fixture
+def steady_clock(monkeypatch):
+    """Every step of training takes 5 ms, so that a budget in seconds learns as much on a busy machine."""
+    monkeypatch.setattr("rayloom.training.loop.working_seconds", itertools.count(step=0.005).__next__)
 
 
 @pytest.fixture

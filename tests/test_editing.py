@@ -197,7 +197,7 @@ def test_a_crop_of_a_contracted_field_is_as_dense_when_laid_on_a_plain_grid(kind
     torch.testing.assert_close(found.rgb, wanted.rgb, atol=0.02, rtol=0)
 
 
-def test_make_crops_the_page_the_mesh_and_the_tour(loom_folder, loom_run, tmp_path):
+def test_make_crops_the_page_the_mesh_and_the_tour(loom_folder, steady_clock, tmp_path):
     options = {"seconds": 1, "max_mb": 0.3}
     made = rayloom.make(loom_folder, tmp_path, crop=(0, -2, -1, 2, 2, 2), **options)
     assert trimesh.load_scene(made.products["mesh"]).bounds[:, 0] == pytest.approx([0, 1], abs=0.1)

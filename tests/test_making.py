@@ -16,7 +16,7 @@ SMALL = {"seconds": 0.3, "max_mb": 0.3}
 
 
 def test_the_demo_runs_as_a_real_program_and_continues_after_ctrl_c(spawn, loom_run, tmp_path):
-    line, done = ("demo", "--size", 32, "--seconds", 1, "--json"), set()
+    line, done = ("demo", "--size", 32, "--seconds", 2, "--json"), set()
     if sys.platform != "win32":  # There a child cannot be sent Ctrl-C on its own.
         process = spawn(
             *line, cwd=tmp_path, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -34,7 +34,7 @@ def test_the_demo_runs_as_a_real_program_and_continues_after_ctrl_c(spawn, loom_
     assert [path.name for path in (tmp_path / "rayloom-demo" / "web").iterdir()] == ["index.html"]
 
 
-def test_make_repeats_only_what_is_missing_or_has_other_options(command, loom_folder, tmp_path):
+def test_make_repeats_only_what_is_missing_or_has_other_options(command, loom_folder, steady_clock, tmp_path):
     def worked(source=loom_folder, **options):
         return [stage for stage in rayloom.make(source, tmp_path / "out", **SMALL | options).seconds if stage in ours]
 
