@@ -1,6 +1,7 @@
 """Neural sparse voxel fields: the voxels, pruning and splitting, training, and editing."""
 
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -250,6 +251,22 @@ def test_a_wrong_setting_gets_one_line(command, loom_folder, tmp_path, flags, me
     code, _, err = command("train", loom_folder, "--out", tmp_path / "run", "--method", "nsvf", *flags.split())
     assert (code, len(err.splitlines())) == (2, 1)
     assert message in err
+
+
+@pytest.mark.parametrize(
+    ("settings", "flag"),
+    [
+        ({"cells": 64, "splits": (0.1,) * 5}, "--most-voxels"),
+        ({"cells": 200_000, "splits": ()}, "--cells"),
+        ({"cells": 50_000, "splits": (), "most_voxels": 64, "lean": False, "space": "unbounded"}, "--cells"),
+    ],
+)
+def test_too_little_memory_is_refused_before_a_run_is_replaced(run, loom, tmp_path, monkeypatch, settings, flag):
+    folder = shutil.copytree(run.folder, tmp_path / "run")
+    monkeypatch.setattr("rayloom.methods.nsvf.available_bytes", lambda: 10**7)
+    with pytest.raises(RayloomError, match=f"more than is free.*{flag}"):
+        rayloom.train(loom, folder, method="nsvf", steps=1, force=True, **settings)
+    assert runs.record_of(folder).field_file == run.record.field_file
 
 
 @pytest.mark.parametrize("damage", [lambda gaps: gaps[1:], np.ones_like, np.zeros_like, lambda gaps: gaps + 0.5])

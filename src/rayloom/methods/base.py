@@ -149,6 +149,9 @@ class Method(nn.Module):
         elbow_room = max(0.1, 1.5 * space.near) if space.kind == "unbounded" else space.extent[2] / 3
         return {"distortion": 0.015, "crowding": 0.004, "elbow_room": elbow_room, "huber": 0.2, "cutoff": 0.01}
 
+    def check_memory(self) -> None:
+        """Refuse a new run that will outgrow this machine. Nothing has been written or replaced yet."""
+
     def make_room(self, stored: Mapping[str, np.ndarray]) -> None:
         """If training changes the shapes of tensors, take those of `stored`, or raise ValueError. It is loaded next."""
 

@@ -87,6 +87,14 @@ def _normalised(*widths: int) -> nn.Module:
     return layers[:-2]
 
 
+def _check_room(voxels: int, embedding: int, copies: int, flag: str) -> None:
+    if (needed := voxels * (100 + 4 * embedding * copies)) > available_bytes():
+        raise RayloomError(
+            f"Up to {voxels:,} voxels need {needed / 1e9:.1f} GB, which is more than is free. "
+            f"Close other programs, or train with a lower {flag} or --embedding."
+        )
+
+
 def paper(space: Space) -> dict[str, Any]:
     """The authors' configuration, for a scene whose longest side is 2 units and for 150,000 steps."""
     voxels = {"cells": 1000, "samples": 8 * 8 * space.grid(1000)[1], "splits": (5 / 150, 25 / 150, 75 / 150)}
@@ -145,6 +153,7 @@ class Nsvf(Method):
                 f"{len(settings.splits)} splits of {settings.cells:,} cells would make a grid of over "
                 f"{_MOST_CELLS:,}. Give fewer --splits or --cells."
             )
+        _check_room(settings.cells, settings.embedding, 1, "--cells")
         super().__init__(space, settings)
         self.occupancy = SparseVoxels(space, settings.cells, settings.embedding, settings.spread)
         self.occupancy.embeddings.lean = settings.lean
@@ -205,8 +214,6 @@ class Nsvf(Method):
 
     def prepare(self, moment: Moment) -> None:
         settings, voxels = self.settings, self.voxels
-        if moment.step == 0:
-            self._check_memory()
         due = sum(moment.progress >= share for share in settings.splits)
         if settings.prune_every:  # However short the budget, only what has been pruned is worth splitting.
             due = min(due, moment.step // settings.prune_every)
@@ -221,15 +228,11 @@ class Nsvf(Method):
         while voxels.level < due and 8 * voxels.count <= settings.most_voxels:
             voxels.split()
 
-    def _check_memory(self) -> None:
+    def check_memory(self) -> None:
         """Better now than at the last split, which holds the embeddings several times over."""
-        settings = self.settings
-        most = min(settings.most_voxels, self.voxels.count * 8 ** len(settings.splits))
-        if (needed := most * (100 + 4 * settings.embedding * (4 if settings.lean else 7))) > available_bytes():
-            raise RayloomError(
-                f"Training may reach {most:,} voxels, which need {needed / 1e9:.1f} GB: more than is free. "
-                "Begin again with a lower --most-voxels."
-            )
+        settings, first = self.settings, self.voxels.count
+        most = max(first, min(settings.most_voxels, first * 8 ** len(settings.splits)))
+        _check_room(most, settings.embedding, 4 if settings.lean else 7, "--most-voxels" if most > first else "--cells")
 
     def solid(self, threshold: float) -> Tensor:
         """For each voxel, whether density exceeds `threshold` at any point of a lattice that spans it."""

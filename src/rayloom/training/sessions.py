@@ -107,6 +107,7 @@ class Session:
         if not far_off:
             outlines = None if moving else framing.outlines  # Each shows another instant.
             method.occupancy.confine(possible_cells(photos, outlines, space, settings.cells))
+        method.check_memory()
         record = RunRecord(
             method=name_of(plan.method),
             settings=dataclasses.asdict(settings),
