@@ -160,6 +160,8 @@ def test_a_damaged_edit_is_refused(loom_run, tmp_path, change, message):
         ("{run} --out {out} --move 1,2", "--move"),
         ("{run} --out {out} --move up", "--move"),
         ("{run} --out {out} --remove subject", "--remove takes two corners"),
+        ("{run} --out {out} --remove 20,20,20,21,21,21", "change nothing"),
+        ("{run} --out {out} --remove -9,-9,-9,9,9,9", "leave nothing"),
         ("{run} --out {out} --crop everything", "--crop"),
         ("{run} --out {out} --crop -9,-9,-9,-8,-8,-8", "nothing solid"),
     ],

@@ -51,6 +51,7 @@ class Changes:
 
     def applied_to(self, assembly: Assembly) -> Assembly:
         if hole := self._hole():
+            _check_hole(hole, assembly)
             assembly = Assembly(tuple(part.without(hole) for part in assembly.parts))
         box, new_from_world = box_of(self.crop), np.eye(4)
         up, scale = Rig.of(list(assembly.cameras().values())).up(), self.scale or 1
@@ -69,6 +70,19 @@ class Changes:
         )
         new_from_world[:3, 3] += self.move
         return Assembly(tuple(part.moved(new_from_world) for part in assembly.parts))
+
+
+def _check_hole(hole: Box, assembly: Assembly) -> None:
+    """Only bounds are compared, since what is cut out may be mere haze."""
+    if all(part.is_bounded for part in assembly.parts):
+        boxes, advice = (
+            [box for part in assembly.parts if (box := part.bounds())],
+            "Choose another, with `rayloom view`.",
+        )
+        if not any(hole.overlap(box) for box in boxes):
+            raise RayloomError(f"The box {hole} lies outside the model, so --remove would change nothing. {advice}")
+        if all(hole.holds(box.corners).all() for box in boxes):
+            raise RayloomError(f"The box {hole} holds the whole model, so --remove would leave nothing. {advice}")
 
 
 def subject_of(assembly: Assembly, within: Box | None = None) -> Subject:
