@@ -49,7 +49,8 @@ def checked_settings(method: type[Method], values: Mapping[str, Any], subject: o
     """The method's `Settings`, with `values` converted to their fields' types and checked against their limits."""
     names = [field.name for field in dataclasses.fields(method.Settings)]
     if unknown := sorted(set(values) - set(names)):
-        advice = remedy or f"It has: {', '.join(names)}."
+        unused = getattr(method, "unused", ())  # A bake inherits some settings that it refuses.
+        advice = remedy or f"It has: {', '.join(name for name in names if name not in unused)}."
         raise RayloomError(f"{subject or name_of(method)} has no setting {unknown[0]!r}. {advice}")
     with explained(subject or f"Settings of {name_of(method)}", remedy):
         return TypeAdapter(method.Settings).validate_python(dict(values))
