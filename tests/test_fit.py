@@ -130,6 +130,24 @@ def test_a_mask_may_list_whole_lines():
     assert set((task.indices % 48).tolist()) <= set(np.flatnonzero(np.fft.ifftshift(lines)))
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_lines_of_a_square_scan_lie_along_the_axis_that_has_gaps(axis):
+    lines = np.arange(32) % 4 != 1
+    mask = np.broadcast_to(np.expand_dims(lines, 1 - axis), (32, 32))
+    task = read_mri(np.fft.fftshift(np.fft.fft2(HEAD)) * mask, mask=lines)
+    assert task.indices.tolist() == np.flatnonzero(np.fft.ifftshift(mask)).tolist()
+
+
+@pytest.mark.parametrize("complete", [True, False])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_mask_that_was_drawn_evenly_is_centred_as_its_k_space_is(seed, complete):
+    mask = np.random.default_rng(seed).random((32, 32)) < 0.6
+    mask[:2, :2] = True
+    kspace = np.fft.fft2(HEAD) * (complete | mask)
+    for task in (read_mri(kspace, mask=mask), read_mri(np.fft.fftshift(kspace), mask=np.fft.fftshift(mask))):
+        assert task.indices.tolist() == np.flatnonzero(mask).tolist()
+
+
 def test_a_complex_scan_keeps_its_phase_and_beats_zero_filling(tmp_path):
     truth, mask = HEAD * np.exp(2j * np.linspace(0, 1, 32)), gaussian_mask((32, 32), 3)
     kspace = np.fft.fft2(truth) * mask

@@ -16,8 +16,10 @@ from rayloom.signals.reading import scaled
 from rayloom.signals.tasks import Spectrum, grid_points, opposites, radial_frequencies
 
 Origin = Literal["corner", "centre"]
+Axes = tuple[int, ...]
 
 ACCELERATION = 8
+_CLEAR_LEANING = 0.3  # A mask that was drawn evenly leans less than this by chance.
 _KEYS = ("kspace", "k_space", "k", "image", "volume")
 
 
@@ -35,14 +37,14 @@ def read_mri(
         raise RayloomError("--acceleration makes a mask, so it goes without one, and must be 1 or more.")
     array = None if is_picture_file(source) else read_array(source, _KEYS).squeeze()
     if array is not None and (np.iscomplexobj(array) or array.shape[-1:] == (2,)):
-        kspace, unit = _measured(array, source, origin, downscale), None
+        (kspace, centred), unit = _measured(array, source, origin, downscale), None
     else:
         signal, unit = scaled(read_grey(source, downscale, most_axes=3), source)
-        kspace = np.fft.fftn(signal, norm="ortho")
+        kspace, centred = np.fft.fftn(signal, norm="ortho"), None
         acceleration = acceleration or ACCELERATION
     known = kspace != 0 if unit is None else np.ones(kspace.shape, bool)
     if mask is not None:
-        seen = _read_mask(mask, kspace.shape)
+        seen = _read_mask(mask, known, centred)
         if 2 * (seen & known).sum() < seen.sum():
             raise RayloomError(f"{name_of(source)} is 0 in most of its mask. Check that the two belong together.")
     else:
@@ -59,13 +61,16 @@ def gaussian_mask(shape: tuple[int, ...], acceleration: float) -> np.ndarray:
     return keys >= np.quantile(keys, 1 - 1 / acceleration)
 
 
-def _measured(array: np.ndarray, source: Source, origin: Origin | None, downscale: float) -> np.ndarray:
+def _measured(array: np.ndarray, source: Source, origin: Origin | None, downscale: float) -> tuple[np.ndarray, Axes]:
+    """The k-space, and the axes along which it came centred."""
     kspace = array.astype(complex) if np.iscomplexobj(array) else array[..., 0] + 1j * array[..., 1].astype(float)
     if kspace.ndim not in (2, 3) or not kspace.any() or downscale != 1:
         raise RayloomError(
             f"{name_of(source)} is k-space of shape {kspace.shape}. "
             "Give one coil's slice or volume, not all 0, and no --downscale."
         )
+    if kspace.ndim == 3:
+        log.info("K-space of shape %s is taken as one volume. Give coils or slices one at a time.", kspace.shape)
     centred = _centred_axes(abs(kspace) ** 2)
     kspace = np.fft.ifftshift(kspace, centred)
     signal = np.fft.ifftn(kspace)
@@ -73,14 +78,18 @@ def _measured(array: np.ndarray, source: Source, origin: Origin | None, downscal
         origin = "centre" if centred and _is_split(abs(signal)) else "corner"
         if centred:
             log.info("The picture's origin is taken as its %s. If it comes out in quarters, pass --origin.", origin)
-    return np.fft.fftn(np.fft.fftshift(signal)) * (kspace != 0) if origin == "centre" else kspace
+    return np.fft.fftn(np.fft.fftshift(signal)) * (kspace != 0) if origin == "centre" else kspace, centred
 
 
-def _centred_axes(weights: np.ndarray) -> tuple[int, ...]:
+def _leanings(weights: np.ndarray) -> list[float]:
+    """For each axis, from -1 if all the weight lies in its middle to 1 if it lies at its ends."""
+    profiles = (np.moveaxis(weights, axis, 0).reshape(side, -1).sum(1) for axis, side in enumerate(weights.shape))
+    return [np.fft.fft(profile)[1].real / profile.sum() for profile in profiles]
+
+
+def _centred_axes(weights: np.ndarray) -> Axes:
     """The axes along which more of the weight lies in the middle than at the ends."""
-    axes = range(weights.ndim)
-    profiles = (np.moveaxis(weights, axis, 0).reshape(weights.shape[axis], -1).sum(1) for axis in axes)
-    leanings = [np.fft.fft(profile)[1].real / profile.sum() for profile in profiles]
+    axes, leanings = range(weights.ndim), _leanings(weights)
     clear = max(leanings, key=abs)  # An axis that is sampled throughout goes with the others.
     return tuple(axis for axis in axes if (leanings[axis] if abs(leanings[axis]) > 1e-6 else clear) < -1e-6)
 
@@ -96,20 +105,36 @@ def _is_split(magnitude: np.ndarray) -> bool:
     return other_light < light if max(light, other_light) > 2 * min(light, other_light) else other_seam > seam
 
 
-def _read_mask(source: Source, shape: tuple[int, ...]) -> np.ndarray:
+def _read_mask(source: Source, known: np.ndarray, centred: Axes | None) -> np.ndarray:
+    """The mask, laid so that it covers the coefficients that are `known`, if there is such a way.
+
+    Otherwise it is `centred` as the k-space was, unless it clearly is not.
+    """
+
+    def readings(mask: np.ndarray) -> list[np.ndarray]:
+        own = _centred_axes(mask)
+        likely = own if centred is None or max(map(abs, _leanings(mask))) > _CLEAR_LEANING else centred
+        return [np.fft.ifftshift(mask, axes) for axes in (likely, (), tuple(range(mask.ndim)))]
+
+    options = [option for mask in _masks_in(source, known.shape) for option in readings(mask)]
+    return next((seen for seen in options if seen[known].all()), options[0])
+
+
+def _masks_in(source: Source, shape: tuple[int, ...]) -> list[np.ndarray]:
+    """A list of whole lines gives one for each axis that has so many, the last first."""
     array = abs(read_array(source, ["mask"]).astype(complex))
     mask = array > (array.max() / 2 if is_picture_file(source) else 0)
     mask = mask.squeeze() if mask.ndim > len(shape) else mask
-    if mask.ndim == 1 and len(mask) in shape:  # Whole lines: of the last axis that has so many.
-        mask = mask.reshape(-1, *[1] * shape[::-1].index(len(mask)))
+    if mask.ndim == 1 and len(mask) in shape and mask.any():
+        fitting = (later for later, side in enumerate(shape[::-1]) if side == len(mask))
+        return [np.broadcast_to(mask.reshape(-1, *[1] * later), shape) for later in fitting]
     sides = zip(mask.shape[::-1], shape[::-1], strict=False)
     if mask.ndim > len(shape) or any(ours not in (1, theirs) for ours, theirs in sides) or not mask.any():
         raise RayloomError(
             f"{name_of(source)} is a mask of shape {array.shape} with {mask.sum()} entries set, for k-space of shape "
             f"{shape}. Give one that fits, and is not 0 where k-space was measured."
         )
-    mask = np.broadcast_to(mask, shape)
-    return np.fft.ifftshift(mask, _centred_axes(mask))
+    return [np.broadcast_to(mask, shape)]
 
 
 def _task(kspace: np.ndarray, seen: np.ndarray, unit: float | None, *, complete: bool) -> Spectrum:
