@@ -96,6 +96,27 @@ def test_a_sinogram_reads_the_same_however_it_was_saved(tmp_path):
     assert clean.measurements.numpy() * 32 * clean.unit == pytest.approx(sinogram.T, abs=1e-4)
 
 
+@pytest.mark.parametrize(("name", "kind"), [("a.png", np.uint16), ("a.tif", np.uint16), ("a.tif", np.float32)])
+def test_a_scanners_twelve_bits_are_kept(tmp_path, name, kind):
+    values = np.rint(4000 * waves(8)[..., 0])
+    Image.fromarray(values.astype(kind)).save(path := tmp_path / name)
+    for task in (read_ct(path), read_mri(path)):
+        assert task.unit == values.max()
+        assert task.unit * task.truth[..., 0].numpy() == pytest.approx(values, abs=0.1)
+    half = read_ct(path, downscale=2)
+    assert half.unit * half.truth[..., 0].numpy() == pytest.approx(values.reshape(8, 2, 12, 2).mean((1, 3)), abs=0.1)
+    angles = np.arange(16) * 10
+    assert read_ct(path, angles=angles).unit == pytest.approx(read_ct(values, angles=angles).unit)
+
+
+def test_counts_in_place_of_line_integrals_get_a_warning(command, tmp_path):
+    sinogram, angles = radon(HEAD, ANGLES, circle=False), saved(tmp_path / "angles.npy", ANGLES)
+    for name, values in {"integrals": sinogram, "counts": 1000 * np.exp(-sinogram / 10)}.items():
+        flags = "--angles", angles, "--steps", 1, "--scale", 1, "--out", tmp_path / name
+        code, _, notices = command("fit", "ct", saved(tmp_path / f"{name}.npy", values), *flags)
+        assert (code, "-log(counts" in notices) == (0, name == "counts")
+
+
 def test_a_slice_comes_back_in_its_own_units_and_better_than_by_back_projection(tmp_path):
     sinogram = radon(0.02 * HEAD, ANGLES, circle=False)
     fit = rayloom.fit("ct", sinogram, tmp_path, angles=ANGLES, size=32, steps=200, scale=1, hold_out=6, **SMALL)

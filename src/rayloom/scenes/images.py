@@ -60,20 +60,20 @@ _lifted_pixel_limit = _LiftedPixelLimit()
 
 def image_size(path: Path, *, upright: bool = False) -> Size:
     """The size of `read_rgba(path)`, from the header alone."""
-    with _opened(path) as image:
+    with opened(path) as image:
         turns = upright != _opens_upright(image) and _orientation(image) in _SIDEWAYS
         return (image.height, image.width) if turns else image.size
 
 
 def read_metadata(path: Path) -> tuple[dict[int, Any], bytes | None]:
     """The EXIF tags about the camera and the exposure, and the colour profile."""
-    with _opened(path) as image:
+    with opened(path) as image:
         exif = image.getexif()
         return {**exif, **exif.get_ifd(ExifTags.IFD.Exif)}, image.info.get("icc_profile")
 
 
 def read_rgba(path: Path, *, upright: bool = False) -> np.ndarray:
-    with _opened(path) as image:
+    with opened(path) as image:
         if upright != _opens_upright(image) and (orientation := _orientation(image)) in _STORED_FROM_UPRIGHT:
             undone = {6: 8, 8: 6}.get(orientation, orientation)  # The other turns and flips undo themselves.
             return _decoded(image.transpose(_STORED_FROM_UPRIGHT[undone if upright else orientation]))
@@ -135,7 +135,7 @@ def write_png(path: Path, pixels: np.ndarray) -> None:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path) -> Iterator[Image.Image]:
     """Pillow decodes lazily, so faults are explained for the whole block."""
     try:
         with _lifted_pixel_limit, Image.open(path) as image:

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
+from PIL import ImageOps
 
 from rayloom.base.errors import RayloomError
 from rayloom.base.memory import available_bytes
-from rayloom.scenes.images import as_rgba, image_size, read_rgba, resized
+from rayloom.scenes.images import as_rgba, image_size, opened, read_rgba, resized
 
 Source = str | PathLike[str] | ArrayLike  # A file, or what it would hold.
 
@@ -31,6 +32,14 @@ def name_of(source: Source) -> str:
 
 def is_picture_file(source: Source) -> bool:
     return (path := path_of(source)) is not None and path.suffix.lower() not in (".npy", ".npz", ".txt", ".csv")
+
+
+def is_deep_picture(source: Source) -> bool:
+    """Whether it is a grey picture of 16 bits or of floats. A scanner's values fill only a part of that range."""
+    if not ((path := path_of(source)) and is_picture_file(source)):
+        return False
+    with opened(path) as image:
+        return image.mode.startswith(("I", "F"))
 
 
 def check_room(subject: str, shape: Sequence[int], remedy: str, each: int = _BYTES_FOR_A_VALUE) -> None:
@@ -56,8 +65,7 @@ def array_under(source: Source, keys: Sequence[str]) -> np.ndarray | None:
 
 def read_picture(source: Source, downscale: float = 1) -> np.ndarray:
     """(height, width, 1 or 3) from 0 to 1: upright, over white, and with one channel if it is grey."""
-    if not 1 <= downscale < math.inf:
-        raise RayloomError(f"--downscale must be 1 or more, not {downscale}.")
+    _check_downscale(downscale)
     if (path := path_of(source)) and is_picture_file(source):
         sides = [math.ceil(side / downscale) for side in image_size(path)]
         check_room(str(path), sides, "Pass a larger --downscale.")
@@ -75,7 +83,9 @@ def read_picture(source: Source, downscale: float = 1) -> np.ndarray:
 
 
 def read_grey(source: Source, downscale: float = 1, most_axes: int = 2) -> np.ndarray:
-    """A picture's brightness, or an array of real numbers as it is."""
+    """A picture's brightness. An array of real numbers, or a deep picture, keeps its own values."""
+    if (path := path_of(source)) and is_deep_picture(source):
+        return _read_deep(path, downscale)
     if not is_picture_file(source):
         array = read_array(source, ["image", "volume"]).squeeze()
         if not (array.ndim == 3 and array.shape[2] in (3, 4)):
@@ -87,6 +97,22 @@ def read_grey(source: Source, downscale: float = 1, most_axes: int = 2) -> np.nd
             return array.astype(np.float32)
     picture = read_picture(source, downscale)
     return picture[..., 0] if picture.shape[2] == 1 else picture @ np.array([0.299, 0.587, 0.114], np.float32)
+
+
+def _check_downscale(downscale: float) -> None:
+    if not 1 <= downscale < math.inf:
+        raise RayloomError(f"--downscale must be 1 or more, not {downscale}.")
+
+
+def _read_deep(path: Path, downscale: float) -> np.ndarray:
+    from skimage.transform import resize_local_mean  # Slow to import.
+
+    _check_downscale(downscale)
+    with opened(path) as image:
+        values = np.asarray(ImageOps.exif_transpose(image), np.float32)
+    values = _checked(path, values)
+    shape = [max(1, round(side / downscale)) for side in values.shape]
+    return values if downscale == 1 else resize_local_mean(values, shape).astype(np.float32)
 
 
 def _load(path: Path, keys: Sequence[str] | None) -> np.ndarray | None:

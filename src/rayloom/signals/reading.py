@@ -12,6 +12,7 @@ from rayloom.signals.arrays import (
     Source,
     array_under,
     check_room,
+    is_deep_picture,
     is_picture_file,
     name_of,
     read_array,
@@ -57,7 +58,8 @@ def read_ct(
 
 def scaled(signal: np.ndarray, source: Source) -> tuple[np.ndarray, float]:
     """An array from 0 to 1, and the value that its 1 stands for."""
-    unit = 1 if is_picture_file(source) else float(signal.max())
+    unit = 1 if is_picture_file(source) and not is_deep_picture(source) else float(signal.max())
+    unit = unit if signal.any() else 1
     if signal.min() < -0.01 * unit or unit <= 0:
         raise RayloomError(f"{name_of(source)} has values below 0, which a scan cannot show. Add {-signal.min():g}.")
     return signal / unit, unit
@@ -86,6 +88,8 @@ def _measured_ct(source: Source, angles: np.ndarray, size: int | None) -> Projec
     # Every projection of a slice has the same sum. That tells the axes of a square sinogram apart.
     sinogram = sinogram.astype(np.float64)
     rows = min((rows for rows in (sinogram.T, sinogram) if len(rows) == len(angles)), key=lambda r: r.sum(1).std())
+    if rows[:, [0, -1]].mean() > 1.05 * rows.mean():
+        log.warning("%s is brightest at its edges. If it holds counts, give -log(counts / flat field).", name_of(source))
     side = detectors = rows.shape[1]
     if size is not None and not 2 <= (side := size) <= detectors:
         raise RayloomError(f"--size must be between 2 and the number of detectors, {detectors}, not {size}.")
