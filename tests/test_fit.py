@@ -117,6 +117,21 @@ def test_counts_in_place_of_line_integrals_get_a_warning(command, tmp_path):
         assert (code, "-log(counts" in notices) == (0, name == "counts")
 
 
+def test_angles_are_read_as_they_were_printed_or_refused(tmp_path):
+    angles, path = np.arange(-45, 90, 4.5), tmp_path / "angles.txt"
+    words = list(map(str, angles))
+
+    def read(text):
+        path.write_text(text, encoding="utf-8")
+        return read_ct(np.ones((8, 30)), angles=path).projector.angles
+
+    for text in (str(angles), f"theta = {angles.tolist()}", ",".join(["angle", *words]), "°\n".join(words)):
+        assert read(text) == pytest.approx(angles)
+    for text, message in {";".join(words[:15]).replace(".", ","): "commas", "\n".join(["nan", *words]): "NaN"}.items():
+        with pytest.raises(RayloomError, match=message):
+            read(text)
+
+
 def test_a_slice_comes_back_in_its_own_units_and_better_than_by_back_projection(tmp_path):
     sinogram = radon(0.02 * HEAD, ANGLES, circle=False)
     fit = rayloom.fit("ct", sinogram, tmp_path, angles=ANGLES, size=32, steps=200, scale=1, hold_out=6, **SMALL)

@@ -5,6 +5,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Sequence
+from itertools import dropwhile
 from os import PathLike
 from pathlib import Path
 
@@ -144,9 +145,13 @@ def _numbers_in(path: Path) -> np.ndarray:
         raise ValueError("it is too long for a list")
     content = path.read_bytes()
     text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
-    lines = [words for line in text.splitlines() if (words := re.findall(r"[^\s,;\"'\[\]]+", line.partition("#")[0]))]
-    lines = lines[1:] if lines and lines[0][0][0].isalpha() else lines
-    if len(lines) > 1 and max(map(len, lines)) > 1:
+    rows = [line.partition("#")[0] for line in text.replace("\N{MINUS SIGN}", "-").splitlines()]
+    rows = [" ".join(rows)] if text.lstrip().startswith("[") else rows  # NumPy wraps the list that it prints.
+    lines = [words for row in rows if (words := re.findall(r"[^\s,;\"'\[\]°]+", row))]
+    if lines and lines[0][0][0].isalpha() and lines[0][0].lower() not in ("nan", "inf"):
+        lines = lines[1:] or [list(dropwhile(lambda word: word[0].isalpha() or word in "=:", lines[0]))]
+    commas = any(re.search(r"\d,\d", row) and re.search(r"\d[\s;]+-?\d", row) for row in rows)
+    if commas or (len(lines) > 1 and max(map(len, lines)) > 1):
         raise ValueError("it has several columns, or commas for decimal points")
     return np.array([float(word) for words in lines for word in words])
 

@@ -40,6 +40,8 @@ def read_mri(
         (kspace, centred), unit = _measured(array, source, origin, downscale), None
     else:
         signal, unit = scaled(read_grey(source, downscale, most_axes=3), source)
+        if array is not None and mask is not None:
+            log.info("%s is not complex, so it is taken as a picture to scan, not as k-space.", name_of(source))
         kspace, centred = np.fft.fftn(signal, norm="ortho"), None
         acceleration = acceleration or ACCELERATION
     known = kspace != 0 if unit is None else np.ones(kspace.shape, bool)
