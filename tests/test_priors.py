@@ -16,6 +16,7 @@ from test_ranks import torchrun
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import rayloom
+from rayloom.priors.members import find_members
 from rayloom.priors.meta import maml, reptile
 from rayloom.priors.pictures import PictureFamily, unrolled_error
 from rayloom.scenes import classes
@@ -119,6 +120,18 @@ def test_pictures_may_be_grey_and_of_any_shape(faces):
     assert rayloom.fit_prior(faces, face[:, 4:-4, 1]).facts()["psnr"] > 17
     mixed = rayloom.train_prior([face, face[5:], face[:, 9:, 0]], kind="reptile", steps=2)
     assert mixed.facts() | {"members": 3, "task": "image", "kind": "reptile"} == mixed.facts()
+
+
+def test_a_stray_file_neither_joins_a_class_nor_decides_its_task(folder, tmp_path):
+    pictures = shutil.copytree(folder / "faces", tmp_path / "faces")
+    np.save(pictures / "attributes.npy", np.ones((40, 10)))
+    assert find_members(pictures, None) == ("image", sorted(pictures.glob("*.png")))
+    for task, shape in {"ct": (8, 8), "image": (8, 8, 3)}.items():
+        (arrays := tmp_path / task).mkdir()
+        shutil.copy(pictures / "face_0000.png", arrays / "a_preview.png")
+        for name in "bc":
+            np.save(arrays / name, np.ones(shape))
+        assert find_members(arrays, None) == (task, [arrays / "b.npy", arrays / "c.npy"])
 
 
 def test_four_projections_give_a_slice_in_the_sinograms_own_units(phantoms, folder):

@@ -13,10 +13,10 @@ from rayloom.base.memory import available_bytes
 from rayloom.base.progress import log, progress_bar
 from rayloom.base.threads import in_parallel
 from rayloom.priors.meta import Member
-from rayloom.scenes.folders import IMAGE_SUFFIXES, files_in
+from rayloom.scenes.folders import files_in
 from rayloom.scenes.readers import is_scene, load_scene
 from rayloom.scenes.scene import Scene
-from rayloom.signals.arrays import Source, array_under, is_picture_file, path_of, read_picture
+from rayloom.signals.arrays import Source, array_under, is_picture_file, path_of, read_array, read_picture
 from rayloom.signals.reading import read_ct
 
 Subject = Literal["image", "ct", "object", "place"]
@@ -40,11 +40,18 @@ def find_members(source: Any, task: Subject | None) -> tuple[Subject, Sequence[A
             )
         first = path_of(members[0])
         scenes = isinstance(members[0], Scene) or (first and first.is_dir())
-        found = "object" if scenes else "ct" if first and not is_picture_file(first) else "image"
+        found = "object" if scenes else "ct" if first and _is_scan(first) else "image"
     if task not in (None, found) and {task, found} != {"image", "ct"}:
         what = {"object": "a class of scenes", "place": "one scene"}.get(found, "a class of pictures")
         raise RayloomError(f"{folder or 'The input'} is {what}, so --task cannot be {task}. Leave it out.")
     return task or found, members
+
+
+def _is_scan(path: Path) -> bool:
+    """An array's file holds a slice, unless it has colours."""
+    if path.suffix.lower() != ".npy":
+        return not is_picture_file(path)
+    return read_array(path).shape[2:] not in ((3,), (4,))
 
 
 def _members_in(folder: Path) -> list[Path]:
@@ -55,7 +62,9 @@ def _members_in(folder: Path) -> list[Path]:
         if others := sorted(set(inner).difference(scenes)):
             log.warning("Leaving out %d folders that hold no scene, such as %s.", len(others), others[0])
         return scenes
-    files = files_in(folder, (*IMAGE_SUFFIXES, ".npy", ".npz"))
+    files, strays = sorted((files_in(folder, (".npy", ".npz")), files_in(folder)), key=len, reverse=True)
+    if strays:  # Labels beside pictures, or previews beside slices.
+        log.warning("A class is either pictures or arrays. Leaving out %d files, such as %s.", len(strays), strays[0])
     return _members_in(inner[0]) if len(inner) == 1 and not files else files  # SRN's archives unpack two deep.
 
 
