@@ -89,7 +89,7 @@ def _measured_ct(source: Source, angles: np.ndarray, size: int | None) -> Projec
     sinogram = sinogram.astype(np.float64)
     rows = min((rows for rows in (sinogram.T, sinogram) if len(rows) == len(angles)), key=lambda r: r.sum(1).std())
     if rows[:, [0, -1]].mean() > 1.05 * rows.mean():
-        log.warning("%s is brightest at its edges. If it holds counts, give -log(counts / flat field).", name_of(source))
+        log.warning("%s is brightest at its edges. For counts, give -log(counts / flat field).", name_of(source))
     side = detectors = rows.shape[1]
     if size is not None and not 2 <= (side := size) <= detectors:
         raise RayloomError(f"--size must be between 2 and the number of detectors, {detectors}, not {size}.")
