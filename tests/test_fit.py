@@ -249,6 +249,7 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("signals")
     Image.fromarray(np.uint8(255 * HEAD)).save(folder / "head.png")
     arrays = {"sinogram": np.ones((32, 12)), "angles": ANGLES, "few": ANGLES[:5], "k": np.fft.fft2(HEAD)}
+    arrays["turned"] = 1j * arrays["k"]  # A complex fit has no activation that could keep its values finite.
     for name, array in (arrays | {"nan": HEAD * np.nan, "pickled": np.array([{}])}).items():
         np.save(folder / f"{name}.npy", array)
     (folder / "cut.npy").write_bytes((folder / "k.npy").read_bytes()[:200])
@@ -272,7 +273,7 @@ def files(tmp_path_factory):
         ("fit ct sinogram.npy --angles few.npy", "there are 5 angles"),
         ("fit ct sinogram.npy --angles angles.npy --size 99", "--size"),
         ("fit ct head.png --projections 1 --hold-out 2", "too few"),
-        ("fit image head.png --network siren --scale 9 --learning-rate 1e38", "diverged"),
+        ("fit mri turned.npy --scale 1 --steps 5 --learning-rate 1e30", "diverged"),
         ("fit mri cut.npy", "Cannot read"),
         ("fit mri k.npy --mask sinogram.npy", "mask of shape"),
         ("fit shape head.png", "not a mesh"),
