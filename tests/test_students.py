@@ -101,7 +101,7 @@ def test_force_replaces_one_form_by_another_and_keeps_other_files(command, loom_
         ("--colour 5", "snerg takes no --colour"),
         ("--to plenoctree --codec jpeg", "takes no --codec"),
         ("--to plenoctree --colour 5", "no setting 'colour'"),
-        ("--to fastnerf --npz", "samples, coarse_start, faintest"),  # Those that it refuses are not offered.
+        ("--to fastnerf --npz", "elbow_room, focus, trunk"),  # Those that it refuses are not offered.
         ("--to plenoctree --wild", "takes no --wild"),
         ("--to plenoctree --batch 1", "batch"),
         ("--to plenoctree --preset best", "no preset 'best'"),

@@ -91,7 +91,7 @@ class Student(Method):
     default_seconds: ClassVar[float] = 60
     # The settings of every method that have no part in this bake. They are refused, and not stored.
     unused: ClassVar[frozenset[str]] = frozenset(
-        {"refine_poses", "rough_poses", "pose_rate", "pose_every", "coarse_to_fine", "head_start"}
+        {"refine_poses", "rough_poses", "pose_rate", "pose_every", "pose_wait", "coarse_to_fine", "head_start"}
         | {"wild", "transients", "transient_cost", "least_uncertainty"}
     )
 
