@@ -200,7 +200,7 @@ def objects():
 
     members = generated(partial(chair, size=64, train_views=16), LEARN, 200)
     once = partial(chair, size=64, train_views=1, test_views=6)
-    tuning, scored, budgets = generated(once, TUNE, 4), generated(once, SCORE, 20), {"Reptile": 1000, "MAML": 600}
+    tuning, scored, budgets = generated(once, TUNE, 4), generated(once, SCORE, 16), {"Reptile": 1000}
     priors, seconds = learnt(members, budgets)
     start, reptile = priors["Reptile"].record.start, priors["Reptile"].module
     views = [view for member in members for view in member.train]
@@ -210,12 +210,10 @@ def objects():
         descend(field := start.module(), picker, 1000, 0.01, 1024, np.random.default_rng(0), pace=2)
         return field
 
-    (twin := start.module()).load_state_dict(reptile.state_dict())
     starts = {
         "random": start.module(),
         "mean": fit_to(Picker(Photos.load(views), start.space, 0.65, None)),
         "matched": fit_to(RenderPicker(reptile, [view.camera for view in views[:200]], 0)),
-        "shuffled": shuffled(twin),
     } | {kind: prior.module for kind, prior in priors.items()}
 
     def pictures(field, chairs, rate, table_rate):
@@ -232,7 +230,7 @@ def objects():
         _, rates = climb(partial(score, field, tuning), [0.025, 0.025 * INNER_PACE if label in priors else 0.01])
         table.append(line(label, budgets, seconds, "{:.2g}, table {:.2g}".format(*rates), score(field, scored, *rates)))
         shown[label] = [made[0] for made in pictures(field, some, *rates)]
-    draw("priors-object", {label: shown[label] for label in shown if label != "shuffled"})
+    draw("priors-object", shown)
     return table
 
 
