@@ -25,6 +25,8 @@ Module = TypeVar("Module", bound=nn.Module)
 GPU = "cuda"
 _NO_CARD = "PyTorch finds no NVIDIA card."
 _EXTRA = "pip install '.[cuda]' in Rayloom's folder"
+# How the driver, the runtime and cuBLAS say it, which take their memory beside PyTorch's allocator.
+_NO_MEMORY = ("CUDA_ERROR_OUT_OF_MEMORY", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 _chosen: ContextVar[torch.device | None] = ContextVar("device", default=None)
 
 
@@ -43,7 +45,9 @@ def using_device(name: str) -> Iterator[None]:
     try:
         with nullcontext() if device == CPU else torch.cuda.device(device):
             yield
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not (isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in _NO_MEMORY)):
+            raise
         raise RayloomError(
             "The GPU's memory ran out. Close other programs that use it, ask for less, for example with "
             "--downscale 2, or use --device cpu."
