@@ -1,8 +1,10 @@
 """Whole commands along the GPU's code path."""
 
+import json
 import logging
 import shutil
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -83,7 +85,7 @@ def test_hash_learns_as_well_as_on_the_cpu(gpu, run, scene, tmp_path):
     assert_same_pictures(run.folder, scene.test[0].camera)
 
 
-@pytest.mark.parametrize("kind", ["object", "unbounded"])
+@pytest.mark.parametrize("kind", SPACES)
 def test_no_step_of_hash_waits_for_the_gpu(gpu, scene, never_waiting, kind):
     """These steps refresh the occupancy grid too, and for the unbounded scene they settle the exposures."""
     method = Hash(SPACES[kind], Hash.Settings(distortion=0.03, crowding=0.01, **SMALL)).to(gpu)
@@ -200,9 +202,17 @@ def test_a_prior_for_scenes_is_learnt_on_the_cpu_and_trained_on_on_the_gpu(gpu, 
     assert devices == {gpu}
 
 
-def test_the_benchmark(gpu, scene, tmp_path):
-    trained, baked = benchmark.measure(scene, tmp_path, [("hash", 0.001)], **SMALL)
-    assert min(trained["PSNR (dB)"], baked["PSNR (dB)"]) > 5
+def test_the_benchmark_goes_on_after_failed_tests(gpu, scene, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(rayloom, "demo_scene", lambda **_: scene)
+    brief = {"RUNS": [("hash", 0.001)] * 2, "PROFILED_STEPS": 1, "measure": partial(benchmark.measure, **SMALL)}
+    for name, value in (brief | {"tested": lambda: "failed", "card": lambda: "a card"}).items():
+        monkeypatch.setattr(benchmark, name, value)
+    with pytest.raises(SystemExit, match="tests failed"):
+        benchmark.main(["--out", str(tmp_path)])
+    result = json.loads((tmp_path / "gpu-generated.json").read_bytes())
+    assert (result["hardware"], result["tests"], len(result["table"])) == ("a card", "failed", 3)
+    assert min(row["PSNR (dB)"] for row in result["table"]) > 5
+    assert "Self CPU" in capsys.readouterr().out
 
 
 class Homebody(rayloom.Method):
@@ -219,7 +229,16 @@ def test_a_method_that_needs_the_cpu_stays_there_and_says_so(gpu, scene, tmp_pat
     assert run.method.settings.batch == Homebody.Settings.batch
     assert rayloom.render_view(run, scene.test[0].camera).alpha.any()
     assert "Homebody stays on the CPU" in caplog.text
+    with pytest.raises(rayloom.RayloomError, match="not measured"):
+        next(benchmark.measure(scene, tmp_path / "measured", [(Homebody, 0.001)], samples=16, cells=512))
     caplog.clear()
+
+
+def test_memory_that_runs_out_in_the_driver_gives_the_same_error(gpu):
+    with pytest.raises(rayloom.RayloomError, match="memory ran out"), choice.using_device("cuda"):
+        raise RuntimeError("cuModuleLoadData failed with CUDA_ERROR_OUT_OF_MEMORY.")
+    with pytest.raises(RuntimeError, match="ILLEGAL"), choice.using_device("cuda"):
+        raise RuntimeError("cuLaunchKernel failed with CUDA_ERROR_ILLEGAL_ADDRESS.")
 
 
 @pytest.mark.skipif(REAL, reason="Only the pretend card's memory can be made to run out exactly.")
