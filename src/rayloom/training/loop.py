@@ -34,6 +34,7 @@ class Tally(BaseModel):
 
     steps: Annotated[int, Field(ge=0)] = 0
     seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0
+    search_seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0  # Those of them that found rough poses.
     rays: int = 0
     samples: int = 0
     next_rays: Annotated[int, Field(ge=1, le=_MOST_RAYS)] = _FEWEST_RAYS
@@ -60,7 +61,11 @@ class Budget:
         return f"{self.steps:,} steps" if self.steps else f"{self.seconds:g} s"
 
     def progress(self, tally: Tally) -> float:
-        return min(1, tally.steps / self.steps if self.steps else tally.seconds / (self.seconds or 1))
+        """From 0 to 1 over what the search for rough poses has left, so that no schedule is begun halfway."""
+        if self.seconds is None:
+            return min(1, tally.steps / (self.steps or 1))
+        searched = min(tally.search_seconds, tally.seconds)
+        return 1 if tally.seconds >= self.seconds else (tally.seconds - searched) / (self.seconds - searched)
 
 
 class Step(NamedTuple):

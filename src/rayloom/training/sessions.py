@@ -79,10 +79,10 @@ class Session:
             scene.train, effort(plan.budget or Budget(DEFAULT_SECONDS["unbounded"]), current_device())
         )
         photos = _photos(scene, shrink)
-        given, spent, far_off = capture, 0.0, asked.refine_poses and asked.rough_poses != "given"
+        given, searched, far_off = capture, 0.0, asked.refine_poses and asked.rough_poses != "given"
         if far_off and asked.rough_poses == "before" and not plan.method.moves:  # Motion would be blamed on the poses.
             seconds = effort(plan.budget or Budget(DEFAULT_SECONDS["forward"]))
-            cameras, spent = rough_poses(scene, photos, plan.kind, seconds, plan.seed)
+            cameras, searched = rough_poses(scene, photos, plan.kind, seconds, plan.seed)
             photos, capture, far_off = dataclasses.replace(photos, cameras=cameras), capture.refined(cameras), False
         moving = scene.has_times or plan.method.moves
         framing = frame_scene(scene, photos, plan.kind, roughly=far_off, moving=moving)
@@ -94,6 +94,7 @@ class Session:
         chosen = chosen | (wild_defaults(chosen, space) if asked.wild else {})
         chosen = chosen | (FAR_OFF if far_off else {}) | preset(space)
         settings = checked_settings(plan.method, chosen | dict(plan.settings))
+        spent, most = searched, (budget.seconds or math.inf) / 2
         with SEEDING:
             torch.default_generator.manual_seed(plan.seed)
             method = plan.method(space, settings)
@@ -113,7 +114,7 @@ class Session:
             settings=dataclasses.asdict(settings),
             seed=plan.seed,
             budget=budget,
-            tally=Tally(seconds=min(spent, (budget.seconds or math.inf) / 2)),
+            tally=Tally(seconds=min(spent, most), search_seconds=min(searched, most)),
             space=space,
             backdrop=framing.backdrop,
             shrink=shrink,
