@@ -150,6 +150,19 @@ def test_without_times_frames_get_codes_in_the_order_of_their_names(rolling, tmp
     assert rayloom.evaluate(run, scene, lpips=False).views == 3
 
 
+def test_an_exported_test_view_is_placed_at_its_own_frame(rolling, tmp_path, monkeypatch):
+    scene, instants = rayloom.Scene([replace(view, time=None) for view in rolling.train[:12]]).holding_out(5), {}
+    run = rayloom.train(scene, tmp_path / "run", method="deform", steps=1, refine_poses=True, **SMALL)
+
+    def note(model, view, _):
+        instants[view.name] = model.method.instant
+        return view
+
+    monkeypatch.setattr("rayloom.api.refining.registered", note)
+    assert not rayloom.export_poses(run, tmp_path / "scene", scene=scene).has_times
+    assert instants == {"train_000": 1, "train_005": 5, "train_010": 10}  # The period begins at frame 1.
+
+
 def test_a_view_without_a_time_among_others_is_refused(rolling, tmp_path):
     scene = replace(rolling, train=[replace(rolling.train[0], time=None), *rolling.train[1:]])
     with pytest.raises(rayloom.RayloomError, match="train_000 has no time"):

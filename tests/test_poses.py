@@ -151,6 +151,35 @@ def test_exported_poses_are_a_scene_that_the_run_knows_as_its_own(refined, loom_
     assert "--refine-poses" in command("poses", loom_run.folder, "--out", tmp_path / "other")[2]
 
 
+def test_a_moved_edit_is_still_aligned_to_its_photos_and_exports_them(loom, refined, command, tmp_path):
+    edited, scene = rayloom.edit(refined, tmp_path / "edit", turn=40, scale=2), replace(loom, test=loom.test[:1])
+    before, after = (rayloom.evaluate(model, scene, lpips=False) for model in (refined, edited))
+    assert after.test_poses_refined and after.psnr == pytest.approx(before.psnr, abs=1)
+    assert command("poses", edited.folder, "--scene", refined.capture.scene, "--out", tmp_path / "scene")[0] == 0
+    exported = rayloom.load_scene(tmp_path / "scene").train
+    assert all(same_place(view.camera, edited.capture.train[view.name]) for view in exported)
+
+
+def test_render_says_that_test_poses_are_not_refined(refined, loom_run, tmp_path, caplog):
+    for name, run in {"plain": loom_run, "refined": refined}.items():
+        rayloom.render(run, tmp_path / name, cameras="test", size=(8, 8))
+        assert ("Only the training poses" in caplog.text) == (run is refined)
+
+
+def test_the_search_takes_from_the_seconds_but_skips_no_part_of_the_schedule(wrong, tmp_path, steady_clock):
+    options, seen = QUICK | {"rough_poses": "before"}, []
+
+    def note(run):
+        seen.append((run.record.budget.progress(run.record.tally), run.method.poses.rate))
+
+    tally = rayloom.train(wrong, tmp_path, seconds=1, on_step=note, **options).record.tally
+    assert tally.search_seconds == 0.5 and tally.seconds == pytest.approx(1, abs=0.01)
+    assert seen[0] == (pytest.approx(0.01), 0) and seen[-1][0] == 1 and any(rate for _, rate in seen)
+    assert rayloom.train(wrong, tmp_path, seconds=0.5, resume=True).record.tally.steps == tally.steps
+    longer = rayloom.train(wrong, tmp_path, seconds=1.1, resume=True).record.tally
+    assert longer.steps - tally.steps == pytest.approx(20, abs=2)
+
+
 def test_a_bake_is_tuned_on_the_photos_from_the_refined_poses(refined, tmp_path):
     baked = rayloom.bake(refined, tmp_path / "baked", scene=refined.capture.scene, seconds=1)
     field, voxels = (rayloom.evaluate(model, split="train", lpips=False).psnr for model in (refined, baked))

@@ -72,7 +72,9 @@ class Alignment:
         """A carried view, with the pose that suits the model best."""
         cameras = list(self.model.capture.train.values()) * self.unposed
         starts = [camera.world_from_camera for camera in cameras[:: len(cameras) // _MOST_STARTS + 1]]
-        return registered(at_time(self.model, view.time), view, starts)
+        capture = self.model.capture  # Without times, a model that moves counts in frames.
+        time = view.time if capture.train_times or view.time is not None else capture.instants("test").get(view.name)
+        return registered(at_time(self.model, time), view, starts)
 
 
 def scene_of(model: Model, scene: Scene | Place | None, job: str, read: Callable[[Path], Scene]) -> Scene:

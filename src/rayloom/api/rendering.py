@@ -195,6 +195,11 @@ def _named(model: Model, cameras: Cameras, frames: int) -> CameraFile:
         case "test" if not capture.test:
             raise RayloomError(f"{model.folder} has no test views. Train with --hold-out 8, or use --cameras orbit.")
         case "test":
+            if capture.given:
+                log.warning(
+                    "Only the training poses were refined, so these pictures may not line up with the test photos. "
+                    "`rayloom eval` and `rayloom poses` refine the test poses too."
+                )
             return CameraFile(capture.test, times=capture.instants("test"))
         case str() if cameras in PATHS:
             if not 1 <= frames <= MAX_IMAGES:

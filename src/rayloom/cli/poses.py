@@ -4,7 +4,7 @@ from pathlib import Path
 import rayloom
 from rayloom.cli.options import Force, Json, OwnMethod, Threads, show
 
-_MODEL_FILES = ("run.json", "bake.json")  # `api.models` knows them too, but imports PyTorch.
+_MODEL_FILES = ("run.json", "bake.json", "student.json", "edit.json")  # As in `api.models`, which imports PyTorch.
 
 
 def poses(

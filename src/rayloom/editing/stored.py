@@ -65,7 +65,9 @@ class Edited(Assembly):
         first, *others = self.parts
         if not others and np.array_equal(first.world_from_source, np.eye(4)):  # The photos' poses still hold.
             return first.source.capture
-        return Capture(train=self.cameras("train"), test=self.cameras("test"), around=self.cameras("around"))
+        given = {} if others else self.cameras("given")  # Several captures cannot be aligned to one scene.
+        train, test, around = map(self.cameras, ("train", "test", "around"))
+        return Capture(train=train, test=test, around=around, given=given)
 
 
 def assembly_of(models: Iterable[Model]) -> Assembly:
