@@ -12,6 +12,11 @@ from rayloom.fields.hashgrid import HashGrid
 from rayloom.training.optimiser import Optimiser
 
 QUICK = {"batch": 8192, "table_bits": 14, "threads": 1, "device": "cpu"}
+EXTRAS = {
+    "wild": {"wild": True},
+    "poses": {"refine_poses": True, "rough_poses": "given"},
+    "deform": {"method": "deform", "warp_width": 16, "warp_depth": 1},
+}
 
 
 def first_gradient(scene, folder, **options):
@@ -43,6 +48,10 @@ def voxel_embeddings(scene, folder):
     return rayloom.train(scene, folder, method="nsvf", steps=5, **settings).method.voxels.embeddings.detach().numpy()
 
 
+def state_of(run):
+    return torch.cat([tensor.ravel().float() for tensor in run.method.state_dict().values()]).numpy()
+
+
 def results(scene, folder):
     *others, run = (rayloom.train(scene, folder / f"run-{seed}", steps=250, seed=seed, **QUICK) for seed in range(5))
     rayloom.render(run, folder / "views", cameras="test", outputs=["rgb", "depth"], threads=1)
@@ -53,7 +62,10 @@ def results(scene, folder):
         "voxels": voxel_embeddings(scene, folder / "voxels"),
         "psnr": [view.psnr for view in rayloom.evaluate(run, lpips=False, threads=1).per_view],
         "other seeds": [rayloom.evaluate(other, lpips=False, threads=1).psnr for other in others],
-        "state": torch.cat([tensor.ravel().float() for tensor in run.method.state_dict().values()]).numpy(),
+        "state": state_of(run),
+        **{
+            name: state_of(rayloom.train(scene, folder / name, steps=8, **QUICK, **own)) for name, own in EXTRAS.items()
+        },
         "seconds": run.record.tally.seconds,
     }
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
-from ranks_in_child import results
+from ranks_in_child import EXTRAS, results
 
 import rayloom
 
@@ -51,6 +51,12 @@ def test_ranks_prune_and_split_the_same_voxels_as_one_process(outcomes):
     _, alone, first, second = outcomes
     assert np.array_equal(first["voxels"], second["voxels"])
     assert np.linalg.norm(first["voxels"] - alone["voxels"]) < 0.1 * np.linalg.norm(alone["voxels"])
+
+
+@pytest.mark.parametrize("name", EXTRAS)
+def test_ranks_learn_the_same_lights_poses_and_warp(outcomes, name):
+    _, _, first, second = outcomes
+    assert np.array_equal(first[name], second[name])
 
 
 def test_ranks_keep_one_field_one_grid_and_one_clock_and_end_where_one_process_does(outcomes):
