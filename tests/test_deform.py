@@ -150,9 +150,10 @@ def test_without_times_frames_get_codes_in_the_order_of_their_names(rolling, tmp
     assert rayloom.evaluate(run, scene, lpips=False).views == 3
 
 
-def test_an_exported_test_view_is_placed_at_its_own_frame(rolling, tmp_path, monkeypatch):
+def test_an_exported_test_view_is_placed_at_its_own_frame(rolling, tmp_path, monkeypatch, caplog):
     scene, instants = rayloom.Scene([replace(view, time=None) for view in rolling.train[:12]]).holding_out(5), {}
     run = rayloom.train(scene, tmp_path / "run", method="deform", steps=1, refine_poses=True, **SMALL)
+    assert "may make poses worse" in caplog.text
 
     def note(model, view, _):
         instants[view.name] = model.method.instant

@@ -117,7 +117,7 @@ class Nerf(Method):
         faintest: Positive = 0.015
         head_start: bool = False
         coarse_to_fine: Share = 0.3
-        pose_wait: Share = 0.2
+        pose_wait: Share = 0.5  # Sooner, a field that is still blurred would spoil the rough poses.
         pose_rate: Positive = 1e-4  # A step has few rays for each photo.
         # These have no part in this method, so they cannot be changed.
         huber: Annotated[float, Field(ge=1, le=1)] = 1

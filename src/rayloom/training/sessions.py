@@ -75,6 +75,8 @@ class Session:
         preset = find_preset(plan.method, plan.preset)
         if scene.has_times and not plan.method.moves:
             log.warning("The views have different times, and what moves will be blurred. --method deform follows it.")
+        if asked.refine_poses and plan.method.moves:
+            log.warning("A camera's error looks like the subject's motion, so --refine-poses may make poses worse.")
         shrink = choose_shrink(
             scene.train, effort(plan.budget or Budget(DEFAULT_SECONDS["unbounded"]), current_device())
         )
