@@ -1,7 +1,6 @@
 """`fit`, `load_fit` and `sample`."""
 
 import inspect
-import io
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,7 +17,7 @@ from rayloom.base.files import check_unused, check_vacant, new_folder, write_ato
 from rayloom.fields.encodings import Encoding
 from rayloom.priors.adapting import adapted_network, suited
 from rayloom.priors.stored import Prior, as_prior
-from rayloom.scenes.images import write_png
+from rayloom.scenes.images import npy_bytes, write_png
 from rayloom.signals import defaults, plots
 from rayloom.signals.fitting import Schedule
 from rayloom.signals.kspace import Origin, read_mri
@@ -191,8 +190,7 @@ def _write(folder: Path, result: Fit, task: Task, signal: Tensor) -> None:
 def _write_signal(path: Path, result: Fit, signal: Tensor) -> None:
     record, suffix = result.record, path.suffix.lower()
     if suffix == ".npy":
-        np.save(content := io.BytesIO(), result.as_array(signal))
-        write_atomically(path, content.getvalue())
+        write_atomically(path, npy_bytes(result.as_array(signal)))
     elif suffix == ".png":
         write_png(path, (255 * plots.plain_view(signal).clamp(0, 1)).round().byte().numpy())
     else:

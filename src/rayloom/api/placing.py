@@ -54,8 +54,10 @@ def _with_methods(model: Any, change: Callable[[Method], Method]) -> Any:
 
 
 def _placed(method: Method) -> Method:
-    if current_device() in (CPU, method.device):
-        return method if current_device() != CPU else _on_cpu(method)
+    if current_device() == CPU:
+        return _on_cpu(method)
+    if current_device() == method.device:
+        return method
     return tried_on_gpu(method, _answer_a_little) or method
 
 

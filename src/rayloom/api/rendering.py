@@ -1,6 +1,5 @@
 """`render` and `render_view`."""
 
-import io
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -26,7 +25,7 @@ from rayloom.rendering.pictures import depth_picture, depth_range, normal_pictur
 from rayloom.rendering.surfaces import normals_of
 from rayloom.rendering.video import LONGEST_SIDE, video_file
 from rayloom.scenes.camera_files import CameraFile, numbered, read_cameras
-from rayloom.scenes.images import png_bytes
+from rayloom.scenes.images import npy_bytes, png_bytes
 from rayloom.scenes.nerf_json import SINGLE_FILE
 from rayloom.scenes.scene import MAX_IMAGES, check_view_name
 from rayloom.scenes.transforms import intrinsics_entry
@@ -140,7 +139,7 @@ class _Job(NamedTuple):
             for _, picture, floats in self.outputs:
                 yield png_bytes(picture(take))
                 if floats:
-                    yield _npy_bytes(floats(take))
+                    yield npy_bytes(floats(take))
 
         endings = [infix + kind for infix, _, floats in self.outputs for kind in (".png", ".npy")[: 1 + bool(floats)]]
         paths = [folder / (name + ending) for name in self.shots for ending in endings]
@@ -242,12 +241,6 @@ def _frames_at_once(cameras: Mapping[str, Camera], bytes_a_pixel: int) -> int:
     if not room:
         raise RayloomError(f"A frame of {largest.width}x{largest.height} will not fit in memory. Use a smaller --size.")
     return min(room, 4 * thread_count())
-
-
-def _npy_bytes(array: np.ndarray) -> bytes:
-    content = io.BytesIO()
-    np.save(content, array)
-    return content.getvalue()
 
 
 def _write_cameras(path: Path, cameras: Mapping[str, Camera], instants: Mapping[str, float]) -> None:

@@ -100,7 +100,7 @@ class Factorised(Method):
     def loss(self, batch: Batch) -> tuple[Tensor, Outcome]:
         loss, outcome = super().loss(batch)
         if self.settings.emptiness and (rays := len(batch.targets)):
-            dice = torch.Generator().manual_seed(int(batch.rays.offsets[0] * 2**24))  # Threads cannot share one.
+            dice = batch.rays.dice()
             points = torch.rand(_EMPTY_POINTS_A_RAY * rays, 3, generator=dice) * torch.tensor(self.space.extent)
             opacity = 1 - (-_EMPTY_LENGTH * self.space.scale * self.density(points)).exp()
             loss = loss + self.settings.emptiness * 1.5 * rays * opacity.mean()  # Our loss is a sum of half squares.

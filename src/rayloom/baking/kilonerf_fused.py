@@ -12,11 +12,12 @@ from torch import Tensor
 from rayloom.base.memory import aligned_zeros
 from rayloom.base.threads import in_parallel, over_spans, spans, thread_count
 from rayloom.kernels import grouped, kilonerf
-from rayloom.kernels.fused import CHANNELS, Loss
+from rayloom.kernels.fused import CHANNELS
 from rayloom.kernels.grouped import HEADS, QUERY, Networks
 from rayloom.kernels.marching import Lattice
 from rayloom.kernels.network import BLOCK
 from rayloom.methods.base import Batch, Method, Outcome
+from rayloom.methods.hash_fused import kernel_loss
 from rayloom.rendering.rays import Rays, Rendered
 
 f32 = np.float32
@@ -74,10 +75,7 @@ class Tuner:
     ) -> Outcome:
         colours = np.empty((len(batch.targets), 3), f32)
         arrays = (*batch.rays.arrays(), batch.targets.numpy(), batch.backgrounds.numpy(), colours)
-        loss, shares = (
-            Loss(*(f32(getattr(settings, name)) for name in Loss._fields)),
-            spans(len(colours), thread_count()),
-        )
+        loss, shares = kernel_loss(settings), spans(len(colours), thread_count())
 
         def trace(task: tuple[slice, slice]) -> slice | None:
             (at, room), (queries, outputs) = task, self._rows

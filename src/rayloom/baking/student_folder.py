@@ -25,7 +25,7 @@ from rayloom.methods.registry import checked_settings
 from rayloom.methods.stored import StoredMethod
 from rayloom.rendering.model import Capture
 from rayloom.training.loop import Tally
-from rayloom.training.runs import arrays_of, check_tensors, read_tensors
+from rayloom.training.runs import arrays_of, load_checked, read_tensors
 
 FORMS: dict[str, type[Student]] = {"plenoctree": PlenOctree, "kilonerf": KiloNerf, "fastnerf": FastNerf}
 
@@ -104,8 +104,7 @@ def open_student(folder: Path, _: object = None) -> Taught:
     try:
         with torch.random.fork_rng(devices=[]):
             student = kind.shaped_for(record.space, settings, arrays)
-        check_tensors(path, arrays, arrays_of(student), RECORD_FILE)
-        student.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
+        load_checked(student, path, arrays, RECORD_FILE)
         student.loaded()
     except (KeyError, TypeError, ValueError) as error:
         raise RayloomError(f"{path} holds no sound {record.form}: {error}. {DAMAGED}") from None

@@ -11,7 +11,7 @@ from rayloom.kernels.compositing import absorb
 from rayloom.kernels.fused import LOGIT_LIMIT
 from rayloom.kernels.hashgrid import lerp
 from rayloom.kernels.items import local, per_item
-from rayloom.kernels.marching import MARCHER, _turn, coordinate, distance, launch
+from rayloom.kernels.marching import MARCHER, coordinate, distance, launch, turn
 from rayloom.kernels.octree import CUBE, NUDGE, SHORTCUT, UNIT, Tree, place_in_table
 
 f32 = np.float32
@@ -84,7 +84,7 @@ def render_leaves(ray: int, tree: Tree, rays: Any, bases: np.ndarray, rendered: 
                 for channel in range(3):
                     sums[channel] += weight * _colour(tree, leaf, channel, bases[ray])
             at = out
-        going = light > tree.cutoff and _turn(marcher, tree.lattice)
+        going = light > tree.cutoff and turn(marcher, tree.lattice)
     gain = f32(1) / (f32(1) - light) if light <= tree.cutoff else f32(1)
     alpha[ray], nearness[ray] = gain * (f32(1) - light), gain * near
     for channel in range(3):

@@ -141,7 +141,7 @@ def distance(marcher: Any, index: Any) -> Any:
 
 
 @device
-def _turn(marcher: Any, lattice: Lattice) -> bool:
+def turn(marcher: Any, lattice: Lattice) -> bool:
     if marcher.next == NOWHERE:
         return False
     near = distance(marcher, marcher.end)
@@ -153,7 +153,7 @@ def _turn(marcher: Any, lattice: Lattice) -> bool:
 def go_on(marcher: Any, lattice: Lattice) -> bool:
     """Turn into the next leg if this one is over. False once the ray has left the grid."""
     while not marcher.index < marcher.end:
-        if not _turn(marcher, lattice):
+        if not turn(marcher, lattice):
             return False
     return True
 
@@ -228,7 +228,7 @@ def march_rays(
 @per_item
 def measure_rays(ray: int, marchers: np.ndarray, lattice: Lattice, lengths: np.ndarray) -> None:
     """The length in the grid of a freshly launched ray, which is used up."""
-    while _turn(marchers[ray], lattice):
+    while turn(marchers[ray], lattice):
         pass
     lengths[ray] = marchers[ray].end * lattice.step
 
@@ -241,6 +241,6 @@ def place_samples(
     marcher = marchers[ray]
     for i in range(paths.shape[1]):
         index = paths[ray, i] / lattice.step
-        while index > marcher.end and _turn(marcher, lattice):
+        while index > marcher.end and turn(marcher, lattice):
             pass
         _record(marcher, lattice, index, ray * paths.shape[1] + i, points, distances)

@@ -82,7 +82,7 @@ class FusedPath:
         colours = np.empty((len(batch.targets), 3), f32)
         d_lights = _for_each_ray(lights, len(colours))  # They go in as the lights themselves.
         arrays = (*batch.rays.arrays(), d_lights, batch.targets.numpy(), batch.backgrounds.numpy(), colours)
-        loss = fused.Loss(*(f32(getattr(settings, name)) for name in fused.Loss._fields))
+        loss = kernel_loss(settings)
         shares = spans(len(colours), thread_count(), PACKET)
         self._lay_desks(len(shares), settings.batch)
         moving = poses if poses is not None and poses.rate and batch.rays.photos is not None else None
@@ -151,6 +151,10 @@ class FusedPath:
             d_features=aligned_zeros(len(self._grid.spans), room, FEATURES),
         )
         return _Desk(fused.new_workspace(self._parameters, _TRAINING_ROWS), into)
+
+
+def kernel_loss(settings: Method.Settings) -> fused.Loss:
+    return fused.Loss(*(f32(getattr(settings, name)) for name in fused.Loss._fields))
 
 
 def _for_each_ray(lights: Tensor | None, count: int) -> np.ndarray:

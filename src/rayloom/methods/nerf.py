@@ -231,8 +231,7 @@ class Nerf(Method):
 
     def loss(self, batch: Batch) -> tuple[Tensor, Outcome]:
         """Equation 6: the squared error of both passes."""
-        # Threads cannot share PyTorch's generator and still repeat exactly. A batch's offsets are as random.
-        dice = torch.Generator(self.device).manual_seed(int(batch.rays.offsets[0] * 2**24))
+        dice = batch.rays.dice()
         course, loss, asked = self.course(batch.rays), batch.targets.new_zeros(()), 0
         for trace in self.passes(course, dice):
             colours = Rendered(*map(course.for_all_rays, trace.rendered)).over(batch.backgrounds)

@@ -217,8 +217,8 @@ class Nsvf(Method):
         due = sum(moment.progress >= share for share in settings.splits)
         if settings.prune_every:  # However short the budget, only what has been pruned is worth splitting.
             due = min(due, moment.step // settings.prune_every)
-        self.coarseness = 2 ** (len(settings.splits) - max(due, voxels.level))
-        self.maturity = min(1, moment.progress / 0.4)
+        self.ripen(moment)
+        self.coarseness = 2 ** (len(settings.splits) - max(due, voxels.level))  # A step follows the voxels' size.
         if settings.prune_every and moment.step and moment.step % settings.prune_every == 0:
             threshold = settings.threshold or settings.faintest * settings.samples / self.coarseness
             kept = self.solid(threshold * min(1, moment.step / _PATIENT_STEPS))

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from rayloom.base.errors import RayloomError
 from rayloom.methods.hash import Hash
@@ -33,7 +32,7 @@ from rayloom.signals.fitting import Schedule, infer
 from rayloom.signals.network import CoordinateNetwork
 from rayloom.signals.sessions import fit_visibly
 from rayloom.signals.tasks import Pixels, Task, extent_of
-from rayloom.training.loop import SEEDING, Budget, Tally
+from rayloom.training.loop import Budget, Tally, seeded
 from rayloom.training.picker import Picker
 from rayloom.training.ranks import Ranks
 from rayloom.training.runs import Run, RunRecord
@@ -124,8 +123,7 @@ def adapted_run(
         named = list(start.capture.train.items())
         capture = capture.model_copy(update={"around": dict(named[:: math.ceil(len(named) / _MOST_AROUND)])})
     result.load_state_dict(field.state_dict())
-    with SEEDING, torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         result.meet(capture, scene.points)
     record = RunRecord(
         method="hash",

@@ -33,7 +33,7 @@ from rayloom.scenes.scene import Scene
 from rayloom.scenes.silhouettes import possible_cells
 from rayloom.scenes.sizing import choose_shrink
 from rayloom.training.head_start import give_head_start
-from rayloom.training.loop import SEEDING
+from rayloom.training.loop import SEEDING, seeded
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.picker import Picker
 
@@ -110,8 +110,7 @@ class SceneFamily:
         space, backdrop = framing.space, framing.backdrop
         shaping = {name: value for name, value in settings.items() if name in SETTINGS}
         checked = checked_settings(Hash, _usual_settings(space, task, seconds) | shaping)
-        with SEEDING, torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed):
             start = Hash(space, checked)
             if task == "place" and framing.points is not None:
                 give_head_start(start, framing.points)

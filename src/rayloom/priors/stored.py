@@ -5,7 +5,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import torch
 from pydantic import BaseModel, Field
 from safetensors import SafetensorError, safe_open
 from safetensors import numpy as tensor_files
@@ -18,7 +17,7 @@ from rayloom.priors.fields import FieldStart
 from rayloom.priors.meta import Kind, Recipe
 from rayloom.priors.pictures import NetworkStart
 from rayloom.training.loop import Tally
-from rayloom.training.runs import Arrays, arrays_of, check_tensors
+from rayloom.training.runs import Arrays, arrays_of, load_checked
 
 FORMAT = 1
 _RECORD_KEY = "rayloom.prior"
@@ -86,8 +85,7 @@ def open_prior(path: Path) -> Prior:
     if _checksum(tensors) != record.checksum:
         raise RayloomError(f"{path} does not match its checksum. {DAMAGED}")
     module = record.start.module()
-    check_tensors(path, tensors, arrays_of(module), "its header")
-    module.load_state_dict({name: torch.from_numpy(array) for name, array in tensors.items()})
+    load_checked(module, path, tensors, "its header")
     return Prior(record, module.eval(), path)
 
 

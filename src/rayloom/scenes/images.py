@@ -130,6 +130,12 @@ def png_bytes(pixels: np.ndarray) -> bytes:
     return content.getvalue()
 
 
+def npy_bytes(array: np.ndarray) -> bytes:
+    content = io.BytesIO()
+    np.save(content, array)
+    return content.getvalue()
+
+
 def write_png(path: Path, pixels: np.ndarray) -> None:
     write_atomically(path, png_bytes(pixels))
 

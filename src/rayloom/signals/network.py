@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from rayloom.fields.encodings import Encoding, encoder
 from rayloom.fields.mlp import MLP, Linear, Siren, siren_bound
-from rayloom.training.loop import SEEDING
+from rayloom.training.loop import seeded
 
 Network = Literal["relu", "siren"]
 Output = Literal["sigmoid", "softplus", "linear", "offset"]
@@ -61,8 +61,7 @@ class CoordinateNetwork(nn.Module):
     def __init__(self, design: Design, seed: int = 0) -> None:
         super().__init__()
         self.design = design
-        with SEEDING, torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed):
             self.encoding = encoder(design.encoding, design.extent, design.scale, design.features)
             self.trunk, self.head = _layers(design, self.encoding.width)
 

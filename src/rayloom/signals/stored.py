@@ -20,7 +20,7 @@ from rayloom.signals.arrays import check_room
 from rayloom.signals.fitting import infer
 from rayloom.signals.network import CoordinateNetwork, Design
 from rayloom.signals.tasks import Kind, grid_points, within
-from rayloom.training.runs import check_tensors, read_tensors
+from rayloom.training.runs import arrays_of, load_checked, read_tensors
 
 FORMAT = 1
 RECORD_FILE = "fit.json"
@@ -134,7 +134,7 @@ class Fit:
 
 
 def save_fit(folder: Path, fit: Fit) -> None:
-    content = tensor_files.save(_arrays(fit.network))
+    content = tensor_files.save(dict(arrays_of(fit.network)))
     fit.record.weights_file = _WEIGHTS.format(checksum(content))
     write_atomically(folder / fit.record.weights_file, content)
     write_atomically(folder / RECORD_FILE, fit.record.model_dump_json(indent=1).encode())
@@ -147,10 +147,5 @@ def open_fit(folder: Path) -> Fit:
         raise RayloomError(f"{folder} {fault}. Name the folder that `rayloom fit` wrote.")
     record = read_record(folder / RECORD_FILE, FitRecord, FORMAT)
     tensors, network = read_tensors(folder / record.weights_file), CoordinateNetwork(record.design)
-    check_tensors(folder / record.weights_file, tensors, _arrays(network))
-    network.load_state_dict({name: torch.from_numpy(array) for name, array in tensors.items()})
+    load_checked(network, folder / record.weights_file, tensors)
     return Fit(record, network)
-
-
-def _arrays(network: CoordinateNetwork) -> dict[str, np.ndarray]:
-    return {name: tensor.contiguous().numpy() for name, tensor in network.state_dict().items()}

@@ -169,7 +169,6 @@ class Projections(Task):
     """Computed tomography. A measurement is a projection: line integrals, in lengths of the picture's longest side."""
 
     projector: Projector
-    sharpen: bool = True  # Weigh errors by the ramp filter, so that detail is learnt as fast as the rough form.
 
     kind = "ct"
 
@@ -193,10 +192,11 @@ class Projections(Task):
         return replace(self, measurements=self.measurements[which], projector=projector)
 
     def error(self, values: Tensor) -> Tensor:
-        """Sharpened, it would be the picture's own mean squared error if all angles were seen."""
+        """Weighed by the ramp filter, so that detail is learnt as fast as the rough form.
+
+        If all angles were seen, it would be the picture's own mean squared error.
+        """
         residual = self.measure(values) - self.measurements
-        if not self.sharpen:
-            return residual.square().mean()
         return math.pi * (residual * ramp_filtered(residual)).sum(1).mean()
 
     def spare(self, every: int) -> Tensor:

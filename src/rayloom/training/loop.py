@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, NamedTuple
@@ -76,6 +77,14 @@ class Step(NamedTuple):
 def check_seed(seed: int) -> None:
     if not 0 <= seed < 2**63:
         raise RayloomError(f"--seed must be 0 or more, and under 2^63, not {seed}.")
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """PyTorch draws from this seed inside the block, and afterwards goes on as if nothing had been drawn."""
+    with SEEDING, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def spend(budget: Budget, tally: Tally, step: Callable[[float], float], ranks: Ranks) -> Iterator[Step]:

@@ -100,8 +100,7 @@ def built_run(folder: Path, record: RunRecord, tensors: Arrays, method: str | ty
         module.make_room(tensors)
     except ValueError as error:
         raise RayloomError(f"{folder / record.field_file}: {error}. {DAMAGED}") from None
-    check_tensors(folder / record.field_file, tensors, arrays_of(module))
-    module.load_state_dict({name: torch.from_numpy(array) for name, array in tensors.items()})
+    load_checked(module, folder / record.field_file, tensors)
     return Run(folder, record, module.eval())
 
 
@@ -152,6 +151,12 @@ def check_tensors(path: Path, found: Arrays, wanted: Arrays, record_file: str = 
             raise RayloomError(f"{path}: {name} does not fit the method and settings in {record_file}. {DAMAGED}")
         if not np.isfinite(theirs).all():
             raise RayloomError(f"{path}: {name} is not finite. {DAMAGED}")
+
+
+def load_checked(module: torch.nn.Module, path: Path, found: Arrays, record_file: str = RECORD_FILE) -> None:
+    """Give `module` the tensors that were `found` in the file `path`, if they fit it."""
+    check_tensors(path, found, arrays_of(module), record_file)
+    module.load_state_dict({name: torch.from_numpy(array) for name, array in found.items()})
 
 
 def save_run(folder: Path, record: RunRecord, field: Arrays, training: Arrays | None) -> None:
