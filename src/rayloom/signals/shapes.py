@@ -19,7 +19,7 @@ POINTS = 2**19
 _CELLS = 96  # Along the longest side of the grid on which a fit is compared with its mesh.
 _MARGIN = 0.05
 _SPREADS = (0.004, 0.015, 0.06)  # Of the points about the surface. A further quarter fill the box evenly.
-_READABLE = (".obj", ".ply", ".stl", ".off", ".glb", ".gltf")
+MESH_SUFFIXES = (".obj", ".ply", ".stl", ".off", ".glb", ".gltf")
 
 
 def read_shape(source: Any, *, points: int = POINTS) -> Occupancy:
@@ -27,7 +27,7 @@ def read_shape(source: Any, *, points: int = POINTS) -> Occupancy:
     if points < 256:
         raise RayloomError(f"--points must be 256 or more, not {points}.")
     check_room("--points", [points], "Ask for fewer.", each=400)
-    name, mesh = _mesh_of(source)
+    name, mesh = read_mesh(source)
     low, high = mesh.bounds
     length = float((high - low).max()) * (1 + 2 * _MARGIN)
     shape = tuple(min(_CELLS, math.ceil(_CELLS * (side / length + 2 * _MARGIN))) for side in high - low)
@@ -38,7 +38,8 @@ def read_shape(source: Any, *, points: int = POINTS) -> Occupancy:
     near += rng.choice(_SPREADS, (len(near), 1)) * rng.standard_normal(near.shape)
     far = rng.uniform(-_MARGIN, extent + _MARGIN, (points - len(near), 3))  # Clipped, some guard the box's faces.
     places = np.concatenate([near, far]).clip(0, extent)
-    votes = _votes(triangles, np.concatenate([places, grid_points(shape).numpy()]), mesh.is_winding_consistent)
+    asked = np.concatenate([places, grid_points(shape).numpy()])
+    votes = inside_votes(triangles, asked, mesh.is_winding_consistent)
     inside, doubtful = votes >= 2, votes % 3 > 0
     if doubtful.sum() >= inside.sum():
         raise RayloomError(f"{name} is an open surface, with no clear inside. Close its holes first.")
@@ -68,13 +69,13 @@ def surface_file(logits: np.ndarray, origin: np.ndarray, sides: np.ndarray, suff
     return content.encode() if isinstance(content, str) else bytes(content)
 
 
-def _mesh_of(source: Any) -> tuple[str, Any]:
+def read_mesh(source: Any) -> tuple[str, Any]:
     import trimesh  # Slow to import.
 
     path = Path(source).expanduser() if isinstance(source, str | PathLike) else None
-    if path and not (path.is_file() and path.suffix.lower() in _READABLE):
+    if path and not (path.is_file() and path.suffix.lower() in MESH_SUFFIXES):
         fault = "is not a mesh" if path.exists() else "does not exist"
-        raise RayloomError(f"{path} {fault}. Name a file that ends in {', '.join(_READABLE)}.")
+        raise RayloomError(f"{path} {fault}. Name a file that ends in {', '.join(MESH_SUFFIXES)}.")
     name = str(path or "The mesh")
     try:
         loaded = trimesh.load_mesh(path, process=False, skip_materials=True) if path else source
@@ -93,7 +94,7 @@ def _on_surface(triangles: np.ndarray, areas: np.ndarray, count: int, rng: np.ra
     return np.einsum("nc,nci->ni", rng.dirichlet(np.ones(3), count), triangles[faces])
 
 
-def _votes(triangles: np.ndarray, points: np.ndarray, oriented: bool) -> np.ndarray:
+def inside_votes(triangles: np.ndarray, points: np.ndarray, oriented: bool) -> np.ndarray:
     """Along how many axes each point of the unit cube is inside. Parts may overlap if their faces are `oriented`."""
     side = math.isqrt(len(points) // 8)
 

@@ -45,6 +45,10 @@ class Picker:
         tiles, self.queue = np.sort(self.queue[:count]), self.queue[count:]
         if chances is not None:
             tiles = tiles[rng.random(len(tiles)) < chances[self._album.first_tile.searchsorted(tiles, "right") - 1]]
+        return self.draw_in(tiles, rng)
+
+    def draw_in(self, tiles: np.ndarray, rng: np.random.Generator) -> Draw:
+        """A ray in each of these sorted tiles."""
         spots, offsets = rng.random((len(tiles), 2), np.float32), rng.random(len(tiles), np.float32)
         # Behind a random colour, only the true alpha gives the right pixel. A studio's backdrop has to be used as is.
         backgrounds = rng.random((len(tiles), 3), np.float32)
