@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from rayloom import Camera, Method
-from rayloom.baking.baker import Source
+from rayloom.baking.teachers import Source
 from rayloom.geometry.cameras import look_at
 from rayloom.geometry.space import Space
 from rayloom.rendering.model import Capture

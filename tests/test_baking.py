@@ -11,8 +11,8 @@ from PIL import Image
 
 import rayloom
 from rayloom import RayloomError
-from rayloom.baking.baker import Recipe, bake_snerg
-from rayloom.baking.folder import save_bake
+from rayloom.baking.snerg.baker import Recipe, bake_snerg
+from rayloom.baking.snerg.folder import save_bake
 from rayloom.training.metrics import ground_truth, psnr
 
 ENOUGH = 600  # Seconds of tuning. These scenes are through all their passes long before.

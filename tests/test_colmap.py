@@ -13,8 +13,8 @@ from numpy.testing import assert_allclose
 
 from rayloom.base.errors import RayloomError
 from rayloom.base.processes import call_in_child
-from rayloom.scenes.colmap_files import MODELS, read_images
 from rayloom.scenes.images import write_png
+from rayloom.scenes.layouts.colmap_files import MODELS, read_images
 from rayloom.scenes.readers import load_scene
 
 SCENE = replace(tiny_scene(), train=tiny_scene().train[:4])

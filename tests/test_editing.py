@@ -14,7 +14,7 @@ from solids import BLUE, GREEN, RED
 from spaces import SPACES
 
 import rayloom
-from rayloom.baking.edits import Blend
+from rayloom.baking.snerg.edits import Blend
 from rayloom.editing.assembly import Assembly
 from rayloom.editing.changes import Changes, subject_of
 from rayloom.editing.stored import assembly_of

@@ -12,14 +12,14 @@ from test_fused import assert_alike
 from torch.testing import assert_close
 
 import rayloom
-from rayloom.baking import kilonerf_fused
-from rayloom.baking.kilonerf import KiloNerf
-from rayloom.baking.kilonerf_cells import voxel_grid
-from rayloom.baking.students import Lessons
+from rayloom.baking.students import kilonerf_fused
+from rayloom.baking.students.base import Lessons
+from rayloom.baking.students.kilonerf import KiloNerf
+from rayloom.baking.students.kilonerf_cells import voxel_grid
 from rayloom.baking.teachers import Source
 from rayloom.base.threads import using_threads
 from rayloom.methods.base import Batch, Method
-from rayloom.training.loop import Budget, Tally
+from rayloom.training.budget import Budget, Tally
 from rayloom.training.metrics import psnr
 
 SMALL = KiloNerf.Settings(resolution=4, voxels=8, samples=48, batch=64, distortion=0.05, crowding=0.1)

@@ -12,16 +12,16 @@ from spaces import SPACES, as_rays, random_rays
 
 import rayloom
 from rayloom import Batch, Method, RayloomError
-from rayloom.baking.fastnerf import FastNerf, table_directions
-from rayloom.baking.octree import Octree
-from rayloom.baking.plenoctree import Harmonics, PlenOctree
-from rayloom.baking.students import Lessons
+from rayloom.baking.students.base import Lessons
+from rayloom.baking.students.fastnerf import FastNerf, table_directions
+from rayloom.baking.students.octree import Octree
+from rayloom.baking.students.plenoctree import Harmonics, PlenOctree
 from rayloom.baking.teachers import Source
 from rayloom.geometry.cameras import unit
 from rayloom.geometry.space import similarity
 from rayloom.kernels.octree import UNIT
 from rayloom.rendering.frames import camera_rays
-from rayloom.training.loop import Budget, Tally
+from rayloom.training.budget import Budget, Tally
 from rayloom.training.metrics import ground_truth, psnr
 
 RESOLUTION = 40  # Not a power of two, so the root reaches beyond the grid.

@@ -14,9 +14,9 @@ from test_real_scenes import QUICK, around, shoot, side_by_side
 
 import rayloom
 from benchmarks.browser import page_picture, texture_reads
-from rayloom.baking.baker import Recipe, bake_snerg
-from rayloom.baking.folder import save_bake
-from rayloom.baking.sheets import BLOCKS_A_SHEET
+from rayloom.baking.snerg.baker import Recipe, bake_snerg
+from rayloom.baking.snerg.folder import save_bake
+from rayloom.baking.snerg.sheets import BLOCKS_A_SHEET
 from rayloom.geometry.space import similarity
 from rayloom.training.metrics import psnr
 from rayloom.viewer.page import page_of

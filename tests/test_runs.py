@@ -109,6 +109,15 @@ def test_an_existing_output_is_kept_unless_forced(copy, loom):
     assert (copy / "notes.txt").read_text() == "mine"
 
 
+def test_a_replaced_run_keeps_no_scores_of_the_one_before(copy, loom):
+    for out in (None, None, copy / "eval-kept"):
+        rayloom.evaluate(copy, loom, out=out, lpips=False)
+    (copy / "eval-2" / "mine.png").write_text("mine")
+    rayloom.train(loom, copy, steps=2, force=True, **QUICK)
+    assert not (copy / "eval").exists() and (copy / "eval-kept" / "scores.json").exists()
+    assert [path.name for path in (copy / "eval-2").iterdir()] == ["mine.png"]
+
+
 def test_a_moved_run_renders_without_its_photos_or_training_state(loom, loom_folder, tmp_path, monkeypatch):
     scene = shutil.copytree(loom_folder, tmp_path / "scene")
     run = rayloom.train(scene, tmp_path / "run", steps=30, **QUICK)

@@ -13,8 +13,8 @@ from PIL import ExifTags, Image
 
 from rayloom.base.errors import RayloomError
 from rayloom.geometry.cameras import Camera, look_at
-from rayloom.scenes import transforms
 from rayloom.scenes.images import as_rgba, image_size, read_rgba, resized, write_png
+from rayloom.scenes.layouts import transforms
 from rayloom.scenes.masks import MaskImage
 from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene, View, check_view_name, view_names

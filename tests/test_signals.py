@@ -13,7 +13,7 @@ from rayloom.signals.kspace import read_mri
 from rayloom.signals.network import CoordinateNetwork, Design
 from rayloom.signals.radon import Projector
 from rayloom.signals.tasks import Pixels, Projections, grid_points, opposites
-from rayloom.training.loop import Budget
+from rayloom.training.budget import Budget
 
 ANGLES = np.array([0, 17.5, 45, 90, 133, 180, 270, -20])
 

@@ -7,9 +7,9 @@ from spaces import SPACES, random_rays
 from torch.nn import functional
 
 from rayloom.baking.blocks import VOXELS, Blocks, grid_shape
-from rayloom.baking.pictures import CODECS
-from rayloom.baking.sheets import from_sheet, to_sheet
-from rayloom.baking.snerg import Snerg
+from rayloom.baking.snerg.model import Snerg
+from rayloom.baking.snerg.pictures import CODECS
+from rayloom.baking.snerg.sheets import from_sheet, to_sheet
 from rayloom.base.threads import using_threads
 from rayloom.fields.networks import TinyNetwork
 from rayloom.kernels import voxels as kernels

@@ -53,7 +53,7 @@ def tuned_rate(task, steps, **choice):
     from rayloom.signals.fitting import Schedule, fit_network
     from rayloom.signals.network import CoordinateNetwork
     from rayloom.signals.sessions import SPARE_EVERY, expected_score
-    from rayloom.training.loop import Budget
+    from rayloom.training.budget import Budget
 
     design, (seen, unseen) = defaults.design_for(task, **choice), task.split(task.spare(SPARE_EVERY))
 
@@ -119,7 +119,7 @@ def compared(title, kind, source, steps, **options):
     from rayloom.signals.fitting import Schedule, fit_network
     from rayloom.signals.network import CoordinateNetwork
     from rayloom.signals.sessions import finished, with_best_scale
-    from rayloom.training.loop import Budget
+    from rayloom.training.budget import Budget
 
     def measure():
         (seen, unseen), scores, settings = tasks(kind, source, **options), {"task": title}, {"task": "rate, scale"}
@@ -210,7 +210,7 @@ def speed():
     from rayloom.signals.fitting import Schedule, fit_network
     from rayloom.signals.network import CoordinateNetwork
     from rayloom.signals.sessions import finished
-    from rayloom.training.loop import Budget
+    from rayloom.training.budget import Budget
 
     picture, head, table = tasks("image", photo("07"), 2, downscale=2), shepp_logan(96), []
     for name, (seen, unseen), steps, choice in [

@@ -88,7 +88,7 @@ def compare_networks(name, make, task_of, budgets, steps, counts, **options):
     from rayloom.signals.fitting import Schedule, fit_network, infer
     from rayloom.signals.network import CoordinateNetwork
     from rayloom.signals.tasks import Pixels, decibels
-    from rayloom.training.loop import Budget
+    from rayloom.training.budget import Budget
 
     members = generated(make, LEARN, 1000)
     tuning, scored = (

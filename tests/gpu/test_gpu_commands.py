@@ -18,7 +18,8 @@ from rayloom.devices.tensors import CPU, moved
 from rayloom.methods.hash import Hash
 from rayloom.scenes.photos import Photos
 from rayloom.training import rough_poses
-from rayloom.training.loop import Budget, Tally, Trainer
+from rayloom.training.budget import Budget, Tally
+from rayloom.training.loop import Trainer
 from rayloom.training.picker_gpu import picker_for
 from tests.gpu import pretend
 from tests.gpu.card import REAL

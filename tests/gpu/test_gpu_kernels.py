@@ -13,12 +13,12 @@ from torch.testing import assert_close
 import rayloom.kernels
 from rayloom import Camera, Method, Scene, View
 from rayloom.baking.blocks import VOXELS, Blocks, grid_shape
-from rayloom.baking.fastnerf import FastNerf
-from rayloom.baking.kilonerf import KiloNerf
-from rayloom.baking.kilonerf_cells import voxel_grid
-from rayloom.baking.octree import Octree
-from rayloom.baking.plenoctree import PlenOctree
-from rayloom.baking.snerg import Snerg
+from rayloom.baking.snerg.model import Snerg
+from rayloom.baking.students.fastnerf import FastNerf
+from rayloom.baking.students.kilonerf import KiloNerf
+from rayloom.baking.students.kilonerf_cells import voxel_grid
+from rayloom.baking.students.octree import Octree
+from rayloom.baking.students.plenoctree import PlenOctree
 from rayloom.devices.launching import for_each
 from rayloom.devices.tensors import CPU, moved, on_host
 from rayloom.fields import networks

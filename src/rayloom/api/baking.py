@@ -10,18 +10,19 @@ import torch
 from rayloom.api.machine import Device, computing
 from rayloom.api.models import Place, as_model, kind_of
 from rayloom.api.placing import assisted
-from rayloom.baking import student_folder as students
-from rayloom.baking.baker import Recipe, bake_snerg
-from rayloom.baking.edits import blend_of
-from rayloom.baking.folder import RECORD_FILE, Baked, files_to_render, open_baked, save_bake
-from rayloom.baking.pictures import CodecName
-from rayloom.baking.student_folder import Taught
-from rayloom.baking.students import Lessons
+from rayloom.baking.snerg.baker import Recipe, bake_snerg
+from rayloom.baking.snerg.edits import blend_of
+from rayloom.baking.snerg.folder import RECORD_FILE, Baked, files_to_render, open_baked, save_bake
+from rayloom.baking.snerg.pictures import CodecName
+from rayloom.baking.students import folder as students
+from rayloom.baking.students.base import Lessons
+from rayloom.baking.students.folder import Taught
 from rayloom.baking.teachers import Source
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import check_vacant, new_folder, write_atomically
+from rayloom.base.files import check_vacant, new_folder, remove_outdated, write_atomically
 from rayloom.base.progress import log
 from rayloom.devices.choice import stay_on_the_cpu
+from rayloom.devices.seeding import check_seed
 from rayloom.editing.stored import Edited
 from rayloom.methods.registry import checked_settings, find_preset
 from rayloom.rendering.model import Capture, Model
@@ -29,9 +30,10 @@ from rayloom.scenes.photos import Photos
 from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene
 from rayloom.scenes.sizing import choose_shrink
-from rayloom.training.loop import Budget, Tally, check_seed
+from rayloom.training.budget import Budget, Tally, effort
 from rayloom.training.runs import Run
-from rayloom.training.sessions import Plan, effort
+from rayloom.training.scoring import remove_scores
+from rayloom.training.starting import Plan
 from rayloom.viewer.page import PAGE_FILE, page_of
 
 _ANY_SIZE_SECONDS = 1e9  # A budget for which only memory limits the photos' size.
@@ -82,7 +84,9 @@ def bake(
     with computing(device, threads):
         teacher = as_model(model, assisted)
         stay_on_the_cpu("The model is asked on the GPU, but fitting the bake")
-        return write(teacher, scene, folder)
+        baked = write(teacher, scene, folder)
+    remove_scores(folder)
+    return baked
 
 
 def _refuse(form: str, options: Mapping[str, Any]) -> None:
@@ -134,8 +138,7 @@ def _write_student(form: str, plan: Plan, model: Model, scene: Scene | Place | N
 def _clear_away(files: Sequence[Path]) -> None:
     """Those of another form that was baked here before, if the first of them, its record, is there."""
     if files[0].exists():
-        for path in files:
-            path.unlink(missing_ok=True)
+        remove_outdated(files)
 
 
 def _source(model: Model, scene: Scene | Place | None, wants_photos: bool) -> Source:

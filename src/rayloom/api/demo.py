@@ -6,7 +6,7 @@ from rayloom.api.machine import Device, computing
 from rayloom.api.making import STAGES, Job, Made, Stage, carry_out
 from rayloom.api.models import Place
 from rayloom.scenes.demo import demo_scene
-from rayloom.scenes.nerf_json import TEST_FILE
+from rayloom.scenes.layouts.nerf_json import TEST_FILE
 from rayloom.scenes.writers import write_blender
 
 

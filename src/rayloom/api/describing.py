@@ -16,7 +16,7 @@ from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene
 from rayloom.scenes.sizing import choose_shrink, photo_bytes
 from rayloom.signals import stored as fits
-from rayloom.training.sessions import DEFAULT_SECONDS
+from rayloom.training.budget import DEFAULT_SECONDS
 
 
 def info(

@@ -11,6 +11,7 @@ from rayloom.editing.changes import Changes, Crop
 from rayloom.editing.stored import RECORD_FILE, assembly_of, save_edit
 from rayloom.rendering.model import Model
 from rayloom.training.runs import Run
+from rayloom.training.scoring import remove_scores
 
 
 def edit(
@@ -49,4 +50,5 @@ def edit(
         assert assembly.space  # An edit that cannot be opened fails here, before anything is written.
         method = own_method(part.source for part in assembly.parts)
         save_edit(folder, assembly, files_of)
+    remove_scores(folder)
     return load(folder, method=method)

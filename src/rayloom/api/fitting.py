@@ -14,6 +14,7 @@ from rayloom.api.machine import Device, computing
 from rayloom.api.models import Place
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import check_unused, check_vacant, new_folder, write_atomically
+from rayloom.devices.seeding import check_seed
 from rayloom.fields.encodings import Encoding
 from rayloom.priors.adapting import adapted_network, suited
 from rayloom.priors.stored import Prior, as_prior
@@ -27,7 +28,7 @@ from rayloom.signals.sessions import finished, fit_visibly, with_best_scale
 from rayloom.signals.shapes import read_shape, surface_file
 from rayloom.signals.stored import Fit, open_fit, save_fit
 from rayloom.signals.tasks import Kind, Pixels, Task
-from rayloom.training.loop import Budget, Tally, check_seed
+from rayloom.training.budget import Budget, Tally
 
 COMPARISON_FILE, SEARCH_FILE = "comparison.png", "bandwidth.png"
 

@@ -25,7 +25,7 @@ from rayloom.scenes.photos import Photos
 from rayloom.scenes.scene import Scene, View
 from rayloom.scenes.sizing import choose_shrink
 from rayloom.training import runs
-from rayloom.training.loop import Budget, Tally
+from rayloom.training.budget import Budget, Tally
 from rayloom.training.metrics import ground_truth
 from rayloom.training.runs import Run, RunRecord
 

@@ -19,8 +19,8 @@ from rayloom.api.models import Place, load
 from rayloom.api.rendering import render
 from rayloom.api.scoring import evaluate
 from rayloom.api.training import train
-from rayloom.baking.baker import Recipe
-from rayloom.baking.pictures import CodecName
+from rayloom.baking.snerg.baker import Recipe
+from rayloom.baking.snerg.pictures import CodecName
 from rayloom.base.errors import NoSurfaceError, RayloomError
 from rayloom.base.files import check_vacant, write_atomically
 from rayloom.base.progress import duration, log
@@ -29,10 +29,10 @@ from rayloom.capture.estimate import estimate_poses
 from rayloom.capture.folder import TRANSFORMS
 from rayloom.editing import stored as edits
 from rayloom.editing.changes import SUBJECT, Crop, box_of
-from rayloom.scenes.llff import POSES_FILE
+from rayloom.scenes.layouts.llff import POSES_FILE
 from rayloom.scenes.readers import is_scene
 from rayloom.training import runs
-from rayloom.training.loop import Budget
+from rayloom.training.budget import Budget
 from rayloom.training.scoring import Scores
 from rayloom.viewer.page import PAGE_FILE
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from rayloom.api.machine import Device, computing
 from rayloom.api.placing import placed
-from rayloom.baking import folder as bakes
-from rayloom.baking import student_folder as students
+from rayloom.baking.snerg import folder as bakes
+from rayloom.baking.students import folder as students
 from rayloom.base.errors import RayloomError
 from rayloom.base.stored import DAMAGED
 from rayloom.editing import stored as edits

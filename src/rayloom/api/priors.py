@@ -17,10 +17,11 @@ from rayloom.api.models import Place
 from rayloom.api.training import read_scene
 from rayloom.base.errors import RayloomError, explained
 from rayloom.base.files import check_unused, check_vacant, new_folder, write_atomically
+from rayloom.base.interrupts import deferred_interrupt
 from rayloom.base.progress import log, progress_bar
-from rayloom.base.signals import deferred_interrupt
 from rayloom.base.threads import in_parallel
 from rayloom.devices.choice import stay_on_the_cpu
+from rayloom.devices.seeding import check_seed
 from rayloom.priors import fields, pictures
 from rayloom.priors.adapting import adapted_run, is_photo, scene_of_photo, with_views
 from rayloom.priors.fields import FieldStart, SceneFamily
@@ -35,10 +36,10 @@ from rayloom.scenes.scene import MAX_IMAGES, Scene
 from rayloom.scenes.writers import write_blender
 from rayloom.signals.stored import Fit
 from rayloom.training import runs
-from rayloom.training.loop import Budget, check_seed
+from rayloom.training.budget import Budget, effort
 from rayloom.training.ranks import together
 from rayloom.training.runs import Run
-from rayloom.training.sessions import effort, write_preview
+from rayloom.training.sessions import write_preview
 
 ClassName = Literal["faces", "phantoms", "chairs", "lights"]
 

@@ -26,9 +26,9 @@ from rayloom.rendering.surfaces import normals_of
 from rayloom.rendering.video import LONGEST_SIDE, video_file
 from rayloom.scenes.camera_files import CameraFile, numbered, read_cameras
 from rayloom.scenes.images import npy_bytes, png_bytes
-from rayloom.scenes.nerf_json import SINGLE_FILE
+from rayloom.scenes.layouts.nerf_json import SINGLE_FILE
+from rayloom.scenes.layouts.transforms import intrinsics_entry
 from rayloom.scenes.scene import MAX_IMAGES, check_view_name
-from rayloom.scenes.transforms import intrinsics_entry
 from rayloom.training.ranks import Ranks, together
 
 Cameras = Place | Mapping[str, Camera] | Sequence[Camera]

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from os import W_OK, access
 from pathlib import Path
 from typing import Literal
@@ -13,8 +12,9 @@ from rayloom.api.machine import Device, computing
 from rayloom.api.models import Place, as_model
 from rayloom.api.refining import Alignment, scene_of
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import check_vacant, new_folder, write_atomically
+from rayloom.base.files import check_vacant, new_folder
 from rayloom.base.progress import log
+from rayloom.base.stored import write_record
 from rayloom.geometry.cameras import Camera, same_place
 from rayloom.rendering.model import Model, at_time, shifted
 from rayloom.rendering.rays import Renderer
@@ -24,7 +24,7 @@ from rayloom.training.lights import in_light_of
 from rayloom.training.lpips import load_lpips, lpips_installed
 from rayloom.training.ranks import together
 from rayloom.training.runs import Run
-from rayloom.training.scoring import Distance, Scores, score
+from rayloom.training.scoring import SCORES_FILE, Distance, Scores, next_scores_folder, score
 
 
 def evaluate(
@@ -63,7 +63,7 @@ def evaluate(
             scores = score(model, views, distance, pictures, ranks, alignment.registered if refining else None, relight)
             scores = scores.model_copy(update={"pictures": folder, "pose_errors": alignment.errors})
             if pictures:
-                write_atomically(pictures / "scores.json", scores.model_dump_json(indent=1).encode())
+                write_record(pictures / SCORES_FILE, scores)
     return scores
 
 
@@ -115,7 +115,7 @@ def _unused_folder(parent: Path) -> Path | None:
     if not access(parent, W_OK):
         log.info("%s is read-only, so no pictures are kept. --out names a place for them.", parent)
         return None
-    return next(path for n in count(1) if not (path := parent / ("eval" if n == 1 else f"eval-{n}")).exists())
+    return next_scores_folder(parent)
 
 
 def _lpips(wanted: bool | None) -> Distance | None:

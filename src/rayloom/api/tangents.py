@@ -9,12 +9,12 @@ from rayloom.api.machine import computing
 from rayloom.api.models import Place
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import check_vacant, new_folder, write_atomically
+from rayloom.devices.seeding import check_seed
 from rayloom.fields.encodings import Encoding
 from rayloom.signals.defaults import chosen_design
 from rayloom.signals.network import Network
 from rayloom.signals.plots import draw_convergence, draw_kernels, draw_spectra
 from rayloom.signals.tangents import Study, study
-from rayloom.training.loop import check_seed
 
 _SCALES = {"positional": 32, "gaussian": 8, "hash": 64, "none": 30}
 _MOST_POINTS = 2048

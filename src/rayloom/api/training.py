@@ -11,6 +11,7 @@ from rayloom.api.machine import Device, computing
 from rayloom.api.models import Place
 from rayloom.base.errors import RayloomError
 from rayloom.base.progress import log
+from rayloom.devices.seeding import check_seed
 from rayloom.geometry.space import Kind
 from rayloom.methods.base import Method
 from rayloom.methods.registry import checked_settings, find_method, find_preset
@@ -18,10 +19,11 @@ from rayloom.rendering.model import Capture
 from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene
 from rayloom.training import runs
-from rayloom.training.loop import Budget, check_seed
+from rayloom.training.budget import Budget
 from rayloom.training.ranks import together
 from rayloom.training.runs import Run
-from rayloom.training.sessions import OnStep, Plan, Session
+from rayloom.training.sessions import OnStep, Session
+from rayloom.training.starting import Plan
 
 if TYPE_CHECKING:
     from rayloom.priors.stored import Prior

@@ -1,4 +1,4 @@
-"""Storing plain dataclasses as JSON inside pydantic models, and reading versioned records."""
+"""Storing plain dataclasses as JSON inside pydantic models, and versioned records."""
 
 import dataclasses
 import json
@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, create_model
 from pydantic_core import CoreSchema, core_schema
 
 from rayloom.base.errors import RayloomError, explained
+from rayloom.base.files import write_atomically
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -59,6 +60,10 @@ def read_checksummed(path: Path, remedy: str = DAMAGED) -> bytes:
     if checksum(content) != path.stem[-8:]:
         raise RayloomError(f"{path} does not match its checksum. {DAMAGED}")
     return content
+
+
+def write_record(path: Path, record: BaseModel, *, durable: bool = False) -> None:
+    write_atomically(path, record.model_dump_json(indent=1).encode(), durable=durable)
 
 
 def read_record(path: Path, kind: type[Record], newest_format: int) -> Record:

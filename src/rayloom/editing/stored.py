@@ -16,8 +16,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import AfterValidator, BaseModel, Field
 
-from rayloom.base.files import new_folder, write_atomically
-from rayloom.base.stored import Stored, read_record
+from rayloom.base.files import new_folder
+from rayloom.base.stored import Stored, read_record, write_record
 from rayloom.editing.assembly import Assembly, Part
 from rayloom.editing.voxels import save_shown_voxels, voxels_of
 from rayloom.rendering.boxes import Box
@@ -116,7 +116,7 @@ def save_edit(folder: Path, assembly: Assembly, files_of: Callable[[Path], Itera
         for source, name in copies.items():
             with new_folder(target / name) as copy:
                 _copy([part for part in assembly.parts if part.source.folder == source], files_of(source), copy)
-        write_atomically(target / RECORD_FILE, _EditRecord(parts=entries).model_dump_json(indent=1).encode())
+        write_record(target / RECORD_FILE, _EditRecord(parts=entries))
     for path in folder.iterdir():
         if re.fullmatch(_COPY, path.name) and path.name not in copies.values():
             shutil.rmtree(path)

@@ -10,7 +10,8 @@ from rayloom.editing.assembly import Part
 from rayloom.fields.voxels import SparseVoxels
 from rayloom.rendering.boxes import Box
 from rayloom.rendering.model import Model
-from rayloom.training.runs import Run, arrays_of, open_run, save_run
+from rayloom.training.runs import Run, open_run, save_run
+from rayloom.training.weights import arrays_of
 
 
 def voxels_of(model: Model) -> SparseVoxels | None:

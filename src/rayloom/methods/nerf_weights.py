@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from rayloom.base.errors import RayloomError
+from rayloom.devices.seeding import seeded
 from rayloom.geometry.space import Space
 from rayloom.methods.nerf import Nerf, Network, paper
 from rayloom.methods.registry import checked_settings
@@ -39,7 +40,7 @@ class Weights:
     def method(self, space: Space) -> Nerf:
         """A method with these weights. They know the world's frame, so `space` must have the world's axes."""
         settings = checked_settings(Nerf, paper(space) | _SETTINGS | self._sizes(), self.folder, _AGAIN)
-        with torch.random.fork_rng(devices=[]):
+        with seeded():
             method = Nerf(space, settings).eval()
         method.corner[:], method.size[:] = torch.from_numpy(space.to_world(np.zeros(3))), 1 / space.scale
         for name, tensors in self.networks.items():

@@ -20,6 +20,7 @@ from torch.nn import functional
 from rayloom.fields.twists import exponential
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.space import Space
+from rayloom.methods.corrections import Correction
 from rayloom.rendering.rays import Rays
 from rayloom.rendering.samplers import Samples
 
@@ -34,7 +35,7 @@ _LAST_RATE = 0.02  # As a share of the first.
 _SHUT = 0.2  # The share of its time for which the window stays shut.
 
 
-class Poses(nn.Module):
+class Poses(Correction):
     field_from_camera: Tensor  # (photos, 4, 4) float64.
     mixers: Tensor  # (photos, 6, 6): from moves to a twist.
     drifts: Tensor  # (photos * 6, 7), orthonormal: the moves that turn, shift or scale all cameras as one.
@@ -66,6 +67,9 @@ class Poses(nn.Module):
             opening = (progress / settings.coarse_to_fine - _SHUT) / (1 - _SHUT) if settings.coarse_to_fine else 1
             self.opening.fill_(min(1, max(before, opening)))  # A run that is extended does not lose its detail again.
             method.open_up(float(self.opening))
+
+    def learning_rate(self, moment: "Moment") -> float:
+        return self.rate
 
     def tied(self, rays: Rays, samples: Samples) -> Tensor:
         """The samples' points, with their gradient for `moves`. `kernels.poses.sum_wrenches` is the fused twin."""

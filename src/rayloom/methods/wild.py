@@ -21,6 +21,7 @@ from rayloom.fields.hashgrid import HashGrid
 from rayloom.fields.networks import TinyNetwork
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.space import Space
+from rayloom.methods.corrections import Correction
 
 if TYPE_CHECKING:
     from rayloom.methods.base import Batch, Method
@@ -40,18 +41,13 @@ def wild_defaults(usual: Mapping[str, Any], space: Space) -> dict[str, Any]:
     return stricter | {"least_uncertainty": 0.07}
 
 
-def learning_rate(progress: float) -> float:
-    """Of both parts, whatever suits the method that they serve."""
-    return 0.01 * (1 - 0.99 * progress)
-
-
 def relit(lights: Tensor, values: Tensor, alpha: Tensor) -> Tensor:
     """`values` (n, channels), premultiplied by `alpha` (n,), under `lights`: one for all, or one for each."""
     added = (lights * torch.cat([alpha[:, None], values], 1)[:, None]).sum(2)
     return torch.cat([values[:, :3] + added, values[:, 3:]], 1)
 
 
-class Appearance(nn.Module):
+class Appearance(Correction):
     """A code for each photo, which stands for its light."""
 
     scales: Tensor
@@ -104,7 +100,7 @@ class Layer(NamedTuple):
         return (colours - self.opacity * self.colour) / (1 - self.opacity)
 
 
-class Transients(nn.Module):
+class Transients(Correction):
     """What only one photo shows. One view cannot tell its depth, so it is a layer over the photo, not a volume."""
 
     axes: Tensor  # (photos, 2, 3): from a direction in the field to a place in the photo, about -0.5 to 0.5.

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from rayloom.base.errors import RayloomError
+from rayloom.devices.seeding import seeded
 from rayloom.methods.hash import Hash
 from rayloom.methods.registry import find_preset
 from rayloom.priors.fields import SETTINGS, FieldStart, descend
@@ -32,11 +33,12 @@ from rayloom.signals.fitting import Schedule, infer
 from rayloom.signals.network import CoordinateNetwork
 from rayloom.signals.sessions import fit_visibly
 from rayloom.signals.tasks import Pixels, Task, extent_of
-from rayloom.training.loop import Budget, Tally, seeded
+from rayloom.training.budget import Budget, Tally
 from rayloom.training.picker import Picker
 from rayloom.training.ranks import Ranks
 from rayloom.training.runs import Run, RunRecord
-from rayloom.training.sessions import Plan, Session
+from rayloom.training.sessions import Session
+from rayloom.training.starting import Plan
 
 _FIT_PIXELS = 2**16  # In a step on a new picture.
 _MOST_HALVINGS = 8

@@ -20,6 +20,7 @@ from rayloom.base.errors import RayloomError, explained
 from rayloom.base.progress import progress_bar
 from rayloom.base.stored import Stored
 from rayloom.base.threads import in_parallel
+from rayloom.devices.seeding import SEEDING, seeded
 from rayloom.geometry.space import Space, Triple, transformed
 from rayloom.methods.base import Method, Moment
 from rayloom.methods.hash import Hash
@@ -33,7 +34,6 @@ from rayloom.scenes.scene import Scene
 from rayloom.scenes.silhouettes import possible_cells
 from rayloom.scenes.sizing import choose_shrink
 from rayloom.training.head_start import give_head_start
-from rayloom.training.loop import SEEDING, seeded
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.picker import Picker
 

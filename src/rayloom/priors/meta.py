@@ -17,7 +17,7 @@ from rayloom.base.errors import RayloomError
 from rayloom.base.threads import in_parallel
 from rayloom.methods.base import Moment, Positive, refresh_is_due
 from rayloom.rendering.parallel import torch_threads
-from rayloom.training.loop import Budget, Step, Tally, spend
+from rayloom.training.budget import Budget, Step, Tally, spend
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.ranks import ALONE, Ranks
 

@@ -19,7 +19,7 @@ from rayloom.priors.meta import Kind, Recipe, Rng, drawn
 from rayloom.signals.fitting import Schedule, fitting_steps
 from rayloom.signals.network import CoordinateNetwork, Design
 from rayloom.signals.tasks import Pixels, Projections, Task, extent_of
-from rayloom.training.loop import Budget, Tally
+from rayloom.training.budget import Budget, Tally
 
 SETTINGS = ("width", "depth", "scale")  # Of the network.
 

@@ -16,8 +16,8 @@ from rayloom.base.stored import DAMAGED, checksum, parsed_record
 from rayloom.priors.fields import FieldStart
 from rayloom.priors.meta import Kind, Recipe
 from rayloom.priors.pictures import NetworkStart
-from rayloom.training.loop import Tally
-from rayloom.training.runs import Arrays, arrays_of, load_checked
+from rayloom.training.budget import Tally
+from rayloom.training.weights import Arrays, arrays_of, load_checked
 
 FORMAT = 1
 _RECORD_KEY = "rayloom.prior"

@@ -65,6 +65,9 @@ class Capture(BaseModel):
         """The cameras from which the model is known."""
         return [*self.train.values(), *self.around.values()]
 
+    def describe(self) -> dict[str, Any]:
+        return {"scene": self.scene and str(self.scene), "train_views": len(self.train), "test_views": len(self.test)}
+
     def instants(self, split: str) -> dict[str, float]:
         """When the "train" or "test" views were taken. Without times, they are numbered in the order of their names."""
         if self.train_times:

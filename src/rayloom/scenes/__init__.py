@@ -1,1 +1,1 @@
-"""The `Scene` value, a reader per layout, and a generated scene."""
+"""The `Scene` value, reading and writing it, finding its bounds, and generated scenes."""

@@ -13,11 +13,11 @@ from rayloom.base.progress import log
 from rayloom.geometry.cameras import Camera, swap_opengl_axes
 from rayloom.scenes.folders import FileFinder
 from rayloom.scenes.images import Size, image_size
-from rayloom.scenes.nerf_json import SINGLE_FILE
+from rayloom.scenes.layouts.nerf_json import SINGLE_FILE
+from rayloom.scenes.layouts.transforms import Transforms, camera_of, intrinsics_of, read_json
 from rayloom.scenes.readers import load_scene
 from rayloom.scenes.reading import about
 from rayloom.scenes.scene import MAX_IMAGES, view_names
-from rayloom.scenes.transforms import Transforms, camera_of, intrinsics_of, read_json
 
 Checked = TypeVar("Checked", bound=BaseModel)
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rayloom.base.errors import RayloomError
-from rayloom.scenes.colmap import has_colmap_model, read_colmap
-from rayloom.scenes.copies import downscaled_by_copies
-from rayloom.scenes.llff import POSES_FILE, read_llff
-from rayloom.scenes.nerf_json import SINGLE_FILE, TRAIN_FILE, read_single_file, read_split_files
-from rayloom.scenes.nsvf import INTRINSICS_FILE, POSE_FOLDER, has_pose_files, read_nsvf
+from rayloom.scenes.layouts.colmap import has_colmap_model, read_colmap
+from rayloom.scenes.layouts.copies import downscaled_by_copies
+from rayloom.scenes.layouts.llff import POSES_FILE, read_llff
+from rayloom.scenes.layouts.nerf_json import SINGLE_FILE, TRAIN_FILE, read_single_file, read_split_files
+from rayloom.scenes.layouts.nsvf import INTRINSICS_FILE, POSE_FOLDER, has_pose_files, read_nsvf
 from rayloom.scenes.reading import NoImagesError, about
 from rayloom.scenes.scene import Scene
 

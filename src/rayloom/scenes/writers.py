@@ -12,10 +12,10 @@ from rayloom.base.files import new_folder, write_atomically
 from rayloom.base.threads import in_parallel
 from rayloom.geometry.cameras import swap_opengl_axes
 from rayloom.scenes.images import write_png
-from rayloom.scenes.nerf_json import SINGLE_FILE
+from rayloom.scenes.layouts.nerf_json import SINGLE_FILE
+from rayloom.scenes.layouts.transforms import intrinsics_entry
 from rayloom.scenes.ply import write_points
 from rayloom.scenes.scene import Scene, View
-from rayloom.scenes.transforms import intrinsics_entry
 
 _POINTS_FILE = "sparse_pc.ply"
 

@@ -17,7 +17,7 @@ from rayloom.rendering.parallel import torch_threads
 from rayloom.signals.fused import FusedNetwork
 from rayloom.signals.network import CoordinateNetwork
 from rayloom.signals.tasks import Task
-from rayloom.training.loop import Budget, Step, Tally, spend
+from rayloom.training.budget import Budget, Step, Tally, spend
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.ranks import ALONE
 

@@ -9,9 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rayloom.devices.seeding import seeded
 from rayloom.fields.encodings import Encoding, encoder
 from rayloom.fields.mlp import MLP, Linear, Siren, siren_bound
-from rayloom.training.loop import seeded
 
 Network = Literal["relu", "siren"]
 Output = Literal["sigmoid", "softplus", "linear", "offset"]

@@ -12,7 +12,7 @@ from rayloom.signals.fitting import Schedule, fitting_steps, infer
 from rayloom.signals.network import MOST_SCALE, CoordinateNetwork, Design
 from rayloom.signals.stored import Fit, FitRecord
 from rayloom.signals.tasks import Occupancy, Task
-from rayloom.training.loop import Budget, Tally
+from rayloom.training.budget import Budget, Tally
 
 SPARE_EVERY = 8
 _MOST_SCORED = 2**15

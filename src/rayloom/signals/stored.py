@@ -9,18 +9,17 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from pydantic import BaseModel, ConfigDict, Field, model_validator
-from safetensors import numpy as tensor_files
 from torch import Tensor
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import remove_outdated, write_atomically
-from rayloom.base.stored import checksum, read_record
+from rayloom.base.files import remove_outdated
+from rayloom.base.stored import read_record, write_record
 from rayloom.base.threads import spans
 from rayloom.signals.arrays import check_room
 from rayloom.signals.fitting import infer
 from rayloom.signals.network import CoordinateNetwork, Design
 from rayloom.signals.tasks import Kind, grid_points, within
-from rayloom.training.runs import arrays_of, load_checked, read_tensors
+from rayloom.training.weights import arrays_of, load_checked, read_tensors, write_tensors
 
 FORMAT = 1
 RECORD_FILE = "fit.json"
@@ -134,10 +133,8 @@ class Fit:
 
 
 def save_fit(folder: Path, fit: Fit) -> None:
-    content = tensor_files.save(dict(arrays_of(fit.network)))
-    fit.record.weights_file = _WEIGHTS.format(checksum(content))
-    write_atomically(folder / fit.record.weights_file, content)
-    write_atomically(folder / RECORD_FILE, fit.record.model_dump_json(indent=1).encode())
+    fit.record.weights_file = write_tensors(folder, "weights", arrays_of(fit.network))
+    write_record(folder / RECORD_FILE, fit.record)
     remove_outdated(set(folder.glob(_WEIGHTS.format("[0-9a-f]" * 8))) - {folder / fit.record.weights_file})
 
 
@@ -147,5 +144,5 @@ def open_fit(folder: Path) -> Fit:
         raise RayloomError(f"{folder} {fault}. Name the folder that `rayloom fit` wrote.")
     record = read_record(folder / RECORD_FILE, FitRecord, FORMAT)
     tensors, network = read_tensors(folder / record.weights_file), CoordinateNetwork(record.design)
-    load_checked(network, folder / record.weights_file, tensors)
+    load_checked(network, folder / record.weights_file, tensors, RECORD_FILE)
     return Fit(record, network)

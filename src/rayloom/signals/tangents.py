@@ -17,7 +17,7 @@ from rayloom.fields.mlp import siren_bound
 from rayloom.signals.fitting import Schedule, fitting_steps
 from rayloom.signals.network import CoordinateNetwork, Design
 from rayloom.signals.tasks import Pixels, grid_points
-from rayloom.training.loop import Budget, Tally
+from rayloom.training.budget import Budget, Tally
 
 _AMPLITUDE = 0.01  # Of each wave in the target. The theory holds while the weights barely move.
 _LOOKS = 60

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from rayloom.base.files import write_atomically
-from rayloom.training.loop import Step, Tally
+from rayloom.training.budget import Step, Tally
 
 _ENTRIES = 200  # Over a whole budget.
 

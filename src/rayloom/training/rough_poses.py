@@ -14,6 +14,7 @@ import torch
 
 from rayloom.base.progress import log, progress_bar
 from rayloom.devices.choice import current_device
+from rayloom.devices.seeding import seeded
 from rayloom.geometry.alignment import aligning, differences
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.rigs import Rig
@@ -24,8 +25,9 @@ from rayloom.rendering.model import Capture
 from rayloom.scenes.framing import Framing, frame_scene
 from rayloom.scenes.photos import Photos
 from rayloom.scenes.scene import Scene
+from rayloom.training.budget import Budget, Tally
 from rayloom.training.head_start import give_head_start
-from rayloom.training.loop import SEEDING, Budget, Tally, Trainer
+from rayloom.training.loop import Trainer
 from rayloom.training.picker_gpu import picker_for
 
 # The settings for poses that may be far off.
@@ -67,8 +69,7 @@ def rough_poses(
 def _one_pass(scene: Scene, photos: Photos, framing: Framing, budget: Budget, seed: int) -> tuple[list[Camera], float]:
     space, tally = framing.space, Tally()
     settings = Hash.defaults(space, 30) | _small(space, photos) | FAR_OFF | (_BOLDER if framing.outlines else {})
-    with SEEDING:
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         method = Hash(space, Hash.Settings(**settings))
         method.meet(Capture.of(scene, None).refined(photos.cameras))
         if current_device() != method.device:

@@ -5,27 +5,25 @@ before it; the pair before them is deleted after it. So whenever the process die
 """
 
 import re
-from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-import torch
 from pydantic import BaseModel, Field
-from safetensors import SafetensorError
-from safetensors import numpy as tensor_files
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import CLUTTER, PARTIAL_SUFFIX, check_vacant, held, remove_outdated, write_atomically
-from rayloom.base.stored import DAMAGED, Stored, checksum, read_checksummed, read_record
-from rayloom.devices.tensors import on_host
+from rayloom.base.files import CLUTTER, PARTIAL_SUFFIX, check_vacant, held, remove_outdated
+from rayloom.base.stored import DAMAGED, Stored, read_record, write_record
+from rayloom.devices.seeding import seeded
 from rayloom.geometry.space import Space, Triple
 from rayloom.methods.base import Method
 from rayloom.methods.registry import BUILT_IN, checked_settings, find_method, name_of
 from rayloom.methods.stored import StoredMethod
 from rayloom.rendering.model import Capture
-from rayloom.training.loop import Budget, Tally
+from rayloom.training.budget import Budget, Tally
+from rayloom.training.scoring import remove_scores
+from rayloom.training.weights import Arrays, arrays_of, load_checked, read_tensors, write_tensors
 
 FORMAT = 1
 RECORD_FILE, LOG_FILE, PREVIEW_FILE, CURVE_FILE = "run.json", "metrics.jsonl", "preview.png", "curve.png"
@@ -33,7 +31,6 @@ _LOCK_FILE = ".lock"
 _TENSOR_FILE = r"(field|training)-[0-9a-f]{8}\.safetensors"
 _LEFTOVER = re.compile(rf"{_TENSOR_FILE}|\.({_TENSOR_FILE}|run\.json)\.[0-9a-f]+{re.escape(PARTIAL_SUFFIX)}")
 
-Arrays = Mapping[str, np.ndarray]
 _TensorFile = Annotated[str, Field(pattern=f"^{_TENSOR_FILE}$")]
 
 
@@ -41,7 +38,7 @@ class RunRecord(BaseModel):
     format: Literal[1] = 1
     method: str
     settings: dict[str, Any]
-    seed: Annotated[int, Field(ge=0)]
+    seed: Annotated[int, Field(ge=0, lt=2**63)]
     budget: Annotated[Budget, Stored()]
     tally: Tally
     field_file: _TensorFile = "field-00000000.safetensors"  # The method's tensors.
@@ -93,14 +90,14 @@ def built_run(folder: Path, record: RunRecord, tensors: Arrays, method: str | ty
     if name_of(kind).rpartition(":")[2] != record.method.rpartition(":")[2]:  # Its module may have moved.
         raise RayloomError(f"{folder} was trained with the method {record.method}, not {name_of(kind)}.")
     settings = checked_settings(kind, record.settings, folder / RECORD_FILE, DAMAGED if method is None else "")
-    with torch.random.fork_rng(devices=[]):
+    with seeded(record.seed):
         module = kind(record.space, settings)
         module.meet(record.capture)
     try:
         module.make_room(tensors)
     except ValueError as error:
         raise RayloomError(f"{folder / record.field_file}: {error}. {DAMAGED}") from None
-    load_checked(module, folder / record.field_file, tensors)
+    load_checked(module, folder / record.field_file, tensors, RECORD_FILE)
     return Run(folder, record, module.eval())
 
 
@@ -121,9 +118,7 @@ def describe_run(folder: Path) -> dict[str, Any]:
         "budget": "none: imported" if record.imported else str(record.budget),
         "progress": 1.0 if record.imported else record.budget.progress(tally),
         "seed": record.seed,
-        "scene": record.capture.scene and str(record.capture.scene),
-        "train_views": len(record.capture.train),
-        "test_views": len(record.capture.test),
+        **record.capture.describe(),
         "trained_at_size": f"1/{record.shrink:g}" if record.shrink > 1 else None,
         **record.space.describe(),
         **own,
@@ -132,40 +127,13 @@ def describe_run(folder: Path) -> dict[str, Any]:
     }
 
 
-def arrays_of(method: torch.nn.Module) -> Arrays:
-    return {name: on_host(tensor) for name, tensor in method.state_dict().items()}
-
-
-def read_tensors(path: Path) -> Arrays:
-    try:
-        return tensor_files.load(read_checksummed(path))
-    except SafetensorError as error:
-        raise RayloomError(f"Cannot read {path}: {error}. {DAMAGED}") from error
-
-
-def check_tensors(path: Path, found: Arrays, wanted: Arrays, record_file: str = RECORD_FILE) -> None:
-    """Kernels index without checks, so nothing reaches them unless it has exactly the shape that they will assume."""
-    for name in sorted(found.keys() | wanted.keys()):
-        ours, theirs = wanted.get(name), found.get(name)
-        if ours is None or theirs is None or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-            raise RayloomError(f"{path}: {name} does not fit the method and settings in {record_file}. {DAMAGED}")
-        if not np.isfinite(theirs).all():
-            raise RayloomError(f"{path}: {name} is not finite. {DAMAGED}")
-
-
-def load_checked(module: torch.nn.Module, path: Path, found: Arrays, record_file: str = RECORD_FILE) -> None:
-    """Give `module` the tensors that were `found` in the file `path`, if they fit it."""
-    check_tensors(path, found, arrays_of(module), record_file)
-    module.load_state_dict({name: torch.from_numpy(array) for name, array in found.items()})
-
-
 def save_run(folder: Path, record: RunRecord, field: Arrays, training: Arrays | None) -> None:
     """Write a run, and enter its files' names in `record`."""
     if not all(np.isfinite(array).all() for array in field.values()):
         raise RayloomError(f"Training diverged, so {folder} keeps its last sound state. Try a lower --learning-rate.")
-    record.field_file = _write_tensors(folder, "field", field)
-    record.training_file = _write_tensors(folder, "training", training) if training else None
-    write_atomically(folder / RECORD_FILE, record.model_dump_json(indent=1).encode(), durable=True)
+    record.field_file = write_tensors(folder, "field", field, durable=True)
+    record.training_file = write_tensors(folder, "training", training, durable=True) if training else None
+    write_record(folder / RECORD_FILE, record, durable=True)
     current = record.field_file, record.training_file
     remove_outdated(path for path in folder.iterdir() if _LEFTOVER.fullmatch(path.name) and path.name not in current)
 
@@ -176,8 +144,14 @@ def save_finished(run: Run, *, force: bool) -> None:
     with sole_writer(run.folder):
         check_free_for_a_run(run.folder, force=force)
         save_run(run.folder, run.record, arrays_of(run.method), None)
-        for outdated in (LOG_FILE, PREVIEW_FILE, CURVE_FILE):
-            (run.folder / outdated).unlink(missing_ok=True)
+        remove_outdated([run.folder / LOG_FILE])
+        remove_reports(run.folder)
+
+
+def remove_reports(folder: Path) -> None:
+    """The pictures and the scores of a run that has been replaced, which would pass for the new one's."""
+    remove_outdated([folder / PREVIEW_FILE, folder / CURVE_FILE])
+    remove_scores(folder)
 
 
 def check_free_for_a_run(folder: Path, *, force: bool) -> None:
@@ -191,10 +165,3 @@ def check_free_for_a_run(folder: Path, *, force: bool) -> None:
 
 def sole_writer(folder: Path) -> AbstractContextManager[None]:
     return held(folder / _LOCK_FILE, folder)
-
-
-def _write_tensors(folder: Path, kind: str, arrays: Arrays) -> str:
-    content = tensor_files.save(dict(arrays))
-    name = f"{kind}-{checksum(content)}.safetensors"
-    write_atomically(folder / name, content, durable=True)
-    return name

@@ -1,15 +1,18 @@
 """Scoring a model's pictures against photos."""
 
 import json
+import re
 import statistics
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import write_atomically
+from rayloom.base.files import remove_outdated, write_atomically
 from rayloom.base.jit import working_seconds
 from rayloom.base.progress import progress_bar
 from rayloom.base.threads import in_parallel, thread_count
@@ -25,6 +28,7 @@ from rayloom.training.ranks import ALONE, Ranks
 
 Distance = Callable[[np.ndarray, np.ndarray], float]
 
+SCORES_FILE = "scores.json"
 _ERROR_GAIN = 4
 
 
@@ -120,6 +124,21 @@ def score(
         pictures=pictures,
         per_view=rows,
     )
+
+
+def next_scores_folder(model: Path) -> Path:
+    """The first of eval, eval-2 and so on that the folder `model` does not have yet."""
+    return next(path for n in count(1) if not (path := model / ("eval" if n == 1 else f"eval-{n}")).exists())
+
+
+def remove_scores(model: Path) -> None:
+    """Those folders, once their model has been replaced. Files that scoring did not write are kept."""
+    for file in list(model.glob(f"eval*/{SCORES_FILE}")):
+        if re.fullmatch(r"eval(-\d+)?", file.parent.name):
+            with suppress(OSError, ValidationError):
+                names = {row.name for row in Scores.model_validate_json(file.read_bytes()).per_view}
+                remove_outdated([*(path for path in file.parent.glob("*.png") if path.stem in names), file])
+                file.parent.rmdir()
 
 
 def _error_picture(truth: np.ndarray, made: np.ndarray) -> np.ndarray:

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from rayloom.baking.folder import Bake, BakeRecord
-from rayloom.baking.sheets import BLOCKS_A_SHEET, TILE_VOXELS
+from rayloom.baking.snerg.folder import Bake, BakeRecord
+from rayloom.baking.snerg.sheets import BLOCKS_A_SHEET, TILE_VOXELS
 from rayloom.geometry.cameras import Camera, unit
 from rayloom.geometry.rigs import Rig
 from rayloom.geometry.space import Space

@@ -15,9 +15,9 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rayloom.baking import kilonerf_cells as cells
-from rayloom.baking import kilonerf_fused as fused
-from rayloom.baking.students import Lessons, Student
+from rayloom.baking.students import kilonerf_cells as cells
+from rayloom.baking.students import kilonerf_fused as fused
+from rayloom.baking.students.base import Lessons, Student
 from rayloom.base.errors import RayloomError
 from rayloom.base.jit import working_seconds
 from rayloom.base.memory import aligned_zeros, available_bytes
@@ -34,7 +34,7 @@ from rayloom.methods.base import Batch, Moment, Outcome, Positive, Preset, Share
 from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.rendering.rays import Rays, Rendered
 from rayloom.training.optimiser import Adam
-from rayloom.training.runs import Arrays
+from rayloom.training.weights import Arrays
 
 Octaves = Annotated[int, Field(ge=0, le=12)]
 

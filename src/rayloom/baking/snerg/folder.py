@@ -11,18 +11,18 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
-import torch
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from rayloom.baking.blocks import MOST_BLOCKS, MOST_ENTRIES, MOST_RESOLUTION, VOXELS, Blocks, grid_shape
-from rayloom.baking.pictures import CODECS, CodecName
-from rayloom.baking.sheets import BLOCKS_A_SHEET, MOST_ROWS, WIDTH, from_sheet, picture_shape, runs
-from rayloom.baking.snerg import Snerg
+from rayloom.baking.snerg.model import Snerg
+from rayloom.baking.snerg.pictures import CODECS, CodecName
+from rayloom.baking.snerg.sheets import BLOCKS_A_SHEET, MOST_ROWS, WIDTH, from_sheet, picture_shape, runs
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import remove_outdated, write_atomically
 from rayloom.base.memory import available_bytes
 from rayloom.base.stored import DAMAGED, Stored, checksum, read_checksummed, read_record
 from rayloom.base.threads import in_parallel
+from rayloom.devices.seeding import seeded
 from rayloom.fields.networks import TinyNetwork
 from rayloom.geometry.harmonics import HARMONICS
 from rayloom.geometry.space import Space, Triple
@@ -146,9 +146,7 @@ def describe_baked(folder: Path) -> dict[str, Any]:
         "voxels_a_side": [BLOCK * side for side in record.shape],
         "blocks": record.blocks,
         "tuned_on": record.tuned_on,
-        "scene": record.capture.scene and str(record.capture.scene),
-        "train_views": len(record.capture.train),
-        "test_views": len(record.capture.test),
+        **record.capture.describe(),
         **record.space.describe(),
         "megabytes": sum(len(_read_file(folder / name)) for name in record.files) / 1e6,
         "texture_megabytes": (record.blocks * CORNERS * CHANNELS + 4 * math.prod(record.shape)) / 1e6,
@@ -165,7 +163,7 @@ def _read_blocks(folder: Path, record: BakeRecord) -> Blocks:
 
 
 def _shader(record: BakeRecord) -> TinyNetwork:
-    with torch.random.fork_rng(devices=[]):
+    with seeded():
         shader = TinyNetwork(*map(len, record.shader), CHANNELS)
     for array, matrix in zip(shader.arrays(), record.shader, strict=True):
         array[:] = matrix

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from rayloom.base.errors import RayloomError
-from rayloom.scenes.colmap_files import ColmapImage, read_cameras, read_images, read_points
-from rayloom.scenes.colmap_lenses import cameras_at_origin
 from rayloom.scenes.folders import FileFinder
 from rayloom.scenes.images import image_size
+from rayloom.scenes.layouts.colmap_files import ColmapImage, read_cameras, read_images, read_points
+from rayloom.scenes.layouts.colmap_lenses import cameras_at_origin
 from rayloom.scenes.masks import MaskImage
 from rayloom.scenes.reading import NoImagesError, about, posed_view, report_missing
 from rayloom.scenes.scene import Scene, view_names

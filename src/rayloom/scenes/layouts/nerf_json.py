@@ -11,11 +11,11 @@ from rayloom.base.errors import RayloomError
 from rayloom.base.progress import log
 from rayloom.scenes.folders import FileFinder
 from rayloom.scenes.images import image_size
+from rayloom.scenes.layouts.transforms import Frame, Transforms, camera_of, intrinsics_of, read_transforms
 from rayloom.scenes.masks import ImageCircle, Mask, MaskImage
 from rayloom.scenes.ply import read_points
 from rayloom.scenes.reading import NoImagesError, about, posed_view, report_missing
 from rayloom.scenes.scene import Scene, View, check_image_count, view_names
-from rayloom.scenes.transforms import Frame, Transforms, camera_of, intrinsics_of, read_transforms
 
 SINGLE_FILE, TRAIN_FILE, TEST_FILE = "transforms.json", "transforms_train.json", "transforms_test.json"
 _TEST_FILES = (TEST_FILE, "transforms_val.json")

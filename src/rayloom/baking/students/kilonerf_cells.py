@@ -6,7 +6,7 @@ import math
 import numpy as np
 import torch
 
-from rayloom.baking.students import Lessons
+from rayloom.baking.students.base import Lessons
 from rayloom.baking.survey import survey
 from rayloom.base.errors import RayloomError
 from rayloom.base.progress import progress_bar

@@ -7,7 +7,7 @@ import numpy as np
 from rayloom.base.errors import RayloomError
 from rayloom.base.processes import call_in_child
 from rayloom.geometry.cameras import DISTORTION_TERMS, Camera, distortion_from
-from rayloom.scenes.colmap_files import MODELS, ColmapCamera
+from rayloom.scenes.layouts.colmap_files import MODELS, ColmapCamera
 from rayloom.scenes.reading import about
 
 MAX_FIT_PIXELS = 0.25
@@ -23,7 +23,7 @@ def cameras_at_origin(stored: Mapping[int, ColmapCamera]) -> tuple[dict[int, Cam
     rare = {key: camera for key, camera in stored.items() if set(MODELS[camera.model].split()) - _OUR_PARAMETERS}
     if not rare:
         return cameras, []
-    fits = call_in_child("rayloom.scenes.lens_fit:fit_lenses", {"cameras": list(rare.values())})
+    fits = call_in_child("rayloom.scenes.layouts.lens_fit:fit_lenses", {"cameras": list(rare.values())})
     for (identity, camera), (miss, lens) in zip(rare.items(), fits, strict=True):
         if not miss <= MAX_FIT_PIXELS:
             raise RayloomError(

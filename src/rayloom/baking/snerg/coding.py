@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from rayloom.baking.blocks import VOXELS
-from rayloom.baking.pictures import CODECS, CodecName
-from rayloom.baking.sheets import BLOCKS_A_SHEET, runs, to_sheet
-from rayloom.baking.tuning import Draft
+from rayloom.baking.snerg.pictures import CODECS, CodecName
+from rayloom.baking.snerg.sheets import BLOCKS_A_SHEET, runs, to_sheet
+from rayloom.baking.snerg.tuning import Draft
 from rayloom.base.progress import Report
 from rayloom.base.threads import in_parallel
 from rayloom.kernels.fused import CHANNELS

@@ -19,9 +19,10 @@ from rayloom.geometry.space import Space
 from rayloom.kernels.marching import Lattice
 from rayloom.methods.base import Method
 from rayloom.rendering.occupancy import Occupancy
-from rayloom.training.loop import Budget, Tally, Trainer
+from rayloom.training.budget import Budget, Tally
+from rayloom.training.loop import Trainer
 from rayloom.training.picker import Picker
-from rayloom.training.runs import Arrays
+from rayloom.training.weights import Arrays
 
 
 @dataclass(frozen=True, eq=False)

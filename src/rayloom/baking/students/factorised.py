@@ -15,7 +15,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rayloom.baking.students import Lessons
+from rayloom.baking.students.base import Lessons
 from rayloom.fields.encodings import positional_encoding
 from rayloom.fields.hashgrid import HashGrid
 from rayloom.fields.mlp import MLP, Linear

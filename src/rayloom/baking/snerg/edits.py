@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rayloom.baking.sightlines import Sightlines
+from rayloom.baking.snerg.tuning import shader_for
 from rayloom.baking.survey import skipping_lattice
-from rayloom.baking.tuning import shader_for
 from rayloom.base.progress import Report, progress_bar
+from rayloom.devices.seeding import seeded
 from rayloom.editing.assembly import Assembly, Layer
 from rayloom.fields.networks import TinyNetwork
 from rayloom.geometry.cameras import unit
@@ -187,7 +188,7 @@ class Blend(Method):
 def _widened(shader: TinyNetwork, generator: torch.Generator) -> TinyNetwork:
     """The same function, with further hidden units that nothing listens to yet."""
     inputs, *hidden = map(len, shader.weights)
-    with torch.random.fork_rng(devices=[]):
+    with seeded():
         wide = TinyNetwork(inputs, *(max(width, _SHARED_WIDTH) for width in hidden), CHANNELS)
     for new, old in zip(wide.parameters(), shader.arrays(), strict=True):
         matrix = nn.init.xavier_normal_(new, generator=generator).detach().numpy()

@@ -14,6 +14,7 @@ from rayloom.base.jit import working_seconds
 from rayloom.base.memory import Lender, aligned_zeros
 from rayloom.base.progress import Report
 from rayloom.base.threads import spans, thread_count
+from rayloom.devices.seeding import seeded
 from rayloom.fields.networks import TinyNetwork, gradient_array
 from rayloom.geometry.harmonics import HARMONICS
 from rayloom.kernels import voxels as kernels
@@ -71,8 +72,7 @@ def shader_for(field: Method) -> TinyNetwork:
         CHANNELS,
     ):
         return copy.deepcopy(own)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with seeded():
         shader = TinyNetwork(CHANNELS + HARMONICS, _SHADER_WIDTH, _SHADER_WIDTH, CHANNELS)
     torch.nn.init.zeros_(shader.weights[-1])
     return shader

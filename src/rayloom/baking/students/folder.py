@@ -8,24 +8,23 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import torch
 from pydantic import BaseModel, Field
-from safetensors import numpy as tensor_files
 
-from rayloom.baking.fastnerf import FastNerf
-from rayloom.baking.kilonerf import KiloNerf
-from rayloom.baking.plenoctree import PlenOctree
-from rayloom.baking.students import Lessons, Student
+from rayloom.baking.students.base import Lessons, Student
+from rayloom.baking.students.fastnerf import FastNerf
+from rayloom.baking.students.kilonerf import KiloNerf
+from rayloom.baking.students.plenoctree import PlenOctree
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import new_file, remove_outdated, write_atomically
+from rayloom.base.files import new_file, remove_outdated
 from rayloom.base.memory import available_bytes
-from rayloom.base.stored import DAMAGED, Stored, checksum, read_record
+from rayloom.base.stored import DAMAGED, Stored, read_record, write_record
+from rayloom.devices.seeding import seeded
 from rayloom.geometry.space import Space, Triple
 from rayloom.methods.registry import checked_settings
 from rayloom.methods.stored import StoredMethod
 from rayloom.rendering.model import Capture
-from rayloom.training.loop import Tally
-from rayloom.training.runs import arrays_of, load_checked, read_tensors
+from rayloom.training.budget import Tally
+from rayloom.training.weights import arrays_of, load_checked, read_tensors, write_tensors
 
 FORMS: dict[str, type[Student]] = {"plenoctree": PlenOctree, "kilonerf": KiloNerf, "fastnerf": FastNerf}
 
@@ -61,7 +60,6 @@ def save_student(folder: Path, form: str, student: Student, lessons: Lessons) ->
     source, exports = lessons.source, student.exports()
     if not all(tensor.isfinite().all() for tensor in student.state_dict().values()):
         raise RayloomError("Training diverged, so nothing was written. Try a lower --learning-rate.")
-    content = tensor_files.save(dict(arrays_of(student)))
     record = StudentRecord(
         form=form,
         settings={name: value for name, value in vars(student.settings).items() if name not in student.unused},
@@ -69,18 +67,16 @@ def save_student(folder: Path, form: str, student: Student, lessons: Lessons) ->
         seed=lessons.seed,
         tally=lessons.spent,
         facts=student.facts(),
-        field_file=f"student-{checksum(content)}.safetensors",
+        field_file=write_tensors(folder, "student", arrays_of(student)),
         space=student.space,
         backdrop=source.backdrop,
         shrink=source.shrink,
         capture=source.capture,
     )
-    write_atomically(folder / record.field_file, content)
-    del content
     for name, write in exports.items():
         with new_file(folder / name) as partial:
             write(partial)
-    write_atomically(folder / RECORD_FILE, record.model_dump_json(indent=1).encode())
+    write_record(folder / RECORD_FILE, record)
     remove_outdated(path for path in own_files(folder) if path.name not in (RECORD_FILE, record.field_file, *exports))
     return record
 
@@ -102,7 +98,7 @@ def open_student(folder: Path, _: object = None) -> Taught:
         raise RayloomError(f"{folder} needs {need / 1e9:.1f} GB of memory. Close other programs, or bake it smaller.")
     arrays = read_tensors(path)
     try:
-        with torch.random.fork_rng(devices=[]):
+        with seeded():
             student = kind.shaped_for(record.space, settings, arrays)
         load_checked(student, path, arrays, RECORD_FILE)
         student.loaded()
@@ -121,9 +117,7 @@ def describe_student(folder: Path) -> dict[str, Any]:
         "tuned_on": record.tuned_on,
         "steps": record.tally.steps,
         "seconds": record.tally.seconds,
-        "scene": record.capture.scene and str(record.capture.scene),
-        "train_views": len(record.capture.train),
-        "test_views": len(record.capture.test),
+        **record.capture.describe(),
         **record.space.describe(),
         "megabytes": _size(folder / record.field_file) / 1e6,
         "settings": record.settings,

@@ -7,14 +7,14 @@ from typing import Literal
 import torch
 
 from rayloom.baking.blocks import MOST_BLOCKS, MOST_ENTRIES, MOST_RESOLUTION, Blocks
-from rayloom.baking.coding import THRIFT, Coded, encode
-from rayloom.baking.folder import Bake, BakeRecord, picture_name
-from rayloom.baking.pictures import CODECS, CodecName
-from rayloom.baking.sheets import MOST_ROWS, WIDTH, padded, runs
 from rayloom.baking.sightlines import Sightlines
+from rayloom.baking.snerg.coding import THRIFT, Coded, encode
+from rayloom.baking.snerg.folder import Bake, BakeRecord, picture_name
+from rayloom.baking.snerg.pictures import CODECS, CodecName
+from rayloom.baking.snerg.sheets import MOST_ROWS, WIDTH, padded, runs
+from rayloom.baking.snerg.tuning import Draft, draft_of, tune
 from rayloom.baking.survey import blocks_round, survey
 from rayloom.baking.teachers import Source, field_teacher, no_teacher, photo_teacher
-from rayloom.baking.tuning import Draft, draft_of, tune
 from rayloom.base.errors import RayloomError
 from rayloom.base.memory import available_bytes
 from rayloom.base.progress import log, progress_bar

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rayloom.baking.factorised import Factorised, like_nerf
-from rayloom.baking.leaves import Leaves
-from rayloom.baking.octree import filled_octants
-from rayloom.baking.students import Lessons
+from rayloom.baking.students.base import Lessons
+from rayloom.baking.students.factorised import Factorised, like_nerf
+from rayloom.baking.students.leaves import Leaves
+from rayloom.baking.students.octree import filled_octants
 from rayloom.base.progress import log
 from rayloom.base.threads import spans
 from rayloom.geometry.harmonics import HARMONICS, harmonics

@@ -13,9 +13,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from rayloom.baking.factorised import Factorised, like_nerf
-from rayloom.baking.leaves import Leaves
-from rayloom.baking.students import Lessons
+from rayloom.baking.students.base import Lessons
+from rayloom.baking.students.factorised import Factorised, like_nerf
+from rayloom.baking.students.leaves import Leaves
 from rayloom.fields.encodings import positional_encoding
 from rayloom.fields.mlp import MLP, Linear
 from rayloom.geometry.space import Space

@@ -9,10 +9,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from rayloom.baking.factorised import Factorised, colour_of
-from rayloom.baking.octree import Octree
 from rayloom.baking.sightlines import Sightlines
-from rayloom.baking.students import Lessons, Student
+from rayloom.baking.students.base import Lessons, Student
+from rayloom.baking.students.factorised import Factorised, colour_of
+from rayloom.baking.students.octree import Octree
 from rayloom.baking.survey import blocks_round, survey
 from rayloom.base.errors import RayloomError
 from rayloom.base.memory import Lender, available_bytes
@@ -31,7 +31,7 @@ from rayloom.methods.base import Batch, Moment, Outcome, Positive, Share, Weight
 from rayloom.methods.hash import density_from
 from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.rendering.rays import Rays, Rendered
-from rayloom.training.runs import Arrays
+from rayloom.training.weights import Arrays
 
 f32 = np.float32
 
