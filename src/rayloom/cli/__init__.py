@@ -1,5 +1,6 @@
 """The command line: parse, call, print. A file for each command, whose heavy imports wait until it is called."""
 
+import gc
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -89,7 +90,11 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # Names that a console cannot show.
-    sys.exit(run())
+    # PyTorch and Numba are a million objects that never die. Collecting among them took a quarter of a short command.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    code = run()
+    gc.freeze()
+    sys.exit(code)
 
 
 def _complain(message: str) -> int:

@@ -22,7 +22,7 @@ from rayloom.rendering.rays import Renderer
 
 _PIXELS_A_VOXEL = 1.4  # Along one side, in the photos and in the views that are fused.
 _FEWEST_VOXELS, _MOST_VOXELS = 160**3, 400**3  # In the box, unless a resolution is asked for.
-_FEWEST_VIEWS, _MOST_VIEWS, _ALL_PIXELS, _LONGEST_SIDE = 24, 96, 32e6, 2048
+_FEWEST_VIEWS, _MOST_VIEWS, _ALL_PIXELS, _LONGEST_SIDE = 24, 96, 26e6, 2048
 _BYTES_A_VOXEL, _BYTES_A_PIXEL = 16, 24
 _SPECK = 0.002  # A piece with less than this share of the largest one's faces is a floater.
 

@@ -99,10 +99,10 @@ class Box:
     def crossing(self, rays: Rays) -> tuple[Tensor, Tensor]:
         """The distances at which rays in the box's own frame enter and leave it. For a miss, the second is less."""
         axes, centre, sides = (rays.origins.new_tensor(part) for part in (self.axes, self.centre, self.sides))
-        slopes = rays.directions @ axes.T
+        slopes = axes @ rays.directions.T  # A row for each axis: reducing along rows of three is several times slower.
         slopes = slopes.where(slopes.abs() > 1e-9, 1e-9)  # Along a face, 0 / 0.
-        middle, reach = (centre - rays.origins) @ axes.T / slopes, sides / 2 / slopes.abs()
-        return (middle - reach).amax(1).clamp(min=0), (middle + reach).amin(1)
+        middle, reach = axes @ (centre - rays.origins).T / slopes, sides[:, None] / 2 / slopes.abs()
+        return (middle - reach).amax(0).clamp(min=0), (middle + reach).amin(0)
 
 
 @dataclass(frozen=True)
