@@ -8,13 +8,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import cache, wraps
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 HERE = Path(__file__).parent
-WORK = Path(os.environ.get("RAYLOOM_BENCHMARK_WORK", HERE / "work"))
+WORK = Path(os.environ.get("RAYLOOM_BENCHMARK_WORK", HERE / "work")).resolve()
 
 
 class Row(NamedTuple):
@@ -44,7 +46,36 @@ def scratch(name):
     """A path in the work folder at which nothing lies."""
     WORK.mkdir(parents=True, exist_ok=True)
     shutil.rmtree(WORK / name, ignore_errors=True)
+    (WORK / name).unlink(missing_ok=True)
     return WORK / name
+
+
+def one_thread(measure):
+    """Decorates a function whose results must repeat exactly on any number of cores."""
+
+    @wraps(measure)
+    def measured(*arguments, **options):
+        from rayloom.api.machine import computing
+
+        with computing("cpu", 1):
+            return measure(*arguments, **options)
+
+    return measured
+
+
+def climb(score, first, factor=2):
+    """The best score and its learning rates, by going from `first` to a better neighbour while there is one."""
+
+    def rates(powers):
+        return [rate * factor**power for rate, power in zip(first, powers, strict=True)]
+
+    at_powers, best = cache(lambda powers: score(*rates(powers))), (0,) * len(first)
+    while True:
+        moves = product(range(len(first)), (-1, 1))
+        around = [tuple(power + move * (i == axis) for i, power in enumerate(best)) for axis, move in moves]
+        if (better := max([best, *around], key=at_powers)) == best:
+            return at_powers(best), rates(best)
+        best = better
 
 
 class Timed(NamedTuple):
@@ -57,18 +88,22 @@ class Timed(NamedTuple):
         return json.loads(self.output)
 
 
-def timed(*command, **environment):
+def timed(*command, until_output=False, **environment):
+    """`until_output` is for a command that serves: it is stopped once it has printed something."""
     with tempfile.TemporaryFile("w+") as output:
         began, peak = time.perf_counter(), 0
         process = psutil.Popen(list(map(str, command)), stdout=output, env=os.environ | environment)
-        while process.poll() is None:
+        while process.poll() is None and not (until_output and os.fstat(output.fileno()).st_size):
             try:
                 peak = max(peak, sum(part.memory_info().rss for part in [process, *process.children(recursive=True)]))
                 process.wait(0.05)
             except (psutil.TimeoutExpired, psutil.NoSuchProcess):
                 continue
         seconds = time.perf_counter() - began
-        if process.returncode:
+        if process.returncode is None:
+            process.kill()
+            process.wait()
+        elif process.returncode:
             raise subprocess.CalledProcessError(process.returncode, command)
         output.seek(0)
         return Timed(output.read(), seconds, peak / 1e9)

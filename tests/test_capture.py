@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 from dataclasses import asdict, replace
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -14,46 +13,19 @@ import pytest
 from filelock import FileLock
 from PIL import Image
 from PIL.ExifTags import IFD, Base
-from scipy.ndimage import gaussian_filter, map_coordinates
+from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
 from test_capture_media import write_clip
 
+from benchmarks.inputs import SHAPES, camera_at, mottled, photo
 from rayloom.base.errors import RayloomError
 from rayloom.base.processes import call_in_child
 from rayloom.capture import estimate
 from rayloom.capture.estimate import estimate_poses
 from rayloom.capture.folder import finished_report
 from rayloom.geometry.cameras import Camera, look_at
-from rayloom.scenes.raytracer import Material, Rod, Sphere, trace
+from rayloom.scenes.raytracer import Material, trace
 from rayloom.scenes.readers import load_scene
-
-NOISE = gaussian_filter(np.random.default_rng(0).normal(size=(64, 64, 64)), 1, mode="wrap").astype(np.float32)
-SUBJECT = (0, 0, 0.4)
-
-
-def mottled(points):
-    spots = sum(map_coordinates(NOISE, points * scale % 63, order=1) for scale in (5.3, 13))
-    return (0.4 + 1.3 * spots).clip(0.02, 0.9) * np.array([[1], [0.8], [0.6]], np.float32)
-
-
-SHAPES = [
-    Rod((0, 0, -0.1), (0, 0, 0), 4.0, Material(mottled)),
-    *(Sphere((x, y, r), r, Material(mottled)) for x, y, r in [(0, 0, 0.6), (1, 0.4, 0.3), (-0.6, -0.9, 0.35)]),
-]
-
-
-def camera_at(azimuth, elevation, size=(256, 192), focal=230):
-    """Held by hand: the horizon is a degree or two off."""
-    a, e = np.radians([azimuth, elevation])
-    position = SUBJECT + 3 * np.array([np.cos(a) * np.cos(e), np.sin(a) * np.cos(e), np.sin(e)])
-    pose = look_at(position, SUBJECT)
-    pose[:3, :3] = pose[:3, :3] @ Rotation.from_rotvec([0, 0, 2 * np.sin(7 * azimuth)], degrees=True).as_matrix()
-    return Camera(pose, *size, focal, focal, size[0] / 2, size[1] / 2)
-
-
-@cache
-def photo(camera):
-    return Image.fromarray(trace(camera, SHAPES)).convert("RGB")
 
 
 def symmetric_photo(camera):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import rayloom
+from benchmarks.inputs import octahedron, write_weights
 from rayloom import Scene, Space, View
 from rayloom.methods import nerf_weights
 from rayloom.methods.nerf_weights import Weights
@@ -15,18 +16,6 @@ from rayloom.rendering.frames import render_frame
 from rayloom.rendering.model import shifted
 
 SPACE = Space.around((-1.2, -1.3, -1.1), (1.2, 1.2, 1.4), pixel_size=0.01)
-
-
-def export(folder, layers):
-    for network in ("coarse", "fine"):
-        (folder / network).mkdir(parents=True)
-        lines = []
-        for name, parts in layers.items():
-            for kind, array in zip(("kernel", "bias"), parts, strict=True):
-                np.asarray(array, "<f4").tofile(folder / network / f"{name}_{kind}.bin")
-                lines.append(f"{name}_{kind} {' '.join(map(str, np.shape(array)))}\r\n")
-        (folder / network / "shapes.txt").write_text("".join(lines), encoding="utf-8-sig", newline="")
-    return folder
 
 
 def random_layers(width=16):
@@ -51,20 +40,6 @@ def by_the_book(layers, points, directions):
     return linear("alpha", values)[:, 0].clip(0), 1 / (1 + np.exp(-linear("rgb", hidden)))
 
 
-def octahedron():
-    """Solid where |x| + |y| + |z| < 1, and striped."""
-    first, through = np.zeros((27, 8)), np.eye(8 + 3, 4, -4)
-    first[:3, :6] = np.hstack([np.eye(3), -np.eye(3)])
-    first[21, 6] = first[23, 7] = 1
-    return {
-        "dense0": (first, np.zeros(8)),
-        "alpha": (-1000.0 * (np.arange(8) < 6)[:, None], [1000]),
-        "bottleneck": (np.eye(8), np.zeros(8)),
-        "viewdirs": (through, np.zeros(4)),
-        "rgb": (4 * np.eye(4, 3, -1), [-2, -2, -2]),
-    }
-
-
 def in_float32(weights):
     method = Weights.read(weights).method(SPACE)
     method.coarse.precision = method.fine.precision = "float32"
@@ -73,7 +48,7 @@ def in_float32(weights):
 
 def test_an_imported_field_is_the_network_in_the_worlds_frame_and_units(tmp_path):
     layers, points, directions = random_layers(), torch.rand(200, 3), torch.randn(200, 3)
-    density, colour = in_float32(export(tmp_path, layers)).field(points, directions)
+    density, colour = in_float32(write_weights(tmp_path, layers)).field(points, directions)
     expected = by_the_book(layers, SPACE.to_world(points), directions.double().numpy())
     assert expected[0].std() > 0.01
     assert density.numpy() * SPACE.scale == pytest.approx(expected[0], abs=1e-3)
@@ -94,7 +69,7 @@ def test_the_published_weights_give_their_reference_outputs(data):
 @pytest.mark.parametrize("pixels", [0, 1])
 def test_an_import_is_an_ordinary_run_that_knows_where_its_rays_went(loom, command, tmp_path, monkeypatch, pixels):
     monkeypatch.setitem(nerf_weights._SETTINGS, "cells", 48**3)
-    weights = export(tmp_path / "weights", octahedron())
+    weights = write_weights(tmp_path / "weights", octahedron())
     truth = Weights.read(weights).method(SPACE)
     truth.derive_occupancy()
 
@@ -115,7 +90,7 @@ def test_an_import_is_an_ordinary_run_that_knows_where_its_rays_went(loom, comma
 
 def test_weights_of_another_scene_are_imported_with_a_warning(command, loom_folder, tmp_path, monkeypatch):
     monkeypatch.setitem(nerf_weights._SETTINGS, "cells", 16**3)
-    weights = export(tmp_path / "weights", octahedron())
+    weights = write_weights(tmp_path / "weights", octahedron())
     code, _, messages = command("import", weights, "--scene", loom_folder, "--out", tmp_path / "run")
     assert code == 0
     assert "Are they of this scene?" in " ".join(messages.split())
@@ -138,7 +113,7 @@ def edit_shapes(old, new):
     ],
 )
 def test_damaged_weights_are_refused_and_leave_nothing(command, loom_folder, tmp_path, damage, message):
-    damage(export(tmp_path / "weights", random_layers()) / "fine")
+    damage(write_weights(tmp_path / "weights", random_layers()) / "fine")
     code, _, complaint = command("import", tmp_path / "weights", "--scene", loom_folder, "--out", tmp_path / "run")
     assert code == 2
     assert message in complaint

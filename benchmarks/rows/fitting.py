@@ -8,7 +8,7 @@ import statistics
 import time
 from dataclasses import replace
 
-from benchmarks.harness import data, row, scratch
+from benchmarks.harness import data, one_thread, row, scratch
 
 KODAK = ("01", "03", "05", "07", "08", "13", "20", "23")
 KODAK_STEPS = 400
@@ -48,6 +48,7 @@ def best_rate(score, guess):
     return rate(search(lambda octaves: score(rate(octaves)), 1, 8)[0])
 
 
+@one_thread
 def tuned_rate(task, steps, **choice):
     from rayloom.signals import defaults
     from rayloom.signals.fitting import Schedule, fit_network
@@ -65,14 +66,6 @@ def tuned_rate(task, steps, **choice):
     return best_rate(score, first_rate(design))
 
 
-def one_thread(measure):
-    """So that the results repeat exactly on any number of cores."""
-    from rayloom.api.machine import computing
-
-    with computing("cpu", 1):
-        return measure()
-
-
 def quarter_fit(name, **options):
     import rayloom
 
@@ -82,7 +75,7 @@ def quarter_fit(name, **options):
 @row("fit-kodak", needs=["kodak"])
 def kodak():
     first, table = tasks("image", photo(KODAK[0]), 2)[0], []
-    rates = one_thread(lambda: {e: tuned_rate(first, KODAK_STEPS, encoding=e) for e in ("none", "gaussian")})
+    rates = {e: tuned_rate(first, KODAK_STEPS, encoding=e) for e in ("none", "gaussian")}
     for name in KODAK:
         none, found = (quarter_fit(name, encoding=encoding, learning_rate=rate) for encoding, rate in rates.items())
         table.append([name, none.scores["psnr"], found.scores["psnr"], found.design.scale])
@@ -113,6 +106,7 @@ def bandwidth():
     return table
 
 
+@one_thread
 def compared(title, kind, source, steps, **options):
     """A line of the table. Each encoding gets its scale, then its learning rate at that scale."""
     from rayloom.signals import defaults
@@ -121,22 +115,19 @@ def compared(title, kind, source, steps, **options):
     from rayloom.signals.sessions import finished, with_best_scale
     from rayloom.training.budget import Budget
 
-    def measure():
-        (seen, unseen), scores, settings = tasks(kind, source, **options), {"task": title}, {"task": "rate, scale"}
-        for name, choice in CHOICES.items():
-            design = defaults.design_for(seen, **choice)
-            schedule = Schedule(Budget(steps=steps), first_rate(design), defaults.batch_for(design, seen))
-            if design.has_scale:
-                design = with_best_scale(design, seen, schedule)[0]
-                choice = choice | {"scale": design.scale}
-            rate, network = tuned_rate(seen, steps, **choice), CoordinateNetwork(design)
-            fit_network(network, seen, replace(schedule, learning_rate=rate))
-            score = finished(network, seen, unseen)[0].record.scores[seen.metric]
-            scores[name] = round(score, 3 if kind == "shape" else 2)
-            settings[name] = f"{rate:g}" + f", {design.scale:g}" * design.has_scale
-        return [scores, settings]
-
-    return one_thread(measure)
+    (seen, unseen), scores, settings = tasks(kind, source, **options), {"task": title}, {"task": "rate, scale"}
+    for name, choice in CHOICES.items():
+        design = defaults.design_for(seen, **choice)
+        schedule = Schedule(Budget(steps=steps), first_rate(design), defaults.batch_for(design, seen))
+        if design.has_scale:
+            design = with_best_scale(design, seen, schedule)[0]
+            choice = choice | {"scale": design.scale}
+        rate, network = tuned_rate(seen, steps, **choice), CoordinateNetwork(design)
+        fit_network(network, seen, replace(schedule, learning_rate=rate))
+        score = finished(network, seen, unseen)[0].record.scores[seen.metric]
+        scores[name] = round(score, 3 if kind == "shape" else 2)
+        settings[name] = f"{rate:g}" + f", {design.scale:g}" * design.has_scale
+    return [scores, settings]
 
 
 @row("fit-table-image", needs=["kodak"])

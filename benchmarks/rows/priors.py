@@ -8,31 +8,17 @@ import math
 import statistics
 import time
 from dataclasses import replace
-from functools import cache, partial, wraps
-from itertools import product
+from functools import partial
 
 import numpy as np
 
-from benchmarks.harness import HERE, data, row, scratch
+from benchmarks.harness import HERE, climb, data, one_thread, row, scratch
 
 LEARN, TUNE, SCORE = range(3)  # The seeds of three sets of members.
-FACTOR = 2  # Between the learning rates that are tried.
 
 
 def generated(make, seed, count):
     return [make(np.random.default_rng([seed, number])) for number in range(count)]
-
-
-def climb(score, first):
-    """The best score and its rates, by going from `first` to a better neighbour for as long as there is one."""
-    at_powers = cache(lambda powers: score(*(rate * FACTOR**power for rate, power in zip(first, powers, strict=True))))
-    best = (0,) * len(first)
-    while True:
-        moves = product(range(len(first)), (-1, 1))
-        around = [tuple(power + move * (i == axis) for i, power in enumerate(best)) for axis, move in moves]
-        if (better := max([best, *around], key=at_powers)) == best:
-            return at_powers(best), [rate * FACTOR**power for rate, power in zip(first, best, strict=True)]
-        best = better
 
 
 def learnt(members, budgets, **options):
@@ -67,17 +53,6 @@ def draw(name, columns):
         for y, picture in enumerate(pictures):
             sheet.paste(Image.fromarray(picture).resize((side - 2,) * 2, Image.BICUBIC), (x * side + 1, top + y * side))
     sheet.save(HERE.parent / "docs" / "pictures" / f"{name}.jpg", quality=88)
-
-
-def one_thread(measure):
-    @wraps(measure)
-    def measured():
-        from rayloom.api.machine import computing
-
-        with computing("cpu", 1):
-            return measure()
-
-    return measured
 
 
 def compare_networks(name, make, task_of, budgets, steps, counts, **options):

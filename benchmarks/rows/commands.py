@@ -1,0 +1,133 @@
+"""Every command, on a generated input and on one ten times as large. `python -m benchmarks 'command*'` runs all.
+
+A job's result is the input of later ones. A row that runs by itself first makes whatever it lacks.
+"""
+
+import os
+import sys
+from functools import partial
+from importlib import import_module
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+import rayloom
+from benchmarks.harness import WORK, row, scratch, timed
+
+SIZES = {"small": 1, "large": 10}
+CACHE = "command-kernels"
+LIBRARIES = ("matplotlib.figure", "matplotlib.backends.backend_agg", "skimage.metrics", "skimage.transform", "av")
+
+
+class Job(NamedTuple):
+    command: str
+    function: str
+    arguments: tuple[str | Path, ...]  # Paths are inputs.
+    options: dict  # The function's keywords, which are also the command's flags. A pair is (small, large).
+
+    def keywords(self, size):
+        pick = list(SIZES).index(size)
+        return {name: value[pick] if isinstance(value, tuple) else value for name, value in self.options.items()}
+
+    def words(self, keywords):
+        flags = ([f"--no-{name}"] if value is False else [f"--{name}", value] for name, value in keywords.items())
+        return [*self.command.split(), *map(str, chain(self.arguments, *flags))]
+
+
+def job(command, function, *arguments, **options):
+    return Job(command, function, arguments, options)
+
+
+JOBS = {
+    "train": job("train", "train", Path("scene"), out="run", steps=300),
+    "info": job("info", "info", Path("scene")),
+    "eval": job("eval", "evaluate", Path("run"), out="scores", lpips=False),
+    "render": job("render", "render", Path("run"), out="orbit.mp4", frames=(60, 150)),
+    "view": job("view", "view", Path("run")),
+    "edit": job("edit", "edit", Path("run"), out="subject", crop="subject"),
+    "mesh": job("mesh", "mesh", Path("run"), out="mesh.glb"),
+    "bake": job("bake", "bake", Path("run"), out="baked", seconds=1),
+    "poses": job("poses", "estimate_poses", Path("walk.mp4"), out="posed"),
+    "make": job("make", "make", Path("scene"), out="made", seconds=2),
+    "demo": job("demo", "demo", out="demo", seconds=2, size=(48, 152)),
+    "import": job("import", "import_nerf", Path("weights"), scene=Path("scene"), out="imported"),
+    "fit-image": job("fit", "fit", "image", Path("photo.jpg"), out="fit", steps=300, scale=10),
+    "fit-shape": job("fit", "fit", "shape", Path("shape.ply"), out="solid", steps=300, scale=4, points=(40000, 400000)),
+    "fit-ct": job("fit", "fit", "ct", Path("slice.png"), out="ct", steps=100, scale=2),
+    "fit-mri": job("fit", "fit", "mri", Path("slice.png"), out="mri", steps=100, scale=2),
+    "sample": job("sample", "sample", Path("fit"), out="sampled.png", size=(400, 1265)),
+    "ntk": job("ntk", "ntk", out="ntk", points=(32, 320), steps=50),
+    "prior-generate": job("prior generate", "generate_class", "faces", out="class", count=(50, 500)),
+    "prior-train": job("prior train", "train_prior", Path("class"), out="faces.prior", steps=50),
+    "prior-fit": job("prior fit", "fit_prior", Path("faces.prior"), Path("photo.jpg"), out="adapted"),
+}
+MAKERS = {job.options["out"]: job for job in JOBS.values() if "out" in job.options}
+
+
+def enter(size):
+    """Work in this size's folder, and with these rows' own kernels."""
+    os.environ["RAYLOOM_CACHE"] = str(WORK / CACHE)
+    (folder := WORK / f"command-{size}").mkdir(parents=True, exist_ok=True)
+    os.chdir(folder)
+
+
+def prepared(job, size):
+    """The job's keywords, once its inputs are there and its output is not."""
+    keywords = job.keywords(size)
+    for path in [*job.arguments, *keywords.values()]:
+        if isinstance(path, Path) and not path.exists():
+            if path.name in MAKERS:
+                as_command(MAKERS[path.name], size)
+            else:
+                import_module("benchmarks.inputs").WRITERS[path.name](path.resolve(), SIZES[size])
+    if "out" in keywords:
+        scratch(Path(keywords["out"]).resolve())
+    return keywords
+
+
+def as_command(job, size):
+    """`view` is done once it has printed its address."""
+    words = job.words(prepared(job, size))
+    return timed(sys.executable, "-m", "rayloom", *words, "--json", until_output=job.command == "view")
+
+
+def command_line(name):
+    job = JOBS[name]
+    shown = {key: " or ".join(map(str, v)) if isinstance(v, tuple) else v for key, v in job.options.items()}
+    line = {"row": f"`command-{name}`", "rayloom": " ".join(job.words({k: v for k, v in shown.items() if k != "out"}))}
+    for size in SIZES:
+        enter(size)
+        result = as_command(job, size)
+        line |= {f"{size} (s)": round(result.seconds, 1), f"{size} (GB)": round(result.gigabytes, 2)}
+    return [line]
+
+
+@row("commands-in-python")
+def functions():
+    """It begins with no kernels, and leaves them for the rows below."""
+    scratch(CACHE)
+    enter("small")
+    from rayloom.base.jit import compile_seconds, working_seconds
+
+    def seconds(job, threads):
+        function, keywords = getattr(rayloom, job.function), prepared(job, "small")
+        began = working_seconds()
+        result = function(*job.arguments, **keywords, threads=threads)
+        spent = working_seconds() - began
+        if job.command == "view":
+            result.close()
+        return round(spent, 2)
+
+    for library in LIBRARIES:  # Or else the first function to use one would pay for all.
+        import_module(library)
+    table = []
+    for name, job in JOBS.items():
+        before = compile_seconds()
+        times = {"2 threads (s)": seconds(job, 2), "1 thread (s)": seconds(job, 1)}
+        compiling = {"compiling, once (s)": round(compile_seconds() - before, 1)}
+        table.append({"job": name, "function": f"`{job.function}`"} | times | compiling)
+    return table
+
+
+for name in JOBS:
+    row(f"command-{name}")(partial(command_line, name))
