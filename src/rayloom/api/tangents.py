@@ -1,6 +1,5 @@
 """`ntk`."""
 
-import io
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from rayloom.api.machine import computing
 from rayloom.api.models import Place
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import check_vacant, new_folder, write_atomically
+from rayloom.base.files import check_vacant, new_folder, open_atomically
 from rayloom.devices.seeding import check_seed
 from rayloom.fields.encodings import Encoding
 from rayloom.signals.defaults import chosen_design
@@ -61,6 +60,6 @@ def ntk(
             draw_convergence(partial / "convergence.png", result)
             groups = {"kernel": result.kernels, "spectrum": result.spectra, "residuals": result.residuals}
             arrays = {f"{name}_{group}": array for group, each in groups.items() for name, array in each.items()}
-            np.savez(content := io.BytesIO(), allow_pickle=False, steps=result.steps, cycles=result.cycles, **arrays)
-            write_atomically(partial / "ntk.npz", content.getvalue())
+            with open_atomically(partial / "ntk.npz") as file:
+                np.savez(file, allow_pickle=False, steps=result.steps, cycles=result.cycles, **arrays)
     return result

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
@@ -21,9 +22,15 @@ def _partial_beside(path: Path) -> Path:
 
 
 def write_atomically(path: Path, content: bytes, *, durable: bool = False) -> None:
-    """Replace `path` with `content` in one step. `durable` waits for the disk, so that it survives a power cut too."""
-    with new_file(path) as partial, partial.open("wb") as file:
+    with open_atomically(path, durable=durable) as file:
         file.write(content)
+
+
+@contextmanager
+def open_atomically(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
+    """What the block writes replaces `path` in one step. `durable` waits for the disk, to survive a power cut too."""
+    with new_file(path) as partial, partial.open("wb") as file:
+        yield file
         if durable:
             file.flush()
             os.fsync(file.fileno())

@@ -1,6 +1,5 @@
 """Keeping the result of each finished stage, so that an interrupted run need not repeat it."""
 
-import io
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -8,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 from pydantic import TypeAdapter
 
-from rayloom.base.files import write_atomically
+from rayloom.base.files import open_atomically, write_atomically
 
 Value = TypeVar("Value")
 
@@ -22,9 +21,8 @@ def remembered(path: Path, kind: type[Value], compute: Callable[[], Value]) -> V
 
 
 def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    content = io.BytesIO()
-    np.savez(content, allow_pickle=False, **arrays)
-    write_atomically(path, content.getvalue(), durable=True)
+    with open_atomically(path, durable=True) as file:
+        np.savez(file, allow_pickle=False, **arrays)
 
 
 def load_arrays(path: Path) -> dict[str, np.ndarray]:

@@ -1,6 +1,5 @@
 """A shot is a photo or a video frame as the scene holds it: upright, sRGB, at training size, and without metadata."""
 
-import io
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from rayloom.base.files import write_atomically
-from rayloom.scenes.images import Size, write_png
+from rayloom.scenes.images import Size, jpeg_bytes, write_png
 
 MIN_SHOTS = 3
 SHARPNESS_SIZE = 640  # Small enough to average out sensor noise, which would pass for detail.
@@ -34,9 +33,7 @@ def write_shot(picture: Image.Image, folder: Path, name: str) -> str:
     if (pixels[..., 3:] < 255).any():
         write_png(folder / f"{name}.png", pixels * (pixels[..., 3:] > 0))  # What was cut away stays away.
         return f"{name}.png"
-    content = io.BytesIO()
-    Image.fromarray(pixels[..., :3]).save(content, "JPEG", quality=95, subsampling=0)
-    write_atomically(folder / f"{name}.jpg", content.getvalue())
+    write_atomically(folder / f"{name}.jpg", jpeg_bytes(pixels[..., :3]))
     return f"{name}.jpg"
 
 

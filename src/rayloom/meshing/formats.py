@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import write_atomically
 from rayloom.meshing.mesh import Mesh, Points
+from rayloom.scenes.images import jpeg_bytes
 
 # glTF borrows these numbers from OpenGL.
 _FLOAT, _UNSIGNED_INT, _VERTICES, _INDICES, _LINEAR, _CLAMP = 5126, 5125, 34962, 34963, 9729, 33071
@@ -38,19 +38,13 @@ def write_mesh(path: Path, mesh: Mesh) -> None:
         case ".ply", _:
             write_atomically(path, _ply(mesh.coloured_vertices(), mesh.faces, mesh.is_far_out))
         case _, [_, material, picture]:
-            write_atomically(picture, _jpeg(mesh.texture))
+            write_atomically(picture, jpeg_bytes(mesh.texture))
             write_atomically(material, f"newmtl capture\nKd 1 1 1\nKs 0 0 0\nillum 0\nmap_Kd {picture.name}\n".encode())
             write_atomically(path, _obj(mesh, material.name))
 
 
 def write_points(path: Path, mesh: Mesh, count: int) -> None:
     write_atomically(path, _ply(mesh.scattered(count), None, mesh.is_far_out))
-
-
-def _jpeg(texture: np.ndarray) -> bytes:
-    content = io.BytesIO()
-    Image.fromarray(texture).save(content, "JPEG", quality=95, subsampling=0)  # Or else small charts trade colours.
-    return content.getvalue()
 
 
 def _gltf_from_world(up: np.ndarray) -> np.ndarray:
@@ -65,7 +59,7 @@ def _glb(mesh: Mesh) -> bytes:
     positions, normals = (part[originals] @ turn.T for part in (mesh.vertices, mesh.normals))
     offset = positions.mean(0) * mesh.is_far_out
     attributes = [part.astype("<f4") for part in (positions - offset, normals, uvs)]
-    chunks = [*(part.tobytes() for part in attributes), faces.astype("<u4").tobytes(), _jpeg(mesh.texture)]
+    chunks = [*(part.tobytes() for part in attributes), faces.astype("<u4").tobytes(), jpeg_bytes(mesh.texture)]
     starts = np.cumsum([0, *map(len, chunks)]).tolist()
     views = [{"buffer": 0, "byteOffset": starts[i], "byteLength": len(chunk)} for i, chunk in enumerate(chunks)]
     for view, target in zip(views, [_VERTICES] * 3 + [_INDICES], strict=False):

@@ -123,11 +123,21 @@ def same_shape(a: Size, b: Size) -> bool:
     return abs(width * large_height - height * large_width) < large_width + large_height
 
 
+def encoded(pixels: np.ndarray, kind: str, **options: object) -> bytes:
+    """The file that Pillow saves."""
+    content = io.BytesIO()
+    Image.fromarray(pixels).save(content, kind, **options)
+    return content.getvalue()
+
+
 def png_bytes(pixels: np.ndarray) -> bytes:
     """Of uint8 grey, RGB or RGBA, with the lightest compression: it is several times faster, and little larger."""
-    content = io.BytesIO()
-    Image.fromarray(pixels).save(content, "PNG", compress_level=1)
-    return content.getvalue()
+    return encoded(pixels, "PNG", compress_level=1)
+
+
+def jpeg_bytes(pixels: np.ndarray) -> bytes:
+    """With colour at full resolution, or else small patches would trade theirs."""
+    return encoded(pixels, "JPEG", quality=95, subsampling=0)
 
 
 def npy_bytes(array: np.ndarray) -> bytes:

@@ -1,5 +1,6 @@
 """Arrays and pictures from the files that people keep them in."""
 
+import json
 import math
 import re
 import zipfile
@@ -144,7 +145,7 @@ def _numbers_in(path: Path) -> np.ndarray:
     if path.stat().st_size > _LONGEST_TEXT:
         raise ValueError("it is too long for a list")
     content = path.read_bytes()
-    text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    text = content.decode(json.detect_encoding(content), "replace")  # PowerShell and Excel write UTF-16.
     rows = [line.partition("#")[0] for line in text.replace("\N{MINUS SIGN}", "-").splitlines()]
     rows = [" ".join(rows)] if text.lstrip().startswith("[") else rows  # NumPy wraps the list that it prints.
     lines = [words for row in rows if (words := re.findall(r"[^\s,;\"'\[\]°]+", row))]

@@ -1,6 +1,5 @@
 """The pictures that come with a fit, and those of a kernel."""
 
-import io
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayloom.base.files import write_atomically
+from rayloom.base.files import open_atomically
 from rayloom.signals.tangents import Study
 from rayloom.signals.tasks import Occupancy, Projections, Spectrum, Task
 
@@ -30,9 +29,8 @@ def panels(path: Path, count: int, size: tuple[float, float] = (5.2, 3.8), title
     if title:
         figure.suptitle(title)
     yield row
-    content = io.BytesIO()
-    figure.savefig(content, format="png", pil_kwargs={"compress_level": 1})
-    write_atomically(path, content.getvalue())
+    with open_atomically(path) as file:
+        figure.savefig(file, format="png", pil_kwargs={"compress_level": 1})
 
 
 def draw_search(path: Path, scores: Mapping[float, float], chosen: float, metric: str) -> None:

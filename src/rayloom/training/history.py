@@ -1,13 +1,12 @@
 """The metrics log of a run, and the curve that is drawn from it."""
 
-import io
 import json
 import math
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from rayloom.base.files import write_atomically
+from rayloom.base.files import open_atomically, write_atomically
 from rayloom.training.budget import Step, Tally
 
 _ENTRIES = 200  # Over a whole budget.
@@ -56,6 +55,5 @@ class History:
         axes.set(xlabel="seconds of training", ylabel="PSNR of training pixels (dB)", xlim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-        content = io.BytesIO()
-        figure.savefig(content, format="png")
-        write_atomically(path, content.getvalue())
+        with open_atomically(path) as file:
+            figure.savefig(file, format="png")

@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from PIL import Image
 
+from rayloom.scenes.images import encoded
+
 CodecName = Literal["png", "jpeg", "h264"]
 
 _JPEG_STEP = 8
@@ -20,18 +22,12 @@ class Codec(NamedTuple):
     decode: Callable[[bytes, tuple[int, int]], np.ndarray]  # Raises ValueError unless the picture has that shape.
 
 
-def _saved(picture: np.ndarray, kind: str, **options: object) -> bytes:
-    content = io.BytesIO()
-    Image.fromarray(picture).save(content, kind, **options)
-    return content.getvalue()
-
-
 def _encode_png(picture: np.ndarray) -> bytes:
-    return _saved(picture, "PNG", compress_type=zlib.Z_RLE)  # Longer matches are rare here, and slow to look for.
+    return encoded(picture, "PNG", compress_type=zlib.Z_RLE)  # Longer matches are rare here, and slow to look for.
 
 
 def _encode_jpeg(picture: np.ndarray) -> bytes:
-    return _saved(picture, "JPEG", qtables=[[_JPEG_STEP] * 64], optimize=True)  # Every frequency matters alike.
+    return encoded(picture, "JPEG", qtables=[[_JPEG_STEP] * 64], optimize=True)  # Every frequency matters alike.
 
 
 def _decode_image(content: bytes, shape: tuple[int, int]) -> np.ndarray:
