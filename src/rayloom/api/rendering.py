@@ -16,7 +16,7 @@ from rayloom.base.files import check_unused, check_vacant, write_atomically
 from rayloom.base.memory import available_bytes
 from rayloom.base.progress import Report, log, progress_bar
 from rayloom.base.threads import thread_count
-from rayloom.geometry.cameras import Camera, swap_opengl_axes
+from rayloom.geometry.cameras import Camera
 from rayloom.rendering.frames import Frame, render_frame
 from rayloom.rendering.model import Model, at_time, period_of
 from rayloom.rendering.parallel import infer_in_parallel
@@ -27,7 +27,7 @@ from rayloom.rendering.video import LONGEST_SIDE, video_file
 from rayloom.scenes.camera_files import CameraFile, numbered, read_cameras
 from rayloom.scenes.images import npy_bytes, png_bytes
 from rayloom.scenes.layouts.nerf_json import SINGLE_FILE
-from rayloom.scenes.layouts.transforms import intrinsics_entry
+from rayloom.scenes.layouts.transforms import frame_entry, intrinsics_entry
 from rayloom.scenes.scene import MAX_IMAGES, check_view_name
 from rayloom.training.ranks import Ranks, together
 
@@ -245,9 +245,7 @@ def _frames_at_once(cameras: Mapping[str, Camera], bytes_a_pixel: int) -> int:
 
 def _write_cameras(path: Path, cameras: Mapping[str, Camera], instants: Mapping[str, float]) -> None:
     frames = [
-        {"file_path": f"{name}.png", "transform_matrix": swap_opengl_axes(camera.world_from_camera).tolist()}
-        | intrinsics_entry(camera)
-        | ({"time": instants[name]} if instants else {})
+        frame_entry(f"{name}.png", camera) | intrinsics_entry(camera) | ({"time": instants[name]} if instants else {})
         for name, camera in cameras.items()
     ]
     write_atomically(path, json.dumps({"frames": frames}, indent=1).encode())

@@ -19,7 +19,6 @@ from rayloom.base.threads import using_threads
 from rayloom.capture import folder
 from rayloom.capture.advice import assess, why_hopeless
 from rayloom.capture.checkpoints import remembered
-from rayloom.capture.formats import points_ply, transforms_json
 from rayloom.capture.photos import copy_photos, find_photos
 from rayloom.capture.picture import report_picture
 from rayloom.capture.report import CaptureReport
@@ -29,6 +28,7 @@ from rayloom.capture.upright import upright_from_world
 from rayloom.capture.video import copy_frames
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.space import transformed
+from rayloom.scenes.ply import ply_bytes
 from rayloom.scenes.scene import MAX_IMAGES
 
 _MIN_SIZE = 64
@@ -144,11 +144,11 @@ def _write_scene(scene: Path, work: Path, shots: Sequence[Shot], solution: Solut
     points, colours = transformed(upright, solution.points), np.array(solution.colours)
     report = assess(shots, solution, cameras, time.perf_counter() - started)
     files = {
-        folder.POINTS: points_ply(points, colours),
+        folder.POINTS: ply_bytes(points, colours=colours),
         folder.PICTURE: report_picture(report, list(cameras.values()), points, colours),
     }
     by_file = {f"{folder.IMAGES}/{shots[index].file}": camera for index, camera in cameras.items()}
-    folder.publish(scene, work, report, files, transforms_json(by_file, folder.POINTS))
+    folder.publish(scene, work, report, files, folder.transforms_json(by_file))
     return report
 
 

@@ -4,6 +4,7 @@ Work goes into a hidden folder inside the scene. transforms.json is written last
 """
 
 import hashlib
+import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -15,11 +16,14 @@ from rayloom.base.errors import RayloomError
 from rayloom.base.files import check_vacant, held, remove_outdated, write_atomically
 from rayloom.base.progress import log
 from rayloom.capture.report import CaptureReport
+from rayloom.geometry.cameras import Camera
+from rayloom.scenes.layouts.transforms import frame_entry, intrinsics_entry
 
 IMAGES, TRANSFORMS, POINTS = "images", "transforms.json", "points.ply"
 REPORT, PICTURE = "capture.json", "capture.png"
 _WORK = ".unfinished"
 _WORK_VERSION = 1
+_LENS_KEYS = ("w", "h", "fl_x", "fl_y", "cx", "cy", "k1", "k2", "p1", "p2")
 _REPORT_JSON = TypeAdapter(CaptureReport)
 
 
@@ -86,6 +90,15 @@ def publish(scene: Path, work: Path, report: CaptureReport, files: Mapping[str, 
             (work / file).replace(scene / file)
     for name, content in {**files, REPORT: _REPORT_JSON.dump_json(report, indent=1), TRANSFORMS: transforms}.items():
         write_atomically(scene / name, content, durable=True)
+
+
+def transforms_json(cameras: Mapping[str, Camera]) -> bytes:
+    """As nerfstudio reads it. A lens is written once or in every frame, since tools disagree on which of those wins."""
+    lenses = [{key: entry.get(key, 0.0) for key in _LENS_KEYS} for entry in map(intrinsics_entry, cameras.values())]
+    shared = lenses[0] if all(lens == lenses[0] for lens in lenses) else {}
+    frames = [frame_entry(*pair) | ({} if shared else lens) for pair, lens in zip(cameras.items(), lenses, strict=True)]
+    content = {"camera_model": "OPENCV", **shared, "ply_file_path": POINTS, "frames": frames}
+    return json.dumps(content, indent=1).encode()
 
 
 def _report_in(scene: Path) -> CaptureReport | None:

@@ -21,7 +21,7 @@ from rayloom.base.threads import in_parallel, thread_count, using_threads
 from rayloom.capture.shots import MIN_SHOTS, Shot, sharpness, shrunk, write_shot
 from rayloom.scenes.folders import IMAGE_SUFFIXES, files_in
 from rayloom.scenes.images import Size, image_size, read_metadata, read_rgba
-from rayloom.scenes.scene import check_image_count, view_names
+from rayloom.scenes.scene import check_image_count, counting_order, view_names
 
 pillow_heif.register_heif_opener()
 
@@ -42,9 +42,9 @@ def find_photos(folder: Path, skip: Callable[[Path], bool]) -> list[Path]:
             continue
         visited.add(parent.resolve())
         wanted = (each for each in subfolders if not _is_derived(parent / each) and not skip(parent / each))
-        subfolders[:] = sorted(wanted, key=_counting_order)
+        subfolders[:] = sorted(wanted, key=counting_order)
         files = (path for path in files_in(parent, _PHOTO_SUFFIXES) if not path.is_dir())
-        photos += sorted(files, key=lambda path: _counting_order(path.name))
+        photos += sorted(files, key=lambda path: counting_order(path.name))
         check_image_count(len(photos))
     if len(photos) < MIN_SHOTS:
         videos = files_in(folder, _VIDEO_SUFFIXES)
@@ -63,11 +63,6 @@ def _is_derived(folder: Path) -> bool:
         re.fullmatch(r"images_\d+|(masks?|depths?)(_\d+)?", folder.name) and (folder.parent / "images").is_dir()
     )
     return folder.name.startswith(".") or bool(beside_images)
-
-
-def _counting_order(name: str) -> list[str | int]:
-    """IMG_2 comes before IMG_10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def copy_photos(photos: Sequence[Path], root: Path, folder: Path, longest: int) -> list[Shot]:

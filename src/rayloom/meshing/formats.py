@@ -12,8 +12,9 @@ from scipy.spatial.transform import Rotation
 
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import write_atomically
-from rayloom.meshing.mesh import Mesh, Points
+from rayloom.meshing.mesh import Mesh
 from rayloom.scenes.images import jpeg_bytes
+from rayloom.scenes.ply import ply_bytes
 
 # glTF borrows these numbers from OpenGL.
 _FLOAT, _UNSIGNED_INT, _VERTICES, _INDICES, _LINEAR, _CLAMP = 5126, 5125, 34962, 34963, 9729, 33071
@@ -36,7 +37,7 @@ def write_mesh(path: Path, mesh: Mesh) -> None:
         case ".glb", _:
             write_atomically(path, _glb(mesh))
         case ".ply", _:
-            write_atomically(path, _ply(mesh.coloured_vertices(), mesh.faces, mesh.is_far_out))
+            write_atomically(path, ply_bytes(*mesh.coloured_vertices(), mesh.faces, doubles=mesh.is_far_out))
         case _, [_, material, picture]:
             write_atomically(picture, jpeg_bytes(mesh.texture))
             write_atomically(material, f"newmtl capture\nKd 1 1 1\nKs 0 0 0\nillum 0\nmap_Kd {picture.name}\n".encode())
@@ -44,7 +45,7 @@ def write_mesh(path: Path, mesh: Mesh) -> None:
 
 
 def write_points(path: Path, mesh: Mesh, count: int) -> None:
-    write_atomically(path, _ply(mesh.scattered(count), None, mesh.is_far_out))
+    write_atomically(path, ply_bytes(*mesh.scattered(count), doubles=mesh.is_far_out))
 
 
 def _gltf_from_world(up: np.ndarray) -> np.ndarray:
@@ -94,21 +95,6 @@ def _glb(mesh: Mesh) -> bytes:
 def _chunk(kind: bytes, content: bytes, padding: bytes) -> bytes:
     content += padding * (-len(content) % 4)
     return struct.pack("<I4s", len(content), kind) + content
-
-
-def _ply(points: Points, faces: np.ndarray | None, doubles: bool) -> bytes:
-    groups = [
-        (points.positions, "x y z", *(("double", "<f8") if doubles else ("float", "<f4"))),
-        (points.normals, "nx ny nz", "float", "<f4"),
-        (points.colours, "red green blue", "uchar", "u1"),
-    ]
-    lines = ["ply", "format binary_little_endian 1.0", f"element vertex {len(points.positions)}"]
-    lines += [f"property {kind} {name}" for _, names, kind, _ in groups for name in names.split()]
-    tables = [np.hstack([np.ascontiguousarray(values, code).view("u1") for values, _, _, code in groups])]
-    if faces is not None:
-        lines += [f"element face {len(faces)}", "property list uchar int vertex_indices"]
-        tables.append(np.insert(np.ascontiguousarray(faces, "<i4").view("u1"), 0, 3, axis=1))
-    return "\n".join([*lines, "end_header\n"]).encode() + b"".join(table.tobytes() for table in tables)
 
 
 def _obj(mesh: Mesh, material: str) -> bytes:

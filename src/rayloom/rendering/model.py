@@ -1,6 +1,5 @@
 """What every command that takes a MODEL relies on, whether that is a run or was made from one."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat
 from rayloom.base.stored import Stored
 from rayloom.geometry.cameras import Camera, same_place
 from rayloom.rendering.rays import Renderer
-from rayloom.scenes.scene import Scene, View, check_view_name
+from rayloom.scenes.scene import Scene, View, check_view_name, counting_order
 
 
 def _view_name(name: str) -> str:
@@ -25,11 +24,6 @@ NamedCameras = dict[Annotated[str, AfterValidator(_view_name)], Annotated[Camera
 def shifted(camera: Camera, shift: float) -> Camera:
     """`camera` with its rays so many focal lengths further up and to the left."""
     return replace(camera, cx=camera.cx + shift * camera.fx, cy=camera.cy + shift * camera.fy) if shift else camera
-
-
-def _frame_order(name: str) -> tuple[str, str]:
-    """frame_2 comes before frame_10."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
 
 
 class Capture(BaseModel):
@@ -72,7 +66,7 @@ class Capture(BaseModel):
         """When the "train" or "test" views were taken. Without times, they are numbered in the order of their names."""
         if self.train_times:
             return self.train_times if split == "train" else self.test_times
-        numbers = {name: number for number, name in enumerate(sorted(self.train | self.test, key=_frame_order))}
+        numbers = {name: number for number, name in enumerate(sorted(self.train | self.test, key=counting_order))}
         return {name: numbers[name] for name in (self.train if split == "train" else self.test)}
 
     def refined(self, cameras: Sequence[Camera]) -> "Capture":

@@ -1,4 +1,4 @@
-"""The positions in a PLY point cloud."""
+"""PLY files: reading a point cloud's positions, and writing points or a mesh."""
 
 from itertools import islice
 from pathlib import Path
@@ -7,7 +7,6 @@ from typing import BinaryIO
 import numpy as np
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import write_atomically
 from rayloom.scenes.reading import about
 
 _BYTE_ORDERS = {"binary_little_endian": "<", "binary_big_endian": ">"}
@@ -29,11 +28,30 @@ def read_points(path: Path) -> np.ndarray:
     return points[np.isfinite(points).all(1)]
 
 
-def write_points(path: Path, points: np.ndarray) -> None:
-    """In doubles, since geo-referenced points are millions of units out."""
-    properties = "".join(f"property double {axis}\n" for axis in "xyz")
-    header = f"ply\nformat binary_little_endian 1.0\nelement vertex {len(points)}\n{properties}end_header\n"
-    write_atomically(path, header.encode() + points.astype("<f8").tobytes())
+def ply_bytes(
+    positions: np.ndarray,
+    normals: np.ndarray | None = None,
+    colours: np.ndarray | None = None,
+    faces: np.ndarray | None = None,
+    *,
+    doubles: bool = False,
+) -> bytes:
+    """A binary file. Positions need `doubles` if they may be geo-referenced, and so millions of units out."""
+    groups = [
+        (positions, "x y z", "double" if doubles else "float"),
+        (normals, "nx ny nz", "float"),
+        (colours, "red green blue", "uchar"),
+    ]
+    lines, columns = ["ply", "format binary_little_endian 1.0", f"element vertex {len(positions)}"], []
+    for values, names, kind in groups:
+        if values is not None:
+            lines += [f"property {kind} {name}" for name in names.split()]
+            columns.append(np.ascontiguousarray(values, f"<{_TYPES[kind]}").view("u1"))
+    tables = [np.hstack(columns)]
+    if faces is not None:
+        lines += [f"element face {len(faces)}", "property list uchar int vertex_indices"]
+        tables.append(np.insert(np.ascontiguousarray(faces, "<i4").view("u1"), 0, 3, axis=1))
+    return "\n".join([*lines, "end_header\n"]).encode() + b"".join(table.tobytes() for table in tables)
 
 
 def _vertices(file: BinaryIO) -> np.ndarray:

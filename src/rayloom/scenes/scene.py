@@ -210,6 +210,11 @@ def _safe(name: str) -> str:
     return f"_{name[1:] if len(name.encode()) == _MAX_NAME_BYTES else name}" if _RESERVED_NAME.match(name) else name
 
 
+def counting_order(name: str) -> tuple[str, str]:
+    """frame_2 comes before frame_10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
+
+
 def folded_name(name: str) -> str:
     """What the file systems of macOS and Windows compare: neither case nor the encoding of accents counts."""
     return unicodedata.normalize("NFD", name).casefold()

@@ -10,11 +10,10 @@ import numpy as np
 
 from rayloom.base.files import new_folder, write_atomically
 from rayloom.base.threads import in_parallel
-from rayloom.geometry.cameras import swap_opengl_axes
 from rayloom.scenes.images import write_png
 from rayloom.scenes.layouts.nerf_json import SINGLE_FILE
-from rayloom.scenes.layouts.transforms import intrinsics_entry
-from rayloom.scenes.ply import write_points
+from rayloom.scenes.layouts.transforms import frame_entry, intrinsics_entry
+from rayloom.scenes.ply import ply_bytes
 from rayloom.scenes.scene import Scene, View
 
 _POINTS_FILE = "sparse_pc.ply"
@@ -60,10 +59,7 @@ def _write_views(views: Sequence[View], folder: Path, images: str) -> list[_Json
         return relative
 
     def frame_of(view: View) -> _Json:
-        frame = {
-            "file_path": write(f"{images}/{view.name}.png", view.pixels()),
-            "transform_matrix": swap_opengl_axes(view.camera.world_from_camera).tolist(),
-        }
+        frame = frame_entry(write(f"{images}/{view.name}.png", view.pixels()), view.camera)
         if (mask := view.mask()) is not None:
             frame["mask_path"] = write(f"masks/{images}/{view.name}.png", mask * np.uint8(255))
         return frame if view.time is None else frame | {"time": float(view.time)}
@@ -74,7 +70,7 @@ def _write_views(views: Sequence[View], folder: Path, images: str) -> list[_Json
 def _write_points(scene: Scene, folder: Path) -> _Json:
     if scene.points is None:
         return {}
-    write_points(folder / _POINTS_FILE, scene.points)
+    write_atomically(folder / _POINTS_FILE, ply_bytes(scene.points, doubles=True))
     return {"ply_file_path": _POINTS_FILE}
 
 

@@ -152,6 +152,11 @@ def camera_of(intrinsics: Intrinsics, opengl_pose: list[list[float]], stored: Si
     return Camera(swap_opengl_axes(opengl_pose), width, height, fx or fy, fy or fx, cx, cy, projection, _distortion(i))
 
 
+def frame_entry(file_path: str, camera: Camera) -> dict[str, Any]:
+    """A frame without its intrinsics."""
+    return {"file_path": file_path, "transform_matrix": swap_opengl_axes(camera.world_from_camera).tolist()}
+
+
 def intrinsics_entry(camera: Camera) -> dict[str, Any]:
     """The inverse of `camera_of`, without the pose."""
     terms = {name: value for name, value in zip(DISTORTION_TERMS, camera.distortion, strict=False) if value}
