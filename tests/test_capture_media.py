@@ -149,5 +149,5 @@ def test_a_photo_too_large_for_the_memory_is_refused_before_it_is_read(tmp_path,
     for index in range(3):
         Image.new("RGB", (400 + index, 300)).save(tmp_path / f"{index}.jpg")
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1_000_000))
-    with pytest.raises(RayloomError, match=r"2\.jpg takes .* is free"):
+    with pytest.raises(RayloomError, match=r"2\.jpg needs .* is free"):
         copied(tmp_path)

@@ -263,8 +263,8 @@ def test_a_wrong_setting_gets_one_line(command, loom_folder, tmp_path, flags, me
 )
 def test_too_little_memory_is_refused_before_a_run_is_replaced(run, loom, tmp_path, monkeypatch, settings, flag):
     folder = shutil.copytree(run.folder, tmp_path / "run")
-    monkeypatch.setattr("rayloom.methods.nsvf.available_bytes", lambda: 10**7)
-    with pytest.raises(RayloomError, match=f"more than is free.*{flag}"):
+    monkeypatch.setattr("rayloom.base.memory.available_bytes", lambda: 10**7)
+    with pytest.raises(RayloomError, match=f"GB is free.*{flag}"):
         rayloom.train(loom, folder, method="nsvf", steps=1, force=True, **settings)
     assert runs.record_of(folder).field_file == run.record.field_file
 

@@ -9,6 +9,8 @@ from typing import Generic, TypeVar
 import numpy as np
 import psutil
 
+from rayloom.base.errors import RayloomError
+
 Scratch = TypeVar("Scratch")
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -36,6 +38,12 @@ class Lender(Generic[Scratch]):
             scratch = self._make()
         yield scratch
         self._idle.append(scratch)
+
+
+def require_memory(subject: object, need: float, remedy: str) -> None:
+    """Refuse work that needs more bytes than are available, before it begins."""
+    if need > (free := available_bytes()):
+        raise RayloomError(f"{subject} needs {need / 1e9:.1f} GB of memory, but {free / 1e9:.1f} GB is free. {remedy}")
 
 
 def available_bytes() -> int:

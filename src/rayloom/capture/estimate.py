@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.memory import available_bytes
+from rayloom.base.memory import require_memory
 from rayloom.base.processes import call_in_child
 from rayloom.base.progress import Report, log, progress_bar
 from rayloom.base.threads import using_threads
@@ -95,10 +95,8 @@ def _originals(source: Path, scene: Path) -> list[Path]:
 
 
 def _check_memory(source: Path, count: int) -> None:
-    need, free = count * _BYTES_PER_IMAGE + count**2 * _BYTES_PER_PAIR, available_bytes()
-    if need > free:
-        amounts = f"need about {need / 1e9:.1f} GB of memory, but {free / 1e9:.1f} GB is free"
-        raise RayloomError(f"{count:,} images from {source} {amounts}. Use fewer: 200 cover an object well.")
+    need = count * _BYTES_PER_IMAGE + count**2 * _BYTES_PER_PAIR
+    require_memory(f"Posing {count:,} images from {source}", need, "Use fewer: 200 cover an object well.")
 
 
 def _shots(source: Path, originals: Sequence[Path], work: Path, size: int, frames: int | None) -> list[Shot]:

@@ -15,7 +15,7 @@ from PIL import Image, ImageCms
 from PIL.ExifTags import Base as Tag
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.memory import available_bytes
+from rayloom.base.memory import available_bytes, require_memory
 from rayloom.base.progress import log, progress_bar
 from rayloom.base.threads import in_parallel, thread_count, using_threads
 from rayloom.capture.shots import MIN_SHOTS, Shot, sharpness, shrunk, write_shot
@@ -82,10 +82,8 @@ def copy_photos(photos: Sequence[Path], root: Path, folder: Path, longest: int) 
 
 def _threads_that_fit(photos: Sequence[Path], sizes: Sequence[Size]) -> int:
     pixels, largest = max(zip(map(math.prod, sizes), photos, strict=True))
-    need, free = pixels * _BYTES_PER_PIXEL, available_bytes()
-    if need > free:
-        raise RayloomError(f"{largest} takes {need / 1e9:.1f} GB to read, but {free / 1e9:.1f} GB is free. Shrink it.")
-    return min(thread_count(), free // need)
+    require_memory(f"Reading {largest}", need := pixels * _BYTES_PER_PIXEL, "Shrink it.")
+    return min(thread_count(), max(1, available_bytes() // need))
 
 
 def _copied(root: Path, source: Path, folder: Path, name: str, longest: int) -> Shot:

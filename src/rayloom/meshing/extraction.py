@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rayloom.base.errors import NoSurfaceError, RayloomError
-from rayloom.base.memory import available_bytes
+from rayloom.base.memory import require_memory
 from rayloom.base.progress import progress_bar
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.rigs import Rig
@@ -49,8 +49,7 @@ def extract_mesh(renderer: Renderer, cameras: Sequence[Camera], box: Box, detail
     voxel = max(box.sides) / detail.resolution if detail.resolution else _usual_voxel(box, pixel)
     views, sides = _views(cameras, box, _PIXELS_A_VOXEL * pixel / voxel), np.divide(box.sides, voxel)
     need = _BYTES_A_VOXEL * sides.prod() + _BYTES_A_PIXEL * sum(view.width * view.height for view in views)
-    if need > available_bytes():
-        raise RayloomError(f"This mesh needs {need / 1e9:.1f} GB. Use a --resolution under {sides.max():.0f}.")
+    require_memory("This mesh", need, f"Use a --resolution under {sides.max():.0f}.")
     with progress_bar("Meshing") as report:
         shots = survey(renderer, views, box, voxel, lambda fraction, note="": report(0.6 * fraction))
         surface = fuse(shots, sides)

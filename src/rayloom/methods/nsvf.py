@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.memory import available_bytes
+from rayloom.base.memory import require_memory
 from rayloom.base.threads import spans
 from rayloom.fields.encodings import positional_encoding
 from rayloom.fields.networks import TinyNetwork
@@ -88,11 +88,8 @@ def _normalised(*widths: int) -> nn.Module:
 
 
 def _check_room(voxels: int, embedding: int, copies: int, flag: str) -> None:
-    if (needed := voxels * (100 + 4 * embedding * copies)) > available_bytes():
-        raise RayloomError(
-            f"Up to {voxels:,} voxels need {needed / 1e9:.1f} GB, which is more than is free. "
-            f"Close other programs, or train with a lower {flag} or --embedding."
-        )
+    remedy = f"Close other programs, or train with a lower {flag} or --embedding."
+    require_memory(f"A field of up to {voxels:,} voxels", voxels * (100 + 4 * embedding * copies), remedy)
 
 
 def paper(space: Space) -> dict[str, Any]:

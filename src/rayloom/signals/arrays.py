@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from PIL import ImageOps
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.memory import available_bytes
+from rayloom.base.memory import require_memory
 from rayloom.scenes.images import as_rgba, image_size, opened, read_rgba, resized
 
 Source = str | PathLike[str] | ArrayLike  # A file, or what it would hold.
@@ -45,9 +45,7 @@ def is_deep_picture(source: Source) -> bool:
 
 
 def check_room(subject: str, shape: Sequence[int], remedy: str, each: int = _BYTES_FOR_A_VALUE) -> None:
-    if (need := each * math.prod(shape)) > (free := available_bytes()):
-        size = "x".join(map(str, shape))
-        raise RayloomError(f"{subject}: {size} needs {need / 1e9:.1f} GB, and {free / 1e9:.1f} are free. {remedy}")
+    require_memory(f"{subject}: {'x'.join(map(str, shape))}", each * math.prod(shape), remedy)
 
 
 def read_array(source: Source, keys: Sequence[str] = ()) -> np.ndarray:

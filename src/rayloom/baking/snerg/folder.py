@@ -19,7 +19,7 @@ from rayloom.baking.snerg.pictures import CODECS, CodecName
 from rayloom.baking.snerg.sheets import BLOCKS_A_SHEET, MOST_ROWS, WIDTH, from_sheet, picture_shape, runs
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import remove_outdated, write_atomically
-from rayloom.base.memory import available_bytes
+from rayloom.base.memory import require_memory
 from rayloom.base.stored import DAMAGED, Stored, checksum, read_checksummed, read_record
 from rayloom.base.threads import in_parallel
 from rayloom.devices.seeding import seeded
@@ -117,10 +117,8 @@ def files_to_render(folder: Path) -> list[Path]:
 
 def open_baked(folder: Path, _: object = None) -> Baked:
     record = read_record(folder / RECORD_FILE, BakeRecord, FORMAT)
-    if (need := record.blocks * (CORNERS + VOXELS) * CHANNELS) > available_bytes():
-        raise RayloomError(
-            f"{folder} needs {need / 1e9:.1f} GB of memory. Close other programs, or bake with --max-mb."
-        )
+    need = record.blocks * (CORNERS + VOXELS) * CHANNELS
+    require_memory(folder, need, "Close other programs, or bake with --max-mb.")
     blocks, shader = _read_blocks(folder, record), _shader(record)
     codes = np.empty((len(blocks) * VOXELS + 1, CHANNELS), np.uint8)
     codes[-1] = record.void

@@ -16,7 +16,7 @@ from rayloom.baking.students.kilonerf import KiloNerf
 from rayloom.baking.students.plenoctree import PlenOctree
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import new_file, remove_outdated
-from rayloom.base.memory import available_bytes
+from rayloom.base.memory import require_memory
 from rayloom.base.stored import DAMAGED, Stored, read_record, write_record
 from rayloom.devices.seeding import seeded
 from rayloom.geometry.space import Space, Triple
@@ -94,8 +94,7 @@ def open_student(folder: Path, _: object = None) -> Taught:
     record = _read(folder)
     kind, path = FORMS[record.form], folder / record.field_file
     settings = checked_settings(kind, record.settings, folder / RECORD_FILE, DAMAGED)
-    if (need := 2 * _size(path)) > available_bytes():
-        raise RayloomError(f"{folder} needs {need / 1e9:.1f} GB of memory. Close other programs, or bake it smaller.")
+    require_memory(folder, 2 * _size(path), "Close other programs, or bake it smaller.")
     arrays = read_tensors(path)
     try:
         with seeded():

@@ -18,9 +18,8 @@ from torch.nn import functional
 from rayloom.baking.students import kilonerf_cells as cells
 from rayloom.baking.students import kilonerf_fused as fused
 from rayloom.baking.students.base import Lessons, Student
-from rayloom.base.errors import RayloomError
 from rayloom.base.jit import working_seconds
-from rayloom.base.memory import aligned_zeros, available_bytes
+from rayloom.base.memory import aligned_zeros, require_memory
 from rayloom.base.progress import progress_bar
 from rayloom.devices.launching import for_each
 from rayloom.fields.encodings import FourierFeatures, positional_encoding
@@ -107,8 +106,8 @@ class KiloNerf(Student):
         self.heights = [count + 1 for count in inputs]
         numbers = cells.number_cells(occupied, settings.voxels)
         shape = 1 + int(numbers.max()), sum(self.heights), WIDTH
-        if (need := _BYTES_A_WEIGHT * math.prod(shape)) > available_bytes():
-            raise RayloomError(f"{shape[0]:,} networks need {need / 1e9:.1f} GB. Lower --networks or --resolution.")
+        need = _BYTES_A_WEIGHT * math.prod(shape)
+        require_memory(f"A bake of {shape[0]:,} networks", need, "Lower --networks or --resolution.")
         self.weights = nn.Parameter(torch.from_numpy(aligned_zeros(*shape)))
         self.networks = Networks(
             weights=self.weights.detach().numpy(),
