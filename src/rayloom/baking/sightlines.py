@@ -11,7 +11,7 @@ from rayloom.geometry.lenses import pack_lenses
 from rayloom.geometry.space import Space
 from rayloom.kernels.pixels import TILE, draw_rays
 from rayloom.rendering.rays import Rays
-from rayloom.scenes.photos import tile_shape
+from rayloom.scenes.photos import first_pixels_and_tiles
 
 
 class Shot(NamedTuple):
@@ -23,8 +23,7 @@ class Shot(NamedTuple):
 class Sightlines:
     def __init__(self, cameras: Sequence[Camera], space: Space) -> None:
         self._lenses = pack_lenses([camera.moved(space.field_from_world) for camera in cameras])
-        self._first_pixel = np.cumsum([0, *(camera.width * camera.height for camera in cameras)])
-        self._first_tile = np.cumsum([0, *(np.prod(tile_shape(camera)) for camera in cameras)])
+        self._first_pixel, self._first_tile = first_pixels_and_tiles(cameras)
         self._tiles = int(self._first_tile[-1])
         self._order = np.random.default_rng(0).permutation(self._tiles).astype(np.int32)
         self.pixels = self._tiles * TILE * TILE

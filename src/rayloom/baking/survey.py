@@ -18,6 +18,7 @@ from rayloom.rendering.compositing import composite, per_ray
 from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.rendering.samplers import Samples, march
 
+NOTHING_SEEN = "The training cameras see nothing of this model, so there is nothing to bake. Train longer."
 LEAST_WEIGHT = 0.02
 _SUBSTANTIAL = 0.25  # A ray's alpha.
 _BATCHES_A_WAVE = 8

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rayloom.baking.sightlines import Shot, Sightlines
-from rayloom.base.threads import spans
+from rayloom.base.threads import spans_up_to
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.space import Triple
 from rayloom.kernels.pixels import lay_over
@@ -48,7 +48,7 @@ class RenderPicker(Picker):
     def draw(self, count: int, rng: np.random.Generator, chances: np.ndarray | None = None) -> Draw:
         draw = super().draw(count, rng)
         rays, targets, backgrounds = draw.batch
-        for at in spans(len(targets), -(-len(targets) // self._field.rays_at_once)):
+        for at in spans_up_to(len(targets), self._field.rays_at_once):
             targets[at] = self._field.render_rays(rays.pick(at)).over(backgrounds[at])
         return draw
 

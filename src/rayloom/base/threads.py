@@ -88,6 +88,11 @@ def spans(count: int, parts: int, multiple: int = 1) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise(edges) if start < stop]
 
 
+def spans_up_to(count: int, most: int) -> list[slice]:
+    """Cut `range(count)` into nearly equal slices of at most `most`."""
+    return spans(count, -(-count // most) or 1)
+
+
 def over_spans(work: Callable[[slice], Result], count: int, smallest: int = 1024) -> list[Result]:
     """Share `range(count)` among the threads. Fewer than `smallest` items are not worth waking one for."""
     return in_parallel(work, spans(count, thread_count(), smallest))

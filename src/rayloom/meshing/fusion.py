@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from skimage.measure import marching_cubes
 
-from rayloom.base.threads import in_parallel, spans
+from rayloom.base.threads import in_parallel, spans_up_to
 from rayloom.geometry.lenses import pack_lenses
 from rayloom.kernels.meshing import BLOCK, fuse_depth, mark_blocks
 from rayloom.meshing.surface import Surface
@@ -48,7 +48,7 @@ def _signed_distances(shots: Sequence[Shot], blocks: np.ndarray) -> np.ndarray:
             fuse_depth(lens, shot.depth, corners[at], f32(_BAND), f32(_BEHIND), sums)
         distances[at] = sums[..., 0] / sums[..., 1] - f32(_LEVEL)
 
-    in_parallel(vote, spans(len(blocks), len(blocks) // _BLOCKS_AT_ONCE + 1))
+    in_parallel(vote, spans_up_to(len(blocks), _BLOCKS_AT_ONCE))
     return distances.reshape(-1, BLOCK, BLOCK, BLOCK)
 
 

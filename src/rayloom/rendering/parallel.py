@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rayloom.base.threads import in_parallel, spans, thread_count
+from rayloom.base.threads import in_parallel, over_spans, spans, thread_count
+from rayloom.rendering.rays import Rays, Rendered
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -29,6 +31,15 @@ def infer_in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> 
         return in_parallel(torch.no_grad()(work), items)
     with torch_threads(1):
         return in_parallel(torch.no_grad()(work), items)
+
+
+def rendered_by(kernel: Callable[..., None], rays: Rays, smallest: int = 1024) -> Rendered:
+    """Share rays on the CPU among the threads. `kernel` takes some rows of `rays.arrays()`, and of `Rendered`'s."""
+    count = len(rays.origins)
+    outputs = np.empty((count, 3), np.float32), np.empty(count, np.float32), np.empty(count, np.float32)
+    arrays = rays.arrays() + outputs
+    over_spans(lambda at: kernel(*(array[at] for array in arrays)), count, smallest)
+    return Rendered(*map(torch.from_numpy, outputs))
 
 
 def backward_in_parallel(

@@ -26,8 +26,7 @@ class Photos:
     @classmethod
     def blank(cls, cameras: Sequence[Camera]) -> "Photos":
         """All transparent. The pixels take no memory until they are written."""
-        first_pixel = np.cumsum([0, *(camera.width * camera.height for camera in cameras)])
-        first_tile = np.cumsum([0, *(np.prod(tile_shape(camera)) for camera in cameras)])
+        first_pixel, first_tile = first_pixels_and_tiles(cameras)
         album = Album(np.zeros((first_pixel[-1], 4), np.uint8), first_pixel, first_tile)
         tiles = first_tile[-1]
         return cls(
@@ -92,6 +91,12 @@ class Photos:
             log.warning("Leaving out %d wholly transparent images: %s.", len(blank), names)
         if self.masked.all() and not any(self.image(index)[..., 3].any() for index in range(len(self))):
             raise RayloomError("The masks leave no pixel to train on. Are they inverted?")
+
+
+def first_pixels_and_tiles(cameras: Sequence[Camera]) -> tuple[np.ndarray, np.ndarray]:
+    """Where each camera's begin, when all are numbered end to end. The last entries count them."""
+    pixels = [camera.width * camera.height for camera in cameras]
+    return np.cumsum([0, *pixels]), np.cumsum([0, *(np.prod(tile_shape(camera)) for camera in cameras)])
 
 
 def tile_shape(camera: Camera) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from rayloom.baking.snerg.folder import Bake, BakeRecord, picture_name
 from rayloom.baking.snerg.pictures import CODECS, CodecName
 from rayloom.baking.snerg.sheets import MOST_ROWS, WIDTH, padded, runs
 from rayloom.baking.snerg.tuning import Draft, draft_of, tune
-from rayloom.baking.survey import blocks_round, survey
+from rayloom.baking.survey import NOTHING_SEEN, blocks_round, survey
 from rayloom.baking.teachers import Source, field_teacher, no_teacher, photo_teacher
 from rayloom.base.errors import RayloomError
 from rayloom.base.memory import available_bytes
@@ -116,7 +116,7 @@ def _choose_blocks(field: Method, sightlines: Sightlines, recipe: Recipe) -> Blo
         samples = _SURVEY_SAMPLES_A_BLOCK * max(10_000, min(most, 10 * finest**2))
         points = survey(field, sightlines, samples, recipe.visibility, report)
     if not len(points):
-        raise RayloomError("The training cameras see nothing of this model, so there is nothing to bake. Train longer.")
+        raise RayloomError(NOTHING_SEEN)
     return blocks_round(points, space, finest, most)
 
 

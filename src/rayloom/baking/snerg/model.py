@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rayloom.baking.blocks import Blocks
 from rayloom.base.memory import Lender
-from rayloom.base.threads import in_parallel, over_spans, spans
+from rayloom.base.threads import in_parallel, spans_up_to
 from rayloom.devices.launching import for_each
 from rayloom.fields.networks import TinyNetwork
 from rayloom.kernels import voxels as kernels
@@ -19,6 +18,7 @@ from rayloom.kernels.marching import Lattice
 from rayloom.kernels.voxels import AIR, BLOCK, CORNERS, CUTOFF, FAINTEST, OPAQUE, Grid
 from rayloom.methods.base import Method
 from rayloom.methods.hash import deferred_shading
+from rayloom.rendering.parallel import rendered_by
 from rayloom.rendering.rays import Rays, Rendered
 from rayloom.rendering.samplers import scouted
 
@@ -68,15 +68,12 @@ class Snerg(Method):
             coded, nearness, _ = scouted(voxel_scout, (grid.entries, self.atlas, grid.gain), rays, grid.lattice, CUTOFF)
             sums = coded @ coded.new_tensor(grid.basis)
             return self.shaded(rays, sums[:, 1:], sums[:, 0], nearness)
-        inputs, count = rays.arrays(), len(rays.origins)
-        outputs = np.empty((count, 3), np.float32), np.empty(count, np.float32), np.empty(count, np.float32)
 
-        def render(at: slice) -> None:
+        def render(*arrays: np.ndarray) -> None:
             with self._workspaces.borrowed() as work:
-                kernels.render_rays(self.grid, self.atlas, work, *(array[at] for array in inputs + outputs))
+                kernels.render_rays(self.grid, self.atlas, work, *arrays)
 
-        over_spans(render, count, 8 * LANES)
-        return Rendered(*map(torch.from_numpy, outputs))
+        return rendered_by(render, rays, 8 * LANES)
 
 
 def _atlas(blocks: Blocks, codes: np.ndarray) -> np.ndarray:
@@ -86,5 +83,5 @@ def _atlas(blocks: Blocks, codes: np.ndarray) -> np.ndarray:
     def fill(span: slice) -> None:
         rows.take(blocks.owners(span), out=atlas[span.start * CORNERS : span.stop * CORNERS], mode="clip")
 
-    in_parallel(fill, spans(len(blocks), len(blocks) // _BLOCKS_AT_ONCE + 1))
+    in_parallel(fill, spans_up_to(len(blocks), _BLOCKS_AT_ONCE))
     return atlas.view(np.uint8).reshape(-1, CHANNELS)

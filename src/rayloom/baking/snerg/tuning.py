@@ -13,7 +13,7 @@ from rayloom.baking.teachers import Teacher
 from rayloom.base.jit import working_seconds
 from rayloom.base.memory import Lender, aligned_zeros
 from rayloom.base.progress import Report
-from rayloom.base.threads import spans, thread_count
+from rayloom.base.threads import spans_up_to, thread_count
 from rayloom.devices.seeding import seeded
 from rayloom.fields.networks import TinyNetwork, gradient_array
 from rayloom.geometry.harmonics import HARMONICS
@@ -60,7 +60,7 @@ def draft_of(field: Method, blocks: Blocks, direction: np.ndarray, report: Repor
             rows[:, 1:4], rows[:, 4:] = values[:, :3], 0.5
         report(span.start / len(blocks))
 
-    infer_in_parallel(fill, spans(len(blocks), math.ceil(len(blocks) / _BLOCKS_AT_ONCE)))
+    infer_in_parallel(fill, spans_up_to(len(blocks), _BLOCKS_AT_ONCE))
     voxels[-1, 1:] = voxels[: -1 : len(voxels) // 10_000 + 1, 1:].mean(0)
     return Draft(blocks, step, voxels, np.zeros(len(voxels), np.float32), shader_for(field))
 

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from rayloom.baking.students.base import Lessons
-from rayloom.baking.survey import survey
+from rayloom.baking.survey import NOTHING_SEEN, survey
 from rayloom.base.errors import RayloomError
 from rayloom.base.progress import progress_bar
-from rayloom.base.threads import spans
+from rayloom.base.threads import spans_up_to
 from rayloom.devices.launching import for_each
 from rayloom.geometry.space import Space
 from rayloom.kernels.occupancy import cell_points, chessboard_distance
@@ -35,7 +35,7 @@ def surfaces(lessons: Lessons, voxels: int) -> np.ndarray:
     with progress_bar("Finding surfaces") as report:
         points = survey(lessons.teacher, lessons.sightlines, _SURVEY_SAMPLES * voxels**2, True, report)
     if not len(points):
-        raise RayloomError("The training cameras see nothing of this model, so there is nothing to bake. Train longer.")
+        raise RayloomError(NOTHING_SEEN)
     return points
 
 
@@ -75,7 +75,7 @@ def occupied_voxels(
         report(span.start / len(voxels))
 
     with progress_bar("Probing voxels") as report:
-        infer_in_parallel(probe, spans(len(voxels), len(voxels) // _PROBES_AT_ONCE + 1))
+        infer_in_parallel(probe, spans_up_to(len(voxels), _PROBES_AT_ONCE))
     if not occupied.any():
         raise RayloomError(f"The model's density is nowhere above {threshold:g}. Lower --threshold, or train longer.")
     return occupied

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rayloom.base.memory import aligned_zeros
-from rayloom.base.threads import in_parallel, over_spans, spans, thread_count
+from rayloom.base.threads import in_parallel, spans, thread_count
 from rayloom.kernels import grouped, kilonerf
 from rayloom.kernels.fused import CHANNELS
 from rayloom.kernels.grouped import HEADS, QUERY, Networks
@@ -18,6 +18,7 @@ from rayloom.kernels.marching import Lattice
 from rayloom.kernels.network import BLOCK
 from rayloom.methods.base import Batch, Method, Outcome
 from rayloom.methods.hash_fused import kernel_loss
+from rayloom.rendering.parallel import rendered_by
 from rayloom.rendering.rays import Rays, Rendered
 
 f32 = np.float32
@@ -52,16 +53,12 @@ def _serve(
 
 
 def render(networks: Networks, rays: Rays, lattice: Lattice, cutoff: float) -> Rendered:
-    inputs, count = rays.arrays(), len(rays.origins)
-    rgb, alpha, nearness = np.empty((count, 3), f32), np.empty(count, f32), np.empty(count, f32)
+    def trace(origins: np.ndarray, directions: np.ndarray, offsets: np.ndarray, *outputs: np.ndarray) -> None:
+        work = kilonerf.new_workspace(networks, len(origins), *aligned_zeros(2, BLOCK, CHANNELS))
+        kilonerf.trace(networks, work, lattice, f32(cutoff), False, origins, directions, offsets)
+        kilonerf.collect(work, *outputs)
 
-    def render_span(at: slice) -> None:
-        work = kilonerf.new_workspace(networks, at.stop - at.start, *aligned_zeros(2, BLOCK, CHANNELS))
-        kilonerf.trace(networks, work, lattice, f32(cutoff), False, *(array[at] for array in inputs))
-        kilonerf.collect(work, rgb[at], alpha[at], nearness[at])
-
-    over_spans(render_span, count)
-    return Rendered(*map(torch.from_numpy, (rgb, alpha, nearness)))
+    return rendered_by(trace, rays)
 
 
 class Tuner:

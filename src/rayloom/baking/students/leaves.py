@@ -13,11 +13,11 @@ from rayloom.baking.sightlines import Sightlines
 from rayloom.baking.students.base import Lessons, Student
 from rayloom.baking.students.factorised import Factorised, colour_of
 from rayloom.baking.students.octree import Octree
-from rayloom.baking.survey import blocks_round, survey
+from rayloom.baking.survey import NOTHING_SEEN, blocks_round, survey
 from rayloom.base.errors import RayloomError
 from rayloom.base.memory import Lender, available_bytes
 from rayloom.base.progress import log, progress_bar
-from rayloom.base.threads import in_parallel, over_spans, spans
+from rayloom.base.threads import in_parallel, over_spans, spans, spans_up_to
 from rayloom.devices.launching import for_each
 from rayloom.geometry.space import Space
 from rayloom.kernels import octree as kernels
@@ -29,7 +29,7 @@ from rayloom.kernels.octree import CUBE, DENSEST, MOST_RESOLUTION, MOST_UNITS, S
 from rayloom.kernels.voxels import BLOCK
 from rayloom.methods.base import Batch, Moment, Outcome, Positive, Share, Weight
 from rayloom.methods.hash import density_from
-from rayloom.rendering.parallel import infer_in_parallel
+from rayloom.rendering.parallel import infer_in_parallel, rendered_by
 from rayloom.rendering.rays import Rays, Rendered
 from rayloom.training.weights import Arrays
 
@@ -180,7 +180,7 @@ class Leaves(Student):
                     log.info("The resolution is %d, since --leaves or memory allows only %d leaves.", resolution, most)
                 return draft.octree.keeping(seen), resolution
             finest = int(found.resolution * 0.95 * (most / count) ** 0.4)
-        raise RayloomError("The training cameras see nothing of this model, so there is nothing to bake. Train longer.")
+        raise RayloomError(NOTHING_SEEN)
 
     def _heaviest_weights(self, sightlines: Sightlines) -> np.ndarray:
         """Each leaf's, in the training views. Where leaves are wider than pixels, some of the pixels will do."""
@@ -237,15 +237,12 @@ class Leaves(Student):
             rendered, bases = Rendered(blank(count, 3), blank(count), blank(count)), self._bases(rays.directions)
             for_each(count, render_leaves, self._tree_here(), rays.tensors(), bases, tuple(rendered))
             return rendered
-        inputs, count = rays.arrays(), len(rays.origins)
-        outputs = np.empty((count, 3), f32), np.empty(count, f32), np.empty(count, f32)
 
-        def render(at: slice) -> None:
+        def render(*arrays: np.ndarray) -> None:
             with self._workspaces.borrowed() as work:
-                kernels.render_rays(self.tree, work, *(array[at] for array in inputs + outputs))
+                kernels.render_rays(self.tree, work, *arrays)
 
-        over_spans(render, count, 8 * LANES)
-        return Rendered(*map(torch.from_numpy, outputs))
+        return rendered_by(render, rays, 8 * LANES)
 
     def lattice(self) -> Lattice:
         return self.tree.lattice._replace(resolution=self.tree.lattice.resolution / f32(CUBE))
@@ -294,5 +291,5 @@ def _density_at_centres(field: Factorised, octree: Octree, resolution: int) -> n
         points = (places[span] + 0.5) / resolution
         density[span] = field.density(points) * (points < extent).all(1)
 
-    infer_in_parallel(fill, spans(len(places), len(places) // _POINTS_AT_ONCE + 1))
+    infer_in_parallel(fill, spans_up_to(len(places), _POINTS_AT_ONCE))
     return density.numpy()

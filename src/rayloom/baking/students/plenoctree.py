@@ -19,7 +19,7 @@ from rayloom.baking.students.factorised import Factorised, like_nerf
 from rayloom.baking.students.leaves import Leaves
 from rayloom.baking.students.octree import filled_octants
 from rayloom.base.progress import log
-from rayloom.base.threads import spans
+from rayloom.base.threads import spans_up_to
 from rayloom.geometry.harmonics import HARMONICS, harmonics
 from rayloom.geometry.space import Space
 from rayloom.kernels.octree import UNIT
@@ -93,7 +93,7 @@ class PlenOctree(Leaves):
         """Half floats for every octant of every node: red's coefficients, green's, blue's, and density."""
         values = torch.from_numpy(np.zeros((8 * len(self.nodes), 3 * HARMONICS + 1), np.float16))
         signed = UNIT * (-1.0) ** torch.arange(HARMONICS)  # Their harmonics have the Condon-Shortley signs.
-        for span in spans(len(slots), len(slots) // _LEAVES_AT_ONCE + 1):
+        for span in spans_up_to(len(slots), _LEAVES_AT_ONCE):
             colour = (self.coefficients[1:][span] * signed).flatten(1)
             density = (self.densities[1:][span, None] * self.space.scale).clamp(max=torch.finfo(torch.half).max)
             values[torch.from_numpy(slots[span])] = torch.cat([colour, density], 1).half()
