@@ -15,6 +15,8 @@ from rayloom.base.files import write_atomically
 
 Record = TypeVar("Record", bound=BaseModel)
 
+# The record of each kind of model, by which its folder is known without importing PyTorch.
+MODEL_FILES = RUN_FILE, BAKE_FILE, STUDENT_FILE, EDIT_FILE = "run.json", "bake.json", "student.json", "edit.json"
 DAMAGED = "It is damaged. Restore it from a copy, or make it again."
 
 

@@ -93,7 +93,7 @@ def bake(
         text = f"Baked {facts['megabytes']:.1f} MB of {to} into {out}.\nNext: rayloom view {out}"
         show({"out": out} | facts, as_json, text)
         return
-    megabytes = page.stat().st_size / 1e6
+    megabytes = page.expanduser().stat().st_size / 1e6
     text = (
         f"Baked {facts['blocks']:,} blocks of {'x'.join(map(str, facts['voxels_a_side']))} voxels into {out}.\n"
         f"Open {page} ({megabytes:.1f} MB) in a browser. To share it, send or upload that one file."

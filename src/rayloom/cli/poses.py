@@ -4,8 +4,6 @@ from pathlib import Path
 import rayloom
 from rayloom.cli.options import Force, Json, OwnMethod, Threads, show
 
-_MODEL_FILES = ("run.json", "bake.json", "student.json", "edit.json")  # As in `api.models`, which imports PyTorch.
-
 
 def poses(
     input: Path,
@@ -35,9 +33,10 @@ def poses(
     scene
         For a model: its photos, if they have moved.
     """
+    from rayloom.base.stored import MODEL_FILES
     from rayloom.capture.folder import PICTURE
 
-    if any((input / name).is_file() for name in _MODEL_FILES):
+    if any((input.expanduser() / name).is_file() for name in MODEL_FILES):
         written = rayloom.export_poses(
             rayloom.load(input, method=method), out, scene=scene, force=force, threads=threads
         )

@@ -17,7 +17,7 @@ import numpy as np
 from pydantic import AfterValidator, BaseModel, Field
 
 from rayloom.base.files import new_folder
-from rayloom.base.stored import Stored, read_record, write_record
+from rayloom.base.stored import EDIT_FILE, Stored, read_record, write_record
 from rayloom.editing.assembly import Assembly, Part
 from rayloom.editing.voxels import save_shown_voxels, voxels_of
 from rayloom.rendering.boxes import Box
@@ -25,7 +25,7 @@ from rayloom.rendering.model import Capture, Model
 from rayloom.training.runs import Run
 
 FORMAT = 2  # 1 had no holes.
-RECORD_FILE = "edit.json"
+RECORD_FILE = EDIT_FILE
 _COPY = r"part-[0-9a-f]{8}"
 
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import CLUTTER, PARTIAL_SUFFIX, check_vacant, held, remove_outdated
-from rayloom.base.stored import DAMAGED, Stored, read_record, write_record
+from rayloom.base.stored import DAMAGED, RUN_FILE, Stored, read_record, write_record
 from rayloom.devices.seeding import seeded
 from rayloom.geometry.space import Space, Triple
 from rayloom.methods.base import Method
@@ -26,7 +26,7 @@ from rayloom.training.scoring import remove_scores
 from rayloom.training.weights import Arrays, arrays_of, load_checked, read_tensors, write_tensors
 
 FORMAT = 1
-RECORD_FILE, LOG_FILE, PREVIEW_FILE, CURVE_FILE = "run.json", "metrics.jsonl", "preview.png", "curve.png"
+RECORD_FILE, LOG_FILE, PREVIEW_FILE, CURVE_FILE = RUN_FILE, "metrics.jsonl", "preview.png", "curve.png"
 _LOCK_FILE = ".lock"
 _TENSOR_FILE = r"(field|training)-[0-9a-f]{8}\.safetensors"
 _LEFTOVER = re.compile(rf"{_TENSOR_FILE}|\.({_TENSOR_FILE}|run\.json)\.[0-9a-f]+{re.escape(PARTIAL_SUFFIX)}")

@@ -20,7 +20,7 @@ from rayloom.baking.snerg.sheets import BLOCKS_A_SHEET, MOST_ROWS, WIDTH, from_s
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import remove_outdated, write_atomically
 from rayloom.base.memory import require_memory
-from rayloom.base.stored import DAMAGED, Stored, checksum, read_checksummed, read_record
+from rayloom.base.stored import BAKE_FILE, DAMAGED, Stored, checksum, read_checksummed, read_record
 from rayloom.base.threads import in_parallel
 from rayloom.devices.seeding import seeded
 from rayloom.fields.networks import TinyNetwork
@@ -32,7 +32,7 @@ from rayloom.methods.stored import StoredMethod
 from rayloom.rendering.model import Capture
 
 FORMAT = 1
-RECORD_FILE = "bake.json"
+RECORD_FILE = BAKE_FILE
 _PICTURE_FILE = r"(gaps|channel[0-7])-[0-9]+-[0-9a-f]{8}\.(png|jpg|h264)"
 _WIDEST_LAYER = 256
 

@@ -17,7 +17,7 @@ from rayloom.baking.students.plenoctree import PlenOctree
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import new_file, remove_outdated
 from rayloom.base.memory import require_memory
-from rayloom.base.stored import DAMAGED, Stored, read_record, write_record
+from rayloom.base.stored import DAMAGED, STUDENT_FILE, Stored, read_record, write_record
 from rayloom.devices.seeding import seeded
 from rayloom.geometry.space import Space, Triple
 from rayloom.methods.registry import checked_settings
@@ -29,7 +29,7 @@ from rayloom.training.weights import arrays_of, load_checked, read_tensors, writ
 FORMS: dict[str, type[Student]] = {"plenoctree": PlenOctree, "kilonerf": KiloNerf, "fastnerf": FastNerf}
 
 FORMAT = 1
-RECORD_FILE = "student.json"
+RECORD_FILE = STUDENT_FILE
 _TENSOR_FILE = r"student-[0-9a-f]{8}\.safetensors"
 _EXPORT = r"tree\.npz"
 
