@@ -118,10 +118,8 @@ def read_scene(scene: Scene | Place, downscale: float, hold_out: int | None) -> 
     if isinstance(scene, Scene):
         path, scene = scene.source, scene.downscaled(downscale).holding_out(hold_out)
     else:
-        path, scene = (
-            Path(scene).expanduser().resolve(),
-            load_scene(Path(scene), downscale=downscale, hold_out=hold_out),
-        )
+        path = Path(scene).expanduser().resolve()
+        scene = load_scene(Path(scene), downscale=downscale, hold_out=hold_out)
     return scene, Capture.of(scene, path, downscale, hold_out)
 
 

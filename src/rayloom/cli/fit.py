@@ -98,12 +98,11 @@ def fit(
     result = rayloom.fit(**options)
     facts, record = result.facts(), result.record
     score = f"IoU {facts['iou']:.3f}" if "iou" in facts else f"PSNR {facts['psnr']:.2f} dB"
+    searched = f"The search chose the scale {record.design.scale:g} in {record.search_seconds:.1f} s.\n"
     text = (
         f"{score} on {record.scored_on}, after {record.steps:,} steps in {record.seconds:.1f} s. "
-        f"See {out / 'comparison.png'}.\n"
-        + f"The search chose the scale {record.design.scale:g} in {record.search_seconds:.1f} s.\n"
-        * bool(record.search)
-        + f"Next: rayloom sample {out} --size N --out FILE"
+        f"See {out / 'comparison.png'}.\n{searched if record.search else ''}"
+        f"Next: rayloom sample {out} --size N --out FILE"
     )
     show({"out": out} | facts, as_json, text)
 

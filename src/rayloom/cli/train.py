@@ -87,10 +87,9 @@ def train(
         **parsed_settings([*settings, *["--refine-poses"] * refine_poses, *["--wild"] * wild], rayloom.train),
     )
     tally = run.record.tally
+    own_method = f" --method {method}" if method and ":" in method else ""
     text = (
         f"Trained {tally.steps:,} steps in {tally.seconds:.0f} s. See {out / 'preview.png'}.\n"
         f"Next: rayloom {'eval RUN, or rayloom ' * bool(run.capture.test)}render RUN --out DIR, with RUN = {out}"
-        + f" --method {method}"
-        * (":" in (method or ""))
     )
-    show({"run": out} | tally.model_dump(exclude={"next_rays"}), as_json, text)
+    show({"run": out} | tally.model_dump(exclude={"next_rays"}), as_json, text + own_method)

@@ -157,9 +157,7 @@ def _merged(layers: Sequence[Layer], rays: Rays, splits: int) -> Rendered:
     That is wrong where one has a veil in front of another and a wall behind it. So a ray that meets several is cut
     between the first two, and its halves are merged apart.
     """
-    rgb, alpha, nearness = (
-        torch.stack(parts) for parts in zip(*(own.render_rays(rays) for own in layers), strict=True)
-    )
+    rgb, alpha, nearness = map(torch.stack, zip(*(layer.render_rays(rays) for layer in layers), strict=True))
     depths, order = torch.where(alpha > _FAINT, alpha / nearness, torch.inf).sort(0)
     each = torch.arange(len(rays.origins), device=order.device)
     merged = reduce(_in_front, (Rendered(rgb[rank, each], alpha[rank, each], nearness[rank, each]) for rank in order))
@@ -168,9 +166,8 @@ def _merged(layers: Sequence[Layer], rays: Rays, splits: int) -> Rendered:
         rays, cuts = rays.pick(shared), depths[:2, shared].mean(0)
         front = _merged(layers, rays.within(torch.zeros_like(cuts), cuts), splits - 1)
         ends = torch.where(front.alpha < 1 - _FAINT, torch.inf, 0)
-        for whole, piece in zip(
-            merged, _in_front(front, _merged(layers, rays.within(cuts, ends), splits - 1)), strict=True
-        ):
+        back = _merged(layers, rays.within(cuts, ends), splits - 1)
+        for whole, piece in zip(merged, _in_front(front, back), strict=True):
             whole[shared] = piece
     return merged
 

@@ -65,9 +65,8 @@ class Changes:
                 new_from_world, up = similarity(1, standing.corners[::2].mean(0), axes), np.array([0, 0, 1.0])
             if self.size:
                 scale = self.size / max(subject.tight.sides)
-        new_from_world = (
-            similarity(scale, 0, Rotation.from_rotvec(math.radians(self.turn) * up).as_matrix()) @ new_from_world
-        )
+        turn = Rotation.from_rotvec(math.radians(self.turn) * up).as_matrix()
+        new_from_world = similarity(scale, 0, turn) @ new_from_world
         new_from_world[:3, 3] += self.move
         return Assembly(tuple(part.moved(new_from_world) for part in assembly.parts))
 
@@ -75,10 +74,8 @@ class Changes:
 def _check_hole(hole: Box, assembly: Assembly) -> None:
     """Only bounds are compared, since what is cut out may be mere haze."""
     if all(part.is_bounded for part in assembly.parts):
-        boxes, advice = (
-            [box for part in assembly.parts if (box := part.bounds())],
-            "Choose another, with `rayloom view`.",
-        )
+        boxes = [box for part in assembly.parts if (box := part.bounds())]
+        advice = "Choose another, with `rayloom view`."
         if not any(hole.overlap(box) for box in boxes):
             raise RayloomError(f"The box {hole} lies outside the model, so --remove would change nothing. {advice}")
         if all(hole.holds(box.corners).all() for box in boxes):

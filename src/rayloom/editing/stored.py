@@ -90,14 +90,12 @@ def describe_edit(model: Edited) -> dict[str, Any]:
     def describe(part: Part) -> str:
         scale = np.linalg.norm(part.world_from_source[:3, 0])
         count = f", {voxels.count:,} voxels" if (voxels := voxels_of(part.source)) else ""
-        return (
-            f"{part.source.folder.name}: scale {scale:.4g}, {'cropped' if part.crops or part.holes else 'whole'}{count}"
-        )
+        kept = "cropped" if part.crops or part.holes else "whole"
+        return f"{part.source.folder.name}: scale {scale:.4g}, {kept}{count}"
 
     views = {"train_views": len(model.capture.train), "test_views": len(model.capture.test)}
-    return (
-        {"kind": "edit", "format": FORMAT, "parts": list(map(describe, model.parts))} | views | model.space.describe()
-    )
+    parts = list(map(describe, model.parts))
+    return {"kind": "edit", "format": FORMAT, "parts": parts, **views, **model.space.describe()}
 
 
 def save_edit(folder: Path, assembly: Assembly, files_of: Callable[[Path], Iterable[Path]]) -> None:

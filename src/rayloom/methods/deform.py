@@ -107,9 +107,8 @@ def paper(space: Space) -> dict[str, Any]:
     penalties = {"elastic": 0.001, "elastic_scale": 0.03, "background": 1, "background_scale": 0.001}
     descent = {"batch": 6144 * 256, "samples": 256, "learning_rate": 1e-3, "network_rate": 1e-3, "warp_rate": 1e-3}
     later_ideas = ("skip", "cutoff", "negligible", "focus", "distortion", "crowding", "head_start", "lead_in")
-    return {"canonical": "nerf", **warp, **penalties, **descent, "growth": 1, "huber": 1} | dict.fromkeys(
-        later_ideas, 0
-    )
+    without = dict.fromkeys(later_ideas, 0)
+    return {"canonical": "nerf", **warp, **penalties, **descent, "growth": 1, "huber": 1, **without}
 
 
 class Deform(Method):
@@ -122,9 +121,7 @@ class Deform(Method):
         time_octaves: Octaves = 4
         screw: bool = True  # The warp gives a rigid motion at each point, as in Nerfies. False is D-NeRF's shift.
         warp_rate: Positive = 0.01
-        learning_rate: Positive = (
-            0.015  # A canonical field that learns faster grows copies of what the warp should move.
-        )
+        learning_rate: Positive = 0.015  # Any faster, the canonical field grows copies of what the warp should move.
         window: Share = 0.5  # The share of the budget over which the warp's octaves open.
         lead_in: Share = 0.4  # The share over which photos are admitted, from the middle of the period outwards.
         elastic: Weight = 0.01  # The penalty for a warp that stretches the subject...
@@ -258,9 +255,8 @@ class Deform(Method):
         if settings.background and self.anchors[0, 0] >= 0:
             points = self.anchors[(spots * (_ANCHORS - 1)).long()]
             drifts = (self.warp(points, codes) - points).square().sum(1)
-            loss = (
-                loss + 1.5 * settings.background * len(rays.offsets) * robust(drifts, settings.background_scale).mean()
-            )
+            penalties = robust(drifts, settings.background_scale)
+            loss = loss + 1.5 * settings.background * len(rays.offsets) * penalties.mean()
         return loss
 
     def prepare(self, moment: Moment) -> None:

@@ -80,10 +80,8 @@ class Poses(Correction):
         regions = ((self.boxes[0] <= points[:, None]) & (points[:, None] <= self.boxes[1])).all(2).byte().argmax(1)
         # Places in the field stay homogeneous, as they may be infinitely far.
         places = (self.field_from_grid[regions] * functional.pad(points, (0, 1), value=1)[:, None]).sum(2)
-        motions, directions = (
-            cross(twists[:, :3], places[:, :3]) + twists[:, 3:] * places[:, 3:],
-            rays.directions[owners],
-        )
+        motions = cross(twists[:, :3], places[:, :3]) + twists[:, 3:] * places[:, 3:]
+        directions = rays.directions[owners]
         # Sliding a ray along itself changes nothing but where it is sampled.
         motions = motions - directions * (motions * directions).sum(1, keepdim=True)
         mapped = (self.grid_from_field[regions, :, :3] * motions[:, None]).sum(2)

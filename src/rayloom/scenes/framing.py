@@ -19,6 +19,7 @@ from rayloom.scenes.stereo import find_points
 _ENOUGH_POINTS = 40
 _WIDEST_TURN = np.cos(np.radians(30))  # Of a forward-facing scene's cameras, from their mean.
 _ADVICE = "Walk round the subject, or sideways past it, and take 20 photos or more that overlap."
+_SUMMARIES = {"object": "an object", "forward": "a forward-facing scene", "unbounded": "an unbounded scene"}
 _CORE_QUANTILES = (0.23, 0.77)
 _CORE_VIEWS = 1.4  # The core is at least so many times as wide as a photo, where that meets the scene.
 _SHELL = 0.22
@@ -40,9 +41,7 @@ class Framing:
 
     @property
     def summary(self) -> str:
-        return {"object": "an object", "forward": "a forward-facing scene", "unbounded": "an unbounded scene"}[
-            self.space.kind
-        ]
+        return _SUMMARIES[self.space.kind]
 
 
 def frame_scene(

@@ -21,9 +21,7 @@ from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.signals.network import CoordinateNetwork
 
 _ENCODED_AT_ONCE = 1024
-_MOST_KEPT = (
-    2**26
-)  # Bytes of hidden layers. Beyond the caches, computing them again is hardly slower than fetching them.
+_MOST_KEPT = 2**26  # Bytes of hidden layers. Beyond the caches, fetching them is hardly faster than computing them.
 
 
 class _Desk(NamedTuple):
@@ -55,9 +53,7 @@ class FusedNetwork:
             _new_desk(sizes, rows + ROWS, network.design.network == "siren", rounded) for _ in range(self._threads)
         ]
         self._grid = network.encoding.grid if isinstance(network.encoding, HashFeatures) else None
-        self._stored: np.ndarray | None = (
-            None  # The features of the batch for a hash grid, and otherwise of all points.
-        )
+        self._stored: np.ndarray | None = None  # The batch's features for a hash grid, and otherwise all points'.
         if batch and isinstance(network.encoding, HashFeatures):
             self._places = network.encoding.places(network.centred(points)).numpy()
             self._stored = aligned_zeros(batch + ROWS, self._inputs)

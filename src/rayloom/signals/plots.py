@@ -50,9 +50,8 @@ def draw_comparison(path: Path, task: Task, signal: Tensor, title: str) -> None:
     if task.truth is not None:
         views["truth"] = view(task.truth)
         if isinstance(task, Occupancy):
-            views["error: share of wrong cells, x 10"] = 10 * _upright(
-                ((signal > 0) != task.truth)[..., 0].float().mean(2)
-            )
+            wrong = ((signal > 0) != task.truth)[..., 0].float()
+            views["error: share of wrong cells, x 10"] = 10 * _upright(wrong.mean(2))
         else:
             views["error, x 4"] = 4 * plain_view((signal - task.truth).norm(dim=-1, keepdim=True))
     height, width = views["fit"].shape[:2]

@@ -16,6 +16,7 @@ from rayloom.training.budget import Budget, Tally
 
 SPARE_EVERY = 8
 _MOST_SCORED = 2**15
+_SCORED_ON = {"held_out": "held-out measurements", "signal": "the true signal", "training": "the fitted measurements"}
 
 
 def with_best_scale(design: Design, task: Task, schedule: Schedule) -> tuple[Design, dict[float, float], float]:
@@ -90,7 +91,5 @@ def finished(network: CoordinateNetwork, seen: Task, unseen: Task | None, **fact
         scores["held_out"] = score(unseen)
     headline = "held_out" if unseen else "signal" if "signal" in scores and not seen.pointwise else "training"
     record.scores = {seen.metric: scores[headline]} | {f"{name}_{seen.metric}": value for name, value in scores.items()}
-    record.scored_on = {"held_out": "held-out measurements", "signal": "the true signal"}.get(
-        headline, "the fitted measurements"
-    )
+    record.scored_on = _SCORED_ON[headline]
     return fit, signal

@@ -31,9 +31,8 @@ def registered(renderer: Renderer, view: View, other_starts: Sequence[np.ndarray
     if not rgba[..., 3][... if mask is None else mask].any():
         return view
     photos = Photos.load([View(view.name, camera, rgba) if mask is None else view])
-    rays, targets, backgrounds = Picker(photos, space, _FOCUS, space.background).draw(_RAYS, np.random.default_rng(0))[
-        0
-    ]
+    picker = Picker(photos, space, _FOCUS, space.background)
+    rays, targets, backgrounds = picker.draw(_RAYS, np.random.default_rng(0)).batch
     poses = placed([camera, *map(camera.posed, other_starts)], space)
     directions = rays.directions.double() @ poses[0, :3, :3]  # In the camera's axes.
 

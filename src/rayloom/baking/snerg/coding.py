@@ -96,10 +96,8 @@ def _levels_from_values(
 
 def _error_metric(draft: Draft, values: np.ndarray, directions: torch.Tensor) -> np.ndarray:
     """The matrix M for which an error e in colour and features makes a mean squared error of e M e in pixels."""
-    sums, views = (
-        torch.tensor(values, requires_grad=True),
-        np.random.default_rng(0).integers(len(directions), size=len(values)),
-    )
+    sums = torch.tensor(values, requires_grad=True)
+    views = np.random.default_rng(0).integers(len(directions), size=len(values))
     with torch.enable_grad():
         colours = deferred_shading(draft.shader, sums, torch.ones(len(sums)), directions[views])
         slopes = [torch.autograd.grad(colour, sums, retain_graph=True)[0] for colour in colours.sum(0)]

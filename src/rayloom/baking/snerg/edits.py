@@ -146,9 +146,8 @@ class Blend(Method):
             for step in range(steps):
                 optimiser.param_groups[0]["lr"] = _RATE * min((step + 1) / 50, 1 - step / steps)
                 at = torch.randint(len(alpha), (_RAYS_A_STEP,), generator=generator)
-                functional.mse_loss(
-                    self.shade(shares[at] @ self.maps, alpha[at], directions[at]), colours[at]
-                ).backward()
+                shaded = self.shade(shares[at] @ self.maps, alpha[at], directions[at])
+                functional.mse_loss(shaded, colours[at]).backward()
                 optimiser.step()
                 optimiser.zero_grad()
                 report(step / steps)

@@ -66,14 +66,11 @@ def draft_of(field: Method, blocks: Blocks, direction: np.ndarray, report: Repor
 
 
 def shader_for(field: Method) -> TinyNetwork:
-    own = getattr(field, "shader", None)
-    if isinstance(own, TinyNetwork) and (len(own.weights[0]), own.weights[-1].shape[1]) == (
-        CHANNELS + HARMONICS,
-        CHANNELS,
-    ):
+    own, inputs = getattr(field, "shader", None), CHANNELS + HARMONICS
+    if isinstance(own, TinyNetwork) and (len(own.weights[0]), own.weights[-1].shape[1]) == (inputs, CHANNELS):
         return copy.deepcopy(own)
     with seeded():
-        shader = TinyNetwork(CHANNELS + HARMONICS, _SHADER_WIDTH, _SHADER_WIDTH, CHANNELS)
+        shader = TinyNetwork(inputs, _SHADER_WIDTH, _SHADER_WIDTH, CHANNELS)
     torch.nn.init.zeros_(shader.weights[-1])
     return shader
 

@@ -173,10 +173,8 @@ def _colour_network(decoder: TinyNetwork, width: int, basis: Tensor) -> TinyNetw
     network = TinyNetwork(len(hidden), max(width, len(channels)), 3 * components)
     first, last = network.arrays()
     last *= 0.1
-    first[:, : len(channels)], last[: len(channels), ::components] = (
-        hidden,
-        channels[:, 1:4] / basis[:, 0].mean().item(),
-    )
+    first[:, : len(channels)] = hidden
+    last[: len(channels), ::components] = channels[:, 1:4] / basis[:, 0].mean().item()
     return network
 
 

@@ -104,10 +104,8 @@ class Leaves(Student):
         self.octree = octree = Octree.from_bytes(self.nodes.numpy(), _depth(resolution))
         if len(octree) != len(density) - 1 or density[0] or not 0 <= density.min() <= density.max() <= f32(DENSEST):
             raise ValueError("its densities do not fit its nodes")
-        cubes, shape = (
-            octree.places(octree.depth - SHORTCUT),
-            [int(side * resolution / CUBE) + 1 for side in self.space.extent],
-        )
+        cubes = octree.places(octree.depth - SHORTCUT)
+        shape = [int(side * resolution / CUBE) + 1 for side in self.space.extent]
         if (cubes >= shape).any():
             raise ValueError("it reaches beyond the scene")
         filled, first = np.zeros(shape, bool), 1 + sum(map(len, octree.levels[:-SHORTCUT]))
@@ -281,11 +279,9 @@ def _depth(resolution: int) -> int:
 
 def _density_at_centres(field: Factorised, octree: Octree, resolution: int) -> np.ndarray:
     """Zero beyond the grid's box, into which the last blocks may reach."""
-    places, density, extent = (
-        torch.from_numpy(octree.places()),
-        torch.empty(len(octree)),
-        torch.tensor(field.space.extent),
-    )
+    places = torch.from_numpy(octree.places())
+    density = torch.empty(len(octree))
+    extent = torch.tensor(field.space.extent)
 
     def fill(span: slice) -> None:
         points = (places[span] + 0.5) / resolution

@@ -121,10 +121,8 @@ def _adjust(
     """Bundle adjustment. If some cameras may move their principal points `off_centre`, the others are held."""
     options, config = pipeline.get_global_bundle_adjustment(), pycolmap.BundleAdjustmentConfig()
     options.refine_principal_point = bool(off_centre)
-    options.ceres.loss_function_type, options.ceres.loss_function_scale = (
-        pycolmap.LossFunctionType.CAUCHY,
-        tolerance / 4,
-    )
+    options.ceres.loss_function_type = pycolmap.LossFunctionType.CAUCHY
+    options.ceres.loss_function_scale = tolerance / 4
     options.ceres.solver_options.function_tolerance = 1e-4
     config.fix_gauge(pycolmap.BundleAdjustmentGauge.TWO_CAMS_FROM_WORLD)
     for image in map(model.image, model.reg_image_ids()):
