@@ -5,6 +5,7 @@ import platform
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,7 @@ print(directions[0, 2])
 
 def python(*arguments, **environment):
     result = subprocess.run([sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode == 0, f"{environment}\n{result.stdout}{result.stderr}"
     return result.stdout.split()
 
 
@@ -48,9 +49,12 @@ def test_kernels_run_where_no_cache_can_be_written(tmp_path):
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="names x86 processors")
-@pytest.mark.parametrize(("name", "features"), [("haswell", "+avx2,+fma,-avx512f"), ("x86-64-v2", "")])
-def test_kernels_are_right_without_avx512(name, features):
-    processor = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
-    assert python("-c", "from rayloom.kernels import simd; print(simd.HAS_AVX512)", **processor) == ["False"]
-    files = [str(TESTS / name) for name in ("test_fused.py", "test_kernels.py")]
-    python("-m", "pytest", "-x", "-p", "no:cacheprovider", "-k", "not skipping and not adam", *files, **processor)
+def test_kernels_are_right_without_avx512(tmp_path):
+    def check(name, features):
+        processor = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "RAYLOOM_CACHE": str(tmp_path / name)}
+        assert python("-c", "from rayloom.kernels import simd; print(simd.HAS_AVX512)", **processor) == ["False"]
+        files = [str(TESTS / file) for file in ("test_fused.py", "test_kernels.py")]
+        python("-m", "pytest", "-x", "-p", "no:cacheprovider", "-k", "not skipping and not adam", *files, **processor)
+
+    with ThreadPoolExecutor() as pool:  # Most of the time goes on compiling, which takes one core.
+        list(pool.map(check, ["haswell", "x86-64-v2"], ["+avx2,+fma,-avx512f", ""]))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from comparing import assert_alike
 from spaces import SPACES, random_rays
 from torch.testing import assert_close
 
@@ -33,12 +34,6 @@ def twins(kind, settings=SMALL):
     fused.occupancy.occupy((torch.rand(fused.occupancy.shape) < 0.6).numpy())
     general.load_state_dict(fused.state_dict())
     return fused, general
-
-
-def assert_alike(a, b):
-    """Rounding may move a ReLU, the cutoff or a cell's face past one sample in thousands, so compare in the norm."""
-    assert b.norm() > 0
-    assert (a - b).norm() <= 2e-3 * b.norm()
 
 
 @pytest.mark.parametrize("kind", SPACES)

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from comparing import assert_alike, likeness
 from spaces import SPACES, random_rays
-from test_fused import assert_alike
 from torch.testing import assert_close
 
 import rayloom
@@ -20,7 +20,6 @@ from rayloom.baking.teachers import Source
 from rayloom.base.threads import using_threads
 from rayloom.methods.base import Batch, Method
 from rayloom.training.budget import Budget, Tally
-from rayloom.training.metrics import psnr
 
 SMALL = KiloNerf.Settings(resolution=4, voxels=8, samples=48, batch=64, distortion=0.05, crowding=0.1)
 PUBLISHED = replace(SMALL, position_octaves=10, direction_octaves=4, lowest=1, feature=True, activation="relu")
@@ -136,11 +135,6 @@ def test_distilled_students_have_less_fog_in_free_space_than_ones_trained_from_s
 @pytest.fixture(scope="module")
 def baked(loom_run, tmp_path_factory):
     return rayloom.bake(loom_run, tmp_path_factory.mktemp("kilonerf") / "baked", to="kilonerf", steps=60)
-
-
-def likeness(model, other):
-    camera = other.capture.test["test_000"]
-    return psnr(*(rayloom.render_view(each, camera).rgb for each in (model, other)))
 
 
 def test_a_bake_looks_like_its_teacher_and_the_same_when_opened_again(baked, loom_run):

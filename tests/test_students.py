@@ -5,18 +5,12 @@ import shutil
 
 import numpy as np
 import pytest
+from comparing import likeness
 from safetensors import numpy as tensor_files
 
 import rayloom
 from rayloom import RayloomError
 from rayloom.base.stored import checksum
-from rayloom.training.metrics import psnr
-
-
-def likeness(model, teacher):
-    camera = teacher.capture.test["test_000"]
-    return psnr(*(rayloom.render_view(each, camera).rgb for each in (model, teacher)))
-
 
 SMALL = {"batch": 4096, "resolution": 64}
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from comparing import assert_alike
 from spaces import SPACES, random_rays
 from torch.nn import functional
 
@@ -34,12 +35,6 @@ def lumpy(kind, filled=0.3):
     return Snerg(blocks, STEP, codes, GAIN, basis, TinyNetwork(24, 32, 16, 8)), codes
 
 
-def assert_alike(a, b, tolerance=5e-3):
-    """Rounding may move a threshold or a block's face past one sample in thousands, so compare in the norm."""
-    assert b.norm() > 0
-    assert (a - b).norm() <= tolerance * b.norm()
-
-
 def interpolated(blocks, voxels, points):
     """Trilinear interpolation in the dense grid that the blocks stand for."""
     numbers = np.full(np.add(blocks.gaps.shape, 1) * 4, len(voxels) - 1)
@@ -60,7 +55,7 @@ def test_bundles_render_what_the_general_path_does(kind, threads, windowed):
         fast, plain = snerg.render_rays(rays), Method.render_rays(snerg, rays)
     assert 0.05 < plain.alpha.mean() < 0.95
     for a, b in zip(fast, plain, strict=True):
-        assert_alike(a, b)
+        assert_alike(a, b, 5e-3)
 
 
 def test_the_shader_runs_once_a_ray_however_many_samples_that_has():

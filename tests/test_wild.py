@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from comparing import assert_alike
 from spaces import SPACES, random_rays
-from test_fused import SMALL, assert_alike, twins
+from test_fused import SMALL, twins
 from torch.testing import assert_close
 
 import rayloom
