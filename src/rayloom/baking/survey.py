@@ -28,7 +28,7 @@ _LEAST_RESOLUTION = 4
 
 def survey(field: Method, sightlines: Sightlines, samples: float, visibility: bool, report: Report) -> np.ndarray:
     """(n, 3): those of about so many `samples` that show in a pixel, or without `visibility` would if uncovered."""
-    lattice, size = skipping_lattice(field), min(field.rays_at_once, 8192)
+    lattice, size = skipping_lattice(field), min(field.rays_at_once, 16384)
 
     def density(points: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
         return field.density(points), torch.empty(len(points), 0)
