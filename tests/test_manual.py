@@ -155,7 +155,8 @@ def test_the_examples_run(page, small, command):
 def test_links_lead_to_files_and_headings(page):
     for target in re.findall(r"\]\((?!https?:)([^)\s]+)\)", text_of(page)):
         name, _, anchor = target.partition("#")
-        assert (linked := page.parent / name if name else page).is_file(), target
+        linked = page.parent / name if name else page
+        assert linked.is_file(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", BLOCK.sub("", text_of(linked)), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", line).lower().replace(" ", "-") for line in headings], target
