@@ -35,6 +35,11 @@ def test_a_student_can_be_edited_and_teach_in_its_turn(student, tmp_path):
     edited = rayloom.edit(student, tmp_path / "edited", crop=(-99, -99, -99, 99, 99, 99))
     assert likeness(edited, student) > 35
     assert likeness(rayloom.bake(edited, tmp_path / "snerg", seconds=0, max_mb=0.5), student) > 17
+
+
+@pytest.mark.parametrize("student", ["plenoctree"], indirect=True)
+def test_an_edited_student_teaches_another_form_by_its_renders(student, tmp_path):
+    edited = rayloom.edit(student, tmp_path / "edited", crop=(-99, -99, -99, 99, 99, 99))
     again = rayloom.bake(edited, tmp_path / "again", to="fastnerf", steps=200, tuning=0.1, batch=2048, resolution=64)
     assert again.record.tuned_on == "renders"
     assert likeness(again, student) > 18

@@ -26,7 +26,7 @@ from rayloom.scenes.scene import Scene, View
 from rayloom.scenes.sizing import choose_shrink
 from rayloom.training import runs
 from rayloom.training.budget import Budget, Tally
-from rayloom.training.metrics import ground_truth
+from rayloom.training.metrics import ground_truth, psnr_of
 from rayloom.training.runs import Run, RunRecord
 
 # The authors' code sends rays through pixels' corners. It is often run at half or quarter size.
@@ -83,7 +83,7 @@ def _shift(method: Method, scene: Scene) -> float:
     views = scene.train[:: math.ceil(len(scene.train) / _TRIAL_VIEWS)]
     focal = float(np.median([view.camera.fx for view in views]))
     errors = np.mean(infer_in_parallel(lambda view: _errors(method, view, focal), views), 0)
-    pixels, decibels = _SHIFTS[errors.argmin()], -10 * math.log10(errors.min() + 1e-10)
+    pixels, decibels = _SHIFTS[errors.argmin()], psnr_of(errors.min())
     if decibels < _POOR_DECIBELS:
         log.warning("These weights score only %.1f dB on the training photos. Are they of this scene?", decibels)
         return 0

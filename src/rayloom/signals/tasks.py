@@ -18,7 +18,7 @@ from torch.nn import functional
 from rayloom.base.errors import RayloomError
 from rayloom.signals.network import Output
 from rayloom.signals.radon import Projector, ramp_filtered
-from rayloom.training.metrics import MAX_PSNR
+from rayloom.training.metrics import psnr_of
 
 Kind = Literal["image", "shape", "ct", "mri"]
 Field = Callable[[Tensor], Tensor]
@@ -42,7 +42,7 @@ def within(points: Tensor, shape: Sequence[int], radius: float) -> Tensor:
 
 def decibels(error: Tensor, peak: float = 1) -> float:
     """The PSNR of these differences."""
-    return -10 * math.log10(max(float(error.abs().square().mean()) / peak**2, 10 ** (-MAX_PSNR / 10)))
+    return psnr_of(float(error.abs().square().mean()) / peak**2)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

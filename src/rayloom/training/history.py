@@ -1,13 +1,13 @@
 """The metrics log of a run, and the curve that is drawn from it."""
 
 import json
-import math
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
 from rayloom.base.files import open_atomically, write_atomically
 from rayloom.training.budget import Step, Tally
+from rayloom.training.metrics import psnr_of
 
 _ENTRIES = 200  # Over a whole budget.
 
@@ -38,7 +38,7 @@ class History:
     def note(self, step: Step, tally: Tally) -> None:
         self._errors.append(step.error)
         if step.progress >= self._due:
-            psnr = -10 * math.log10(max(sum(self._errors) / len(self._errors), 1e-10))
+            psnr = psnr_of(sum(self._errors) / len(self._errors))
             counts = {"rays": tally.rays, "samples": tally.samples}
             self.entries.append(Entry(step=tally.steps, seconds=round(tally.seconds, 3), psnr=round(psnr, 3), **counts))
             self._errors, self._due = [], min(1, step.progress + 1 / _ENTRIES)

@@ -22,6 +22,11 @@ def ground_truth(rgba: np.ndarray, background: tuple[float, float, float] = (1, 
     return (blended / 255).astype(np.uint8)
 
 
+def psnr_of(error: float) -> float:
+    """Decibels, from the mean squared error of values between 0 and 1."""
+    return -10 * math.log10(max(error, 10 ** (-MAX_PSNR / 10)))
+
+
 def psnr(a: np.ndarray, b: np.ndarray) -> float:
     """Decibels, from the mean squared error over all pixels and channels, and at most `MAX_PSNR`."""
     check_pair(a, b, "PSNR")

@@ -21,6 +21,7 @@ from rayloom.methods.base import Method
 from rayloom.rendering.occupancy import Occupancy
 from rayloom.training.budget import Budget, Tally
 from rayloom.training.loop import Trainer
+from rayloom.training.metrics import psnr_of
 from rayloom.training.picker import Picker
 from rayloom.training.weights import Arrays
 
@@ -78,7 +79,7 @@ class Lessons:
         trainer = Trainer(method, picker, self.seed + self.spent.steps, Tally())
         with torch.enable_grad(), progress_bar(title) as report:
             for step in trainer.run(budget):
-                report(step.progress, f"{-10 * math.log10(step.error):.1f} dB" if step.error > 0 else "")
+                report(step.progress, f"{psnr_of(step.error):.1f} dB" if step.error > 0 else "")
                 if trainer.tally.rays >= most_rays:
                     break
         trainer.release()
