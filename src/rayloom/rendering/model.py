@@ -48,7 +48,7 @@ class Capture(BaseModel):
         if path and str(path) != str(path).encode(errors="replace").decode():  # JSON cannot hold such a name.
             path = None
         train_times, test_times = (
-            {view.name: view.time for view in views if view.time is not None and scene.has_times}
+            {view.name: view.time for view in views if view.time is not None} if scene.has_times else {}
             for views in (scene.train, scene.test)
         )
         times: dict[str, Any] = {"train_times": train_times, "test_times": test_times}
