@@ -46,8 +46,10 @@ def test_make_repeats_only_what_is_missing_or_has_other_options(command, loom_fo
     assert worked(codec="jpeg") == ["bake"]
     assert rayloom.info(tmp_path / "out" / "baked")["codec"] == "jpeg"
     steps = rayloom.info(tmp_path / "out" / "run")["steps"]
+    scores = rayloom.evaluate(tmp_path / "out" / "baked", out=tmp_path / "out" / "eval", lpips=False)
     assert worked(seconds=rayloom.info(tmp_path / "out" / "run")["seconds"] + 0.01) == ["train", "bake"]
     assert rayloom.info(tmp_path / "out" / "run")["steps"] > steps
+    assert not scores.pictures.exists()  # They were the earlier model's.
 
     (tmp_path / loom_folder.name / "train" / "train_000.png").unlink()
     with pytest.raises(RayloomError, match="other input"):

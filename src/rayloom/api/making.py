@@ -22,9 +22,9 @@ from rayloom.api.training import train
 from rayloom.baking.snerg.baker import Recipe
 from rayloom.baking.snerg.pictures import CodecName
 from rayloom.base.errors import NoSurfaceError, RayloomError
-from rayloom.base.files import check_vacant, write_atomically
+from rayloom.base.files import check_vacant
 from rayloom.base.progress import duration, log
-from rayloom.base.stored import read_record
+from rayloom.base.stored import read_record, write_record
 from rayloom.capture.estimate import estimate_poses
 from rayloom.capture.folder import TRANSFORMS
 from rayloom.editing import stored as edits
@@ -33,7 +33,7 @@ from rayloom.scenes.layouts.llff import POSES_FILE
 from rayloom.scenes.readers import is_scene
 from rayloom.training import runs
 from rayloom.training.budget import Budget
-from rayloom.training.scoring import Scores
+from rayloom.training.scoring import SCORES_FILE, Scores, remove_scores
 from rayloom.viewer.page import PAGE_FILE
 
 FORMAT = 1
@@ -101,6 +101,7 @@ def _train(job: Job, begun: bool) -> None:
         begun and (job.run / runs.RECORD_FILE).exists() and runs.record_of(job.run).capture.hold_out == job.hold_out
     )
     train(job.scene, job.run, seconds=job.seconds, hold_out=job.hold_out, resume=same_views, force=True)
+    remove_scores(job.folder)
 
 
 def _mesh(job: Job, _: bool) -> str:
@@ -160,7 +161,7 @@ STAGES = [
     Stage("mesh", "Meshing", _MESH_FILE, _mesh, ("crop",)),
     Stage("bake", "Baking the web page", f"web/{PAGE_FILE}", _bake, ("codec", "max_mb", "title")),
     Stage("tour", "Filming a tour", _TOUR_FILE, _tour),
-    Stage("score", "Scoring", "eval/scores.json", _score, wanted=lambda job: job.hold_out is not None),
+    Stage("score", "Scoring", f"eval/{SCORES_FILE}", _score, wanted=lambda job: job.hold_out is not None),
 ]
 
 
@@ -249,7 +250,7 @@ def _journal(folder: Path, fingerprint: str, force: bool) -> _Journal:
 
 def _note(folder: Path, journal: _Journal, stages: dict[str, str | None]) -> None:
     journal.stages = stages
-    write_atomically(folder / JOURNAL_FILE, journal.model_dump_json(indent=1).encode())
+    write_record(folder / JOURNAL_FILE, journal)
 
 
 def _tidy(folder: Path, is_new: bool) -> None:
