@@ -1,6 +1,7 @@
 """The command line, as a user meets it."""
 
 import inspect
+import shlex
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 from PIL import Image
 
 import rayloom
+from rayloom.cli import app
 from rayloom.scenes.demo import loom_shapes
 from rayloom.scenes.raytracer import z_depth
 from rayloom.training.metrics import ground_truth, psnr
@@ -64,6 +66,13 @@ def test_a_methods_settings_are_flags(command, loom_folder, tmp_path):
     flags = ["--steps", "2", "--table-bits", "9", "--no-fused", "--skip", "--huber=0.5", "--json"]
     assert command("train", loom_folder, "--out", tmp_path, *flags)[1]["steps"] == 2
     assert rayloom.info(tmp_path)["settings"].items() >= {"table_bits": 9, "fused": False, "huber": 0.5}.items()
+
+
+def test_the_next_steps_that_training_suggests_can_be_pasted(command, loom_folder, tmp_path):
+    printed = command("train", loom_folder, "--out", tmp_path / "my run", "--steps", 2)[1]
+    steps = [shlex.split(line)[1:] for line in printed.partition("Next:\n")[2].splitlines()]
+    assert [words[0] for words in steps] == ["eval", "view", "mesh", "bake"]
+    assert all(app.parse_args(words, exit_on_error=False)[1].args == (tmp_path / "my run",) for words in steps)
 
 
 @pytest.mark.parametrize(

@@ -168,6 +168,14 @@ def test_the_source_files_that_a_page_names_exist(page):
         assert name == "path/file.py" or (ROOT / name).exists() or (ROOT / "src" / "rayloom" / name).exists(), name
 
 
+def test_every_flag_in_the_text_is_a_parameter_or_a_setting():
+    source = "".join(map(text_of, ROOT.glob("src/rayloom/**/*.py")))
+    known = {*re.findall(r"\b(\w+): ", source), "json", "help", "tests", "nproc_per_node"}
+    for page in PAGES:
+        flags = re.findall(r"[` ]--(?:no-)?([a-z][a-z\d-]*[a-z\d])\b(?![-*])", BLOCK.sub("", text_of(page)))
+        assert not {flag.replace("-", "_") for flag in flags} - known, page.name
+
+
 def test_the_readme_leads_to_every_page_and_every_picture_is_shown():
     assert all(f"(docs/{page.name})" in text_of(PAGES[0]) for page in PAGES[1:])
     everything = "".join(map(text_of, PAGES))

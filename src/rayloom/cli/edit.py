@@ -23,7 +23,9 @@ def edit(
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """Cut, crop, scale, turn and move a model, or combine several. The changes are made in the order of this list.
+    """Cut, crop, scale, turn and move a model, or combine several.
+
+    The changes are made in the order of the flags below.
 
     Parameters
     ----------

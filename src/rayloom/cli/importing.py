@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import rayloom
-from rayloom.cli.options import Device, Force, HoldOut, Json, Threads, show
+from rayloom.cli.options import Device, Force, HoldOut, Json, Threads, next_steps, show
 
 
 def import_nerf(
@@ -27,5 +27,5 @@ def import_nerf(
     out
         The run folder to make.
     """
-    rayloom.import_nerf(weights, scene, out, hold_out=hold_out, force=force, device=device, threads=threads)
-    show({"run": out}, as_json, f"Imported into {out}.\nNext: rayloom eval RUN, or rayloom render RUN --out DIR")
+    run = rayloom.import_nerf(weights, scene, out, hold_out=hold_out, force=force, device=device, threads=threads)
+    show({"run": out}, as_json, f"Imported into {out}.\n{next_steps(out, bool(run.capture.test))}")

@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
@@ -47,6 +48,15 @@ def show(facts: Mapping[str, Any], as_json: bool, text: str | None = None) -> No
         for name, value in facts.items():
             if value not in (None, []):
                 print(f"{name.replace('_', ' '):{width}}  {_plain(value)}".replace("\n", "\n" + " " * (width + 2)))
+
+
+def next_steps(run: Path, has_test_views: bool, own_method: str | None = None) -> str:
+    """Commands to paste. Double quotes are those that every shell knows."""
+    words = [str(run), *(["--method", own_method] if own_method else [])]
+    model = " ".join(f'"{word}"' if " " in word else word for word in words)
+    commands = [f"eval {model}"] * has_test_views
+    commands += [f"view {model}", f"mesh {model} --out mesh.glb", f"bake {model} --out baked"]
+    return "\n  rayloom ".join(["Next:", *commands])
 
 
 def parsed_settings(tokens: Sequence[str], function: Callable[..., Any]) -> dict[str, Any]:

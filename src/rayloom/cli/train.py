@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 import rayloom
-from rayloom.cli.options import Device, Force, HoldOut, Json, Port, Threads, parsed_settings, show
+from rayloom.cli.options import Device, Force, HoldOut, Json, Port, Threads, next_steps, parsed_settings, show
 
 
 def train(
@@ -87,9 +87,6 @@ def train(
         **parsed_settings([*settings, *["--refine-poses"] * refine_poses, *["--wild"] * wild], rayloom.train),
     )
     tally = run.record.tally
-    own_method = f" --method {method}" if method and ":" in method else ""
-    text = (
-        f"Trained {tally.steps:,} steps in {tally.seconds:.0f} s. See {out / 'preview.png'}.\n"
-        f"Next: rayloom {'eval RUN, or rayloom ' * bool(run.capture.test)}render RUN --out DIR, with RUN = {out}"
-    )
-    show({"run": out} | tally.model_dump(exclude={"next_rays"}), as_json, text + own_method)
+    text = f"Trained {tally.steps:,} steps in {tally.seconds:.0f} s. See {out / 'preview.png'}.\n"
+    text += next_steps(out, bool(run.capture.test), method if method and ":" in method else None)
+    show({"run": out} | tally.model_dump(exclude={"next_rays"}), as_json, text)
