@@ -170,6 +170,21 @@ def test_impossible_options_are_refused(tmp_path, options):
         load_scene(tmp_path, **options)
 
 
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tiff"])
+@pytest.mark.parametrize("factor", [1, 1.3, 2, 3, 3.5, 4, 6, 16])
+@pytest.mark.parametrize("upright", [False, True])
+def test_reading_at_a_size_is_reading_and_then_resizing(tmp_path, monkeypatch, suffix, factor, upright):
+    monkeypatch.setattr("rayloom.scenes.images._EXACT_PIXELS", 0)
+    rows, columns = np.indices((96, 144))
+    tags, path = Image.Exif(), tmp_path / f"waves{suffix}"
+    tags[ExifTags.Base.Orientation] = 6
+    waves = np.uint8(128 + 100 * np.sin(rows / 9) * np.cos(columns / 7))  # Half a pixel's shift would make 7 levels.
+    Image.fromarray(waves).convert("RGB").save(path, exif=tags, **{"quality": 95} if suffix == ".jpg" else {})
+    size = tuple(round(side / factor) for side in image_size(path, upright=upright))
+    expected = resized(read_rgba(path, upright=upright), *size)
+    assert_allclose(read_rgba(path, upright=upright, size=size), expected, atol=3 * (suffix == ".jpg"))
+
+
 def test_downscaling_resizes_once_and_a_changed_file_is_noticed(tmp_path):
     write_split(tmp_path)
     (view,) = load_scene(tmp_path, downscale=1.5).downscaled(1.3).train

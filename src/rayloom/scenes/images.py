@@ -7,6 +7,7 @@ Poses describe the pixels as they are stored, so an EXIF orientation is applied 
 import io
 import math
 import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,6 +35,8 @@ _STORED_FROM_UPRIGHT = {
 }
 _ROUNDING = 1e-3  # Floats that were blended or filtered stray this little outside 0..1.
 _BAND_ROWS = 32
+_EXACT_PIXELS = 4e6  # A JPEG up to this size is always decoded whole.
+_SPARE = 1.4  # Averaging again, by a fraction less than this, would blur.
 
 
 class _LiftedPixelLimit:
@@ -72,12 +75,16 @@ def read_metadata(path: Path) -> tuple[dict[int, Any], bytes | None]:
         return {**exif, **exif.get_ifd(ExifTags.IFD.Exif)}, image.info.get("icc_profile")
 
 
-def read_rgba(path: Path, *, upright: bool = False) -> np.ndarray:
+def read_rgba(path: Path, *, upright: bool = False, size: Size | None = None) -> np.ndarray:
+    """With a `size`, it is `resized` to that, and several times sooner than by reading all of it first."""
     with opened(path) as image:
-        if upright != _opens_upright(image) and (orientation := _orientation(image)) in _STORED_FROM_UPRIGHT:
+        orientation = _orientation(image) if upright != _opens_upright(image) else 1
+        picture = _towards(image, size[::-1] if orientation in _SIDEWAYS else size) if size else image
+        if orientation in _STORED_FROM_UPRIGHT:
             undone = {6: 8, 8: 6}.get(orientation, orientation)  # The other turns and flips undo themselves.
-            return _decoded(image.transpose(_STORED_FROM_UPRIGHT[undone if upright else orientation]))
-        return _decoded(image)
+            picture = picture.transpose(_STORED_FROM_UPRIGHT[undone if upright else orientation])
+        rgba = _decoded(picture)
+    return resized(rgba, *size) if size else rgba
 
 
 def as_rgba(array: ArrayLike) -> np.ndarray:
@@ -132,7 +139,7 @@ def encoded(pixels: np.ndarray, kind: str, **options: object) -> bytes:
 
 def png_bytes(pixels: np.ndarray) -> bytes:
     """Of uint8 grey, RGB or RGBA, with the lightest compression: it is several times faster, and little larger."""
-    return encoded(pixels, "PNG", compress_level=1)
+    return encoded(pixels, "PNG", compress_level=1, compress_type=zlib.Z_RLE)
 
 
 def jpeg_bytes(pixels: np.ndarray) -> bytes:
@@ -174,6 +181,20 @@ def _orientation(image: Image.Image) -> int:
 def _opens_upright(image: Image.Image) -> bool:
     """Pillow applies the orientation of a TIFF unasked."""
     return image.format == "TIFF"
+
+
+def _towards(image: Image.Image, size: Size) -> Image.Image:
+    """Shrunk by whole factors, as far as that leads to `size`. No edge moves, since no pixel is left over."""
+    if image.mode != "RGB" or "transparency" in image.info:
+        return image
+    sides, wanted = np.array(image.size), np.array(size)
+    whole, spare = not (sides % wanted).any(), min(sides / wanted)
+    if image.format in ("JPEG", "MPO") and sides.prod() > _EXACT_PIXELS:
+        for scale in (8, 4, 2):  # At these the decoder gives the averages itself, to about half a level.
+            if not (sides % (scale * wanted if whole else scale)).any() and (whole or spare >= _SPARE * scale):
+                image.draft(None, (image.width // scale, image.height // scale))
+                break
+    return image.reduce((image.width // size[0], image.height // size[1])) if whole and image.size != size else image
 
 
 def _decoded(image: Image.Image) -> np.ndarray:

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from rayloom.base.errors import RayloomError
 from rayloom.geometry.cameras import Camera
-from rayloom.scenes.images import Size, as_rgba, read_rgba, resized
+from rayloom.scenes.images import Size, as_rgba, image_size, read_rgba, resized
 from rayloom.scenes.masks import Mask
 
 MAX_IMAGES = 20_000
@@ -53,16 +53,17 @@ class View:
             object.__setattr__(self, "image", as_rgba(self.image))
         except RayloomError as error:
             raise RayloomError(f"View {self.name}: {error}") from None
-        self._check_size(self.image, f"The image of view {self.name}", "Give the camera the image's size.")
+        height, width = self.image.shape[:2]
+        self._check_size((width, height), f"The image of view {self.name}", "Give the camera the image's size.")
 
     def pixels(self) -> np.ndarray:
         """uint8 RGBA at the camera's size, possibly read-only. A file is decoded anew on every call."""
-        if isinstance(self.image, Path):
-            rgba = read_rgba(self.image, upright=self.upright)
-            self._check_size(rgba, self.image, "If the file has changed, load the scene again.")
-        else:
-            rgba = self.image
-        return resized(rgba, self.camera.width, self.camera.height)
+        size = self.camera.width, self.camera.height
+        if not isinstance(self.image, Path):
+            return resized(self.image, *size)
+        found = image_size(self.image, upright=self.upright)
+        self._check_size(found, self.image, "If the file has changed, load the scene again.")
+        return read_rgba(self.image, upright=self.upright, size=size)
 
     @property
     def has_mask(self) -> bool:
@@ -86,11 +87,10 @@ class View:
     def _expected_size(self) -> Size:
         return self.full_size or (self.camera.width, self.camera.height)
 
-    def _check_size(self, rgba: np.ndarray, subject: object, remedy: str) -> None:
+    def _check_size(self, found: Size, subject: object, remedy: str) -> None:
         width, height = self._expected_size
-        if rgba.shape[:2] != (height, width):
-            found = f"{rgba.shape[1]}x{rgba.shape[0]}"
-            raise RayloomError(f"{subject} is {found}, but its camera is for {width}x{height}. {remedy}")
+        if found != (width, height):
+            raise RayloomError(f"{subject} is {found[0]}x{found[1]}, but its camera is for {width}x{height}. {remedy}")
 
 
 @dataclass(frozen=True, eq=False)
