@@ -31,6 +31,7 @@ from rayloom.training.starting import Plan, move_to_gpu, new_run, photos_of
 from rayloom.training.weights import Arrays, arrays_of, check_tensors, read_tensors
 
 _SAVE_EVERY_SECONDS = 20
+_SMALLEST_PREVIEW = 256
 
 OnStep = Callable[[Run], None]
 
@@ -178,7 +179,9 @@ class Session:
 def write_preview(run: Run) -> None:
     capture, method = run.capture, run.method
     camera = next(iter((capture.test or capture.train).values()))
-    camera = camera.downscaled(max(1, max(camera.width, camera.height) / method.preview_size))
+    # A young field is haze, which is slow to render. So there are no more pixels than training has had rays.
+    side = min(method.preview_size, max(_SMALLEST_PREVIEW, run.record.tally.rays**0.5))
+    camera = camera.downscaled(max(1, max(camera.width, camera.height) / side))
     write_png(run.folder / runs.PREVIEW_FILE, render_frame(method, camera).rgb)
 
 
