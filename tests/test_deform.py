@@ -113,7 +113,7 @@ def test_it_beats_the_static_model_which_alone_warns(run, folder, tmp_path, capl
 def test_occupancy_covers_every_instant_and_little_else(run):
     tops = np.array([centre(time) for time in np.linspace(0, 1, 9)]) + np.array([0, 0, 0.9 * RADIUS])
     assert run.method.occupancy.holds(torch.tensor(transformed(run.space.field_from_world, tops)).float()).all()
-    assert run.method.occupancy.occupied_share < 0.7
+    assert (run.method.occupancy.gaps == 0).float().mean() < 0.7
 
 
 def test_render_plays_time_and_shows_views_at_their_own(run, folder, rolling, command, tmp_path):

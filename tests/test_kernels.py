@@ -16,10 +16,12 @@ from rayloom.fields.hashgrid import HashGrid
 from rayloom.fields.networks import TinyNetwork
 from rayloom.geometry.harmonics import harmonics
 from rayloom.kernels.occupancy import LONGEST_GAP, chessboard_distance
+from rayloom.kernels.simd import HAS_FLOAT16
 from rayloom.rendering.compositing import composite, distortion
 from rayloom.rendering.occupancy import Occupancy
 from rayloom.rendering.samplers import Samples, march, ray_lengths, samples_at
 from rayloom.training.optimiser import Optimiser
+from rayloom.training.weights import arrays_of
 
 
 def plain_encoding(grid, points):
@@ -218,3 +220,46 @@ def test_the_table_update_matches_its_formula(threads):
         values = twin.table.detach().view(-1, 4)
         values -= rate * (slope / (squares.sqrt() + 1e-12) + grid.decay * values * (slope != 0))
     assert_close(grid.table, twin.table, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("threads", [1, 16])
+def test_a_halved_table_learns_the_same_up_to_rounding_and_is_stored_whole(threads):
+    halved, whole = random_grid(), random_grid()
+    halved.halved = True
+    points, pull = torch.rand(300, 3) / 2, torch.randn(300, whole.width)
+    for grid in (halved, whole):
+        optimiser = Optimiser(grid)
+        with using_threads(threads):
+            grid(points).backward(pull)
+            optimiser.step(1, lambda name: 0.1)
+        assert grid.table.element_size() == (2 if grid is halved and HAS_FLOAT16 else 4)
+        stored = arrays_of(grid)["table"]
+        optimiser.release()
+        assert_close(grid.table.detach(), torch.from_numpy(stored), rtol=0, atol=0)
+    assert_close(halved.table, whole.table, atol=1e-3, rtol=1e-3)
+    assert (whole.table - random_grid().table).abs().max() > 0.05
+
+
+def test_soap_outruns_adam_on_correlated_inputs():
+    def error(soap):
+        torch.manual_seed(0)
+        network, truth = TinyNetwork(16, 8), torch.randn(16, 8)
+        inputs = torch.randn(256, 16) * torch.logspace(0, -2, 16) @ torch.linalg.qr(torch.randn(16, 16)).Q
+        network.soap = soap
+        optimiser = Optimiser(network)
+        for step in range(300):
+            (network(inputs) - inputs @ truth).square().sum().backward()
+            optimiser.step(step + 1, lambda name, step=step: 0.05 * (1 - step / 300))
+        return (network.weights[0] - truth).square().mean()
+
+    assert error(soap=True) < error(soap=False) / 10
+
+
+def test_a_cell_that_is_only_partly_full_is_seldom_lost():
+    def density(points):  # Just over the threshold, in half of every cell.
+        return (points[:, 0] * occupancy.resolution % 1 < 0.5) * 1.1 + (points[:, 1] < 0.1) * 1000
+
+    occupancy = Occupancy(SPACES["object"], 20**3)
+    for seed in range(3):
+        occupancy.refresh(density, 1, 0.7, np.random.default_rng(seed))
+        assert (occupancy.gaps == 0).float().mean() > 0.98

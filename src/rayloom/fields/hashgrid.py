@@ -30,6 +30,7 @@ class HashGrid(nn.Module):
     def __init__(self, extent: Triple, resolutions: Sequence[float], table_size: int, decay: float = 0) -> None:
         super().__init__()
         self.decay = decay  # Entries that get a gradient also shrink, by this times the learning rate.
+        self.halved = False  # Whether an optimiser on the CPU may keep the table in float16 until it is released.
         self.levels, self.spans = _lay_out(extent, resolutions, table_size)
         self.table = nn.Parameter(torch.from_numpy(aligned_zeros(self.spans[-1].stop)))
         nn.init.uniform_(self.table, -1e-4, 1e-4)
@@ -41,6 +42,17 @@ class HashGrid(nn.Module):
 
     def forward(self, points: Tensor) -> Tensor:
         return (_Encode if self.table.is_cpu else _EncodeOnGpu).apply(self.table, points.contiguous(), self)
+
+    def array(self) -> np.ndarray:
+        """The table as the CPU's kernels take it."""
+        values = self.table.detach().numpy()
+        return values.view(np.uint16) if values.dtype == np.float16 else values
+
+    def keep_as(self, dtype: torch.dtype) -> None:
+        """In float16 twice as much of the table stays in the cache. Arrays of it from before are then stale."""
+        if self.table.dtype != dtype:
+            room = torch.from_numpy(aligned_zeros(len(self.table) * dtype.itemsize // 4)).view(dtype)
+            self.table.data, self.table.grad_dtype = room.copy_(self.table.detach()), torch.float32
 
     def back_propagate(self, pulls: Sequence[Pull]) -> None:
         if self.pending is None:
@@ -89,9 +101,8 @@ def _lay_out(extent: Triple, resolutions: Sequence[float], table_size: int) -> t
         levels.append((resolution, steps[0], steps[1] * (z > 1), size - 1, edges[-1] // FEATURES))
         edges.append(edges[-1] + (size + _PADDING) * FEATURES)
     scales, *whole = np.array(levels + [(0,) * 5] * (LANES - len(levels))).T.copy()
-    return Levels(scales.astype(np.float32), *(column.astype(np.int32) for column in whole)), [
-        slice(*pair) for pair in pairwise(edges)
-    ]
+    spans = [slice(*pair) for pair in pairwise(edges)]
+    return Levels(scales.astype(np.float32), *(column.astype(np.int32) for column in whole)), spans
 
 
 class _Encode(torch.autograd.Function):
@@ -99,7 +110,7 @@ class _Encode(torch.autograd.Function):
     def forward(ctx: Any, table: Tensor, points: Tensor, grid: HashGrid) -> Tensor:
         ctx.save_for_backward(table, points)
         ctx.grid = grid
-        values, places = table.detach().numpy(), points.detach().numpy()
+        values, places = grid.array(), points.detach().numpy()
         features = np.empty((len(places), grid.width), np.float32)
         over_spans(lambda at: hashgrid.encode(values, grid.levels, places[at], features[at]), len(places))
         return torch.from_numpy(features)
@@ -107,7 +118,7 @@ class _Encode(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_features: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        table, points = (tensor.detach().numpy() for tensor in ctx.saved_tensors)
+        table, points = ctx.grid.array(), ctx.saved_tensors[1].detach().numpy()
         grid, levels, d_table, d_points = ctx.grid, ctx.grid.levels, None, None
         by_level = d_features.contiguous().view(len(points), len(grid.spans), FEATURES).numpy().transpose(1, 0, 2)
         if ctx.needs_input_grad[0]:

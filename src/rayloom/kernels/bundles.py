@@ -9,10 +9,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayloom.base.jit import device
+from rayloom.base.jit import device, i64, stage
 from rayloom.geometry.space import NOWHERE
-from rayloom.kernels.marching import LEAST_SLOPE, MARGIN, Lattice, mapped, steps_to_face
-from rayloom.kernels.simd import HAS_AVX512, Vector, choose, load, on_stack, positive_lanes, splat
+from rayloom.kernels.marching import LEAST_SLOPE, MARGIN, Lattice, coordinate, launch, mapped, steps_to_face
+from rayloom.kernels.simd import (
+    HAS_AVX512,
+    Vector,
+    choose,
+    gather,
+    load,
+    lowest_lane,
+    on_stack,
+    positive_lanes,
+    splat,
+    store,
+    to_float32,
+    to_int32,
+)
 
 f32 = np.float32
 
@@ -139,3 +152,52 @@ def leap(legs: Legs, x: Vector, y: Vector, z: Vector, gap: Vector) -> Vector:
     reach = gap - 0.5
     steps = min(steps_to_face(x, legs.pace[0], reach), steps_to_face(y, legs.pace[1], reach))
     return max(np.ceil(min(steps, steps_to_face(z, legs.pace[2], reach))), 1)
+
+
+@device
+def place(legs: Legs, index: Vector, axis: int, cells: int) -> Vector:
+    """Kept inside the grid, since lanes whose rays have ended are looked up as well."""
+    return min(max(coordinate(legs, index, axis), 0), f32(cells) - f32(1e-3))
+
+
+@stage
+def _approach(lattice: Lattice, origins: Any, directions: Any, offsets: Any, skipped: np.ndarray) -> int:
+    """Leap a bundle over the empty start of its first leg. Returns a bit for each ray that may meet anything.
+
+    Most rays meet nothing, and the others soon end, so this is the longest part of nearly every ray.
+    """
+    bundle, offset = bundled(lattice, origins, directions, offsets)
+    region, near = enter(bundle, lattice)
+    entered = positive_lanes(region - NOWHERE)
+    store(skipped, (0, 0), region)
+    number = skipped[0, lowest_lane(entered)] if entered else f32(0)
+    legs = begin_legs(bundle, lattice.regions[np.uint32(number)], lattice, near, -offset)
+    here, index, (width, height, depth) = 0.5 - abs(region - number), splat(0, LANES), lattice.gaps.shape
+    going = min(here, legs.end)
+    while positive_lanes(going):
+        x, y, z = place(legs, index, 0, width), place(legs, index, 1, height), place(legs, index, 2, depth)
+        gap = to_float32(gather(lattice.gaps, (to_int32(x) * height + to_int32(y)) * depth + to_int32(z)))
+        going = min(going, gap)
+        index += choose(going, leap(legs, x, y, z, gap), 0)
+        going = min(going, legs.end - index)
+    store(skipped, (0, 0), index)
+    return entered & (positive_lanes(-here) | positive_lanes(legs.end - index) | positive_lanes(legs.next - NOWHERE))
+
+
+@stage
+def launch_bundles(
+    marchers: np.ndarray, lattice: Lattice, start: int, origins: Any, directions: Any, offsets: Any, lit: np.ndarray
+) -> int:
+    """Launch the rays that may meet anything as `marchers` from `start` on, and list those in `lit`."""
+    count, skipped = 0, on_stack(1, LANES, np.float32)
+    for first in range(0, len(origins), LANES):
+        at = slice(first, first + LANES)
+        promising = _approach(lattice, origins[at], directions[at], offsets[at], skipped)
+        promising &= (1 << len(origins[at])) - 1
+        while promising:
+            lane, promising = i64(lowest_lane(promising)), promising & (promising - 1)
+            ray, marcher = first + lane, marchers[start + first + lane]
+            if launch(marcher, lattice, origins[ray], directions[ray], offsets[ray]):
+                marcher.index, lit[count] = max(marcher.index, skipped[0, lane]), start + ray
+                count += 1
+    return count

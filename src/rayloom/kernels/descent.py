@@ -8,11 +8,12 @@ import numpy as np
 from rayloom.base.jit import device, kernel
 from rayloom.kernels.hashgrid import FEATURES
 from rayloom.kernels.items import per_item
-from rayloom.kernels.simd import load, rearranger, splat, store, total, where_positive
+from rayloom.kernels.simd import load, narrowed, prefetch, rearranger, splat, store, total, where_positive, widened
 
 LANES = 16
 TABLE_LANES = LANES * FEATURES
 ROW_LANES = 8
+_AHEAD = 16  # Blocks that are asked of the memory before they are needed.
 
 _first, _second, _third, _fourth = (rearranger(range(feature, TABLE_LANES, FEATURES)) for feature in range(FEATURES))
 _for_each_feature = rearranger(lane // FEATURES for lane in range(TABLE_LANES))
@@ -65,13 +66,18 @@ def table_rmsprop(values: np.ndarray, gradient: np.ndarray, squares: np.ndarray,
     """No momentum, and one mean square for all features of an entry: an eighth of Adam's state, and learns faster."""
     for block in range(len(values) // TABLE_LANES):
         at = block * TABLE_LANES
+        for line in range(0, TABLE_LANES, LANES):
+            prefetch(gradient, at + _AHEAD * TABLE_LANES + line)
+            prefetch(values, at + _AHEAD * TABLE_LANES + line)
+        prefetch(squares, (block + _AHEAD) * LANES)
         slope, square = load(gradient, at, TABLE_LANES), load(squares, block * LANES, LANES)
         each = slope * slope
         touched = (_first(each) + _second(each) + _third(each) + _fourth(each)) * (1 / FEATURES)
         square += where_positive(touched, (touched - square) * step.forget_square)
         pace = _pace(square, step)
-        value = load(values, at, TABLE_LANES)
-        store(values, at, value - slope * _for_each_feature(pace) - where_positive(each, value * step.shrink))
+        value = widened(load(values, at, TABLE_LANES))
+        value -= slope * _for_each_feature(pace) + where_positive(each, value * step.shrink)
+        store(values, at, narrowed(value, values))
         store(squares, block * LANES, square)
         store(gradient, at, splat(0, TABLE_LANES))
 

@@ -17,11 +17,12 @@ from rayloom.base.jit import device, i64, kernel, stage
 from rayloom.base.memory import aligned_zeros
 from rayloom.geometry.harmonics import HARMONICS, harmonics
 from rayloom.kernels import network
+from rayloom.kernels.bundles import launch_bundles
 from rayloom.kernels.compositing import absorb, absorb_backward, cauchy_slope, separation
 from rayloom.kernels.hashgrid import FEATURES, Levels, look_up
-from rayloom.kernels.marching import MARCHER, Lattice, advance, coordinate, distance, go_on, launch
+from rayloom.kernels.marching import MARCHER, Lattice, cell_of, coordinate, distance, go_on, leap_on
 from rayloom.kernels.network import Matrices
-from rayloom.kernels.simd import Vector, exp, first, load, on_stack, splat, store, total, with_first
+from rayloom.kernels.simd import Vector, exp, first, load, on_stack, prefetch, splat, store, total, with_first
 
 f32 = np.float32
 
@@ -29,7 +30,8 @@ PACKET = 128
 CHANNELS = 8
 LOGIT_LIMIT = 14.0  # Keeps `exp` finite. A density of e^14 is opaque within a millionth of the scene.
 THICKEST = 4.0  # Behind a thicker sample nothing shows, and its gradient is not allowed to grow further.
-_LEFT, _MISSED, _HIT = range(3)
+_STRAGGLERS = 0.25
+_LEFT = 255  # In place of a gap, for a ray that has left the grid.
 
 
 MOST_SAMPLES = 512  # On one training ray. The workspace has room for a packet of those.
@@ -97,41 +99,52 @@ def new_workspace(parameters: Parameters, rows: int) -> Workspace:
 
 
 @device
-def _launch_packet(work: Workspace, lattice: Lattice, origins: Any, directions: Any, offsets: Any) -> int:
-    lit = 0
-    for ray in range(len(origins)):
+def launch_packet(work: Any, lattice: Lattice, start: int, origins: Any, directions: Any, offsets: Any) -> int:
+    """Begin these rays at the workspace's place `start`. Returns how many may meet something, and so are lit."""
+    for ray in range(start, start + len(origins)):
         state = work.rays[ray]
         state.light, state.moment, state.behind, state.weight_behind, state.moment_behind = 1, 0, 0, 0, 0
         store(work.sums, (ray, 0), splat(0, CHANNELS))
-        work.lit[lit] = ray
-        lit += launch(work.marchers[ray], lattice, origins[ray], directions[ray], offsets[ray])
-    return lit
+    return launch_bundles(work.marchers, lattice, start, origins, directions, offsets, work.lit)
 
 
 @device
-def find_samples(work: Any, lattice: Lattice, count: int, samples: Any, points: np.ndarray) -> int:
-    """Take each of the first `count` lit rays to its next sample, if it has one.
+def ask_for_gap(marcher: Any, gaps: np.ndarray) -> None:
+    prefetch(gaps, cell_of(marcher))
 
-    The rays take turns, and are sorted out in a loop of their own, so that no read of the grid waits for another.
+
+@device
+def find_samples(
+    work: Any, lattice: Lattice, count: int, samples: Any, points: np.ndarray, stragglers: float
+) -> tuple[int, int]:
+    """Take each of the first `count` lit rays to its next sample. Returns how many have one, and how many stay lit.
+
+    The rays take turns, and the grid is read in a short loop of its own, so that many reads are under way at once.
+    For the same reason, up to the share `stragglers` are left to seek on in the next round.
     """
-    marchers, seeking, verdicts, found = work.marchers, work.lit, on_stack(1, PACKET, np.uint8), np.uint64(0)
-    while count:
+    marchers, seeking, gaps, found = work.marchers, work.lit, on_stack(1, PACKET, np.uint8), np.uint64(0)
+    while count > stragglers * found:
         for i in range(count):
             marcher = marchers[seeking[i]]
-            verdicts[0, i] = _MISSED + advance(marcher, lattice.gaps) if go_on(marcher, lattice) else _LEFT
+            gaps[0, i] = lattice.gaps[cell_of(marcher)] if go_on(marcher, lattice) else np.uint8(_LEFT)
         kept = np.uint64(0)
         for i in range(count):
-            ray, verdict = seeking[i], verdicts[0, i]
-            samples[found].ray = seeking[kept] = ray
-            found += np.uint64(verdict == _HIT)
-            kept += np.uint64(verdict == _MISSED)
+            ray, gap = seeking[i], gaps[0, i]
+            samples[found].ray, seeking[kept], gaps[0, kept] = ray, ray, gap
+            found += np.uint64(gap == 0)
+            kept += np.uint64((gap != 0) & (gap != _LEFT))
         count = i64(kept)
+        for i in range(count):
+            leap_on(marchers[seeking[i]], gaps[0, i])
+            ask_for_gap(marchers[seeking[i]], lattice.gaps)
     for row in range(i64(found)):
         marcher = marchers[samples[row].ray]
-        samples[row].index = index = marcher.index - f32(1)
+        samples[row].index = index = marcher.index
+        marcher.index += f32(1)
+        ask_for_gap(marcher, lattice.gaps)
         for axis in range(3):
             points[row, axis] = coordinate(marcher, index, axis) / lattice.resolution
-    return i64(found)
+    return i64(found), count
 
 
 @device
@@ -142,8 +155,10 @@ def activate(logits: Vector) -> tuple[Any, Vector]:
 
 
 @device
-def absorb_samples(work: Any, lattice: Lattice, cutoff: Any, training: bool, samples: Any, outputs: Any) -> int:
-    """Composite a round's samples. Returns how many of their rays go on."""
+def absorb_samples(
+    work: Any, lattice: Lattice, cutoff: Any, training: bool, samples: Any, outputs: Any, lit: Any
+) -> int:
+    """Composite a round's samples. Returns how many of their rays go on, and lists those in `lit`."""
     for row in range(len(samples)):
         density, channels = activate(load(outputs, (row, 0), CHANNELS))
         samples[row].thickness = density * lattice.step
@@ -156,11 +171,11 @@ def absorb_samples(work: Any, lattice: Lattice, cutoff: Any, training: bool, sam
         ray.moment += weight * sample.index if training else weight / distance(marcher, sample.index)
         share = weight * load(outputs, (row, 0), CHANNELS)
         store(work.sums, (sample.ray, 0), load(work.sums, (sample.ray, 0), CHANNELS) + share)
-    lit = np.uint64(0)
+    count = np.uint64(0)
     for row in range(len(samples)):
-        work.lit[lit], light = samples[row].ray, samples[row].passed
-        lit += np.uint64(light > cutoff)
-    return i64(lit)
+        lit[count], light = samples[row].ray, samples[row].passed
+        count += np.uint64(light > cutoff)
+    return i64(count)
 
 
 @device
@@ -218,14 +233,16 @@ def _trace_packet(
 
     Training keeps every round's rows for the backward pass; rendering uses the same few again and again.
     """
-    lit, taken = _launch_packet(work, lattice, origins, directions, offsets), 0
+    lit, taken = launch_packet(work, lattice, i64(0), origins, directions, offsets), 0
     while lit and (taken + lit < len(work.samples) or not training):
         start = taken if training else 0
-        stop = start + find_samples(work, lattice, lit, work.samples[start:], points[start:])
+        found, lit = find_samples(work, lattice, lit, work.samples[start:], points[start:], _STRAGGLERS)
+        stop = start + found
         look_up(parameters.table, parameters.levels, points[start:stop], work.decoder[0][start:stop])
         network.forward(parameters.decoder, work.decoder, start, stop)
-        lit = absorb_samples(work, lattice, cutoff, training, work.samples[start:stop], work.decoder[-1][start:stop])
-        taken += stop - start
+        samples, outputs = work.samples[start:stop], work.decoder[-1][start:stop]
+        lit += absorb_samples(work, lattice, cutoff, training, samples, outputs, work.lit[lit:])
+        taken += found
     if taken or training:
         _relight(work, lights)
         shade(work, parameters.shader, directions, rgb)

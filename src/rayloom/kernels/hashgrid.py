@@ -1,6 +1,6 @@
 """The multiresolution hash grid (Müller et al. 2022): lookup, and its gradients for the table and the position.
 
-table: flat, 4 features an entry, all levels end to end. points: (n, 3) in the unit cube.
+table: flat, in float32 or float16, 4 features an entry, all levels end to end. points: (n, 3) in the unit cube.
 The hash is x + a y + b z, so a corner's neighbour along x is the next entry, and the two are one 8-lane load.
 A cell is then four *edges*, numbered by their (y, z): 00, 10, 01, 11. Every index is masked, so no point is unsafe.
 """
@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayloom.base.jit import device, kernel, stage
-from rayloom.kernels.simd import Vector, halves, join, load, on_stack, splat, store, to_int32, total
+from rayloom.base.jit import device, i64, kernel, stage
+from rayloom.kernels.simd import Vector, halves, join, load, on_stack, prefetch, splat, store, to_int32, total, widened
 
 FEATURES = 4
 EDGE = 2 * FEATURES
 LANES = 16  # The cells of so many levels, or of so many points, are located at once. It is also the most levels.
-BLOCK = 32  # Points whose cells are located, and asked of the memory, before the first of them is used.
+BLOCK = 64  # Points whose cells are located before the first of them is used.
 
 
 class Levels(NamedTuple):
@@ -70,15 +70,22 @@ def _note_all_levels(levels: Levels, count: int, points: np.ndarray, edges: np.n
 @device
 def _load_edges(table: np.ndarray, edges: np.ndarray, i: int) -> tuple[Vector, Vector, Vector, Vector]:
     return (
-        load(table, edges[0, i], EDGE),
-        load(table, edges[1, i], EDGE),
-        load(table, edges[2, i], EDGE),
-        load(table, edges[3, i], EDGE),
+        widened(load(table, edges[0, i], EDGE)),
+        widened(load(table, edges[1, i], EDGE)),
+        widened(load(table, edges[2, i], EDGE)),
+        widened(load(table, edges[3, i], EDGE)),
     )
 
 
 _COLUMNS = BLOCK * LANES + LANES  # One more than fits a power of two, so that the rows fall in different cache sets.
-_AHEAD = 24
+_ROWS_AHEAD = 6
+
+
+@device
+def _ask_for(table: np.ndarray, edges: np.ndarray, i: int) -> None:
+    """A processor that waits for loads keeps only a dozen under way. It has room for several times as many of these."""
+    for edge in range(4):
+        prefetch(table, edges[edge, np.uint64(i)])
 
 
 @stage
@@ -89,10 +96,16 @@ def look_up(table: np.ndarray, levels: Levels, points: np.ndarray, features: np.
     for start in range(0, len(points), BLOCK):
         block = points[start : start + BLOCK]
         _note_all_levels(levels, count, block, edges, shares)
-        for i in range(len(block) * count):
-            a, b, c, d = _load_edges(table, edges, i)
-            left, right = halves(lerp(lerp(a, b, shares[1, i]), lerp(c, d, shares[1, i]), shares[2, i]))
-            store(features, (start, i * FEATURES), lerp(left, right, shares[0, i]))
+        for row in range(len(block) + _ROWS_AHEAD):
+            if row < len(block):
+                for level in range(count // 4, count):  # Coarse levels stay in the cache.
+                    _ask_for(table, edges, row * count + level)
+            if row >= _ROWS_AHEAD:
+                for level in range(count):
+                    i = np.uint64((row - _ROWS_AHEAD) * count + level)
+                    a, b, c, d = _load_edges(table, edges, i)
+                    left, right = halves(lerp(lerp(a, b, shares[1, i]), lerp(c, d, shares[1, i]), shares[2, i]))
+                    store(features, (start, i64(i) * FEATURES), lerp(left, right, shares[0, i]))
 
 
 @kernel
@@ -105,7 +118,7 @@ def _add(table: np.ndarray, at: int, amount: Vector) -> None:
     store(table, at, load(table, at, EDGE) + amount)
 
 
-_RUN = 128
+_RUN, _POINTS_AHEAD = 256, 16
 
 
 @kernel
@@ -120,7 +133,10 @@ def scatter(d_table: np.ndarray, level: Levels, points: np.ndarray, d_features: 
         for i in range(0, len(block), LANES):
             x, y, z = load(axes, (0, i), LANES), load(axes, (1, i), LANES), load(axes, (2, i), LANES)
             _note_cells(level, x, y, z, edges, shares, i)
+        for i in range(min(_POINTS_AHEAD, len(block))):
+            _ask_for(d_table, edges, i)
         for i in range(len(block)):
+            _ask_for(d_table, edges, min(i + _POINTS_AHEAD, len(block) - 1))
             whole = load(d_features, (start + i, 0), FEATURES)
             right = whole * shares[0, i]
             pair = join(whole - right, right)

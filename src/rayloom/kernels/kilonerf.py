@@ -9,11 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayloom.base.jit import device, i64, kernel, stage
+from rayloom.base.jit import device, kernel, stage
 from rayloom.base.memory import aligned_zeros
-from rayloom.geometry.space import NOWHERE
-from rayloom.kernels.bundles import LANES, begin_legs, bundled, enter, leap
-from rayloom.kernels.fused import CHANNELS, RAY, SAMPLE, Loss, absorb_samples, composite_backward, find_samples
+from rayloom.kernels.fused import (
+    CHANNELS,
+    RAY,
+    SAMPLE,
+    Loss,
+    absorb_samples,
+    composite_backward,
+    find_samples,
+    launch_packet,
+)
 from rayloom.kernels.grouped import (
     NOBODY,
     QUERY,
@@ -27,21 +34,13 @@ from rayloom.kernels.grouped import (
     output,
     take_block,
 )
-from rayloom.kernels.marching import MARCHER, Lattice, launch
+from rayloom.kernels.marching import MARCHER, Lattice
 from rayloom.kernels.network import BLOCK, Matrices
 from rayloom.kernels.simd import (
-    choose,
-    gather,
     load,
-    lowest_lane,
-    on_stack,
-    positive_lanes,
     splat,
     store,
-    to_float32,
-    to_int32,
 )
-from rayloom.kernels.voxels import place
 
 f32 = np.float32
 
@@ -89,7 +88,7 @@ def new_workspace(networks: Networks, rays: int, queries: np.ndarray, outputs: n
 @stage
 def _move_on(networks: Networks, work: Workspace, lattice: Lattice, lit: int) -> int:
     """Queue the first `lit` rays for their next samples. Returns how many had one."""
-    found = find_samples(work, lattice, lit, work.found, work.points)
+    found, _ = find_samples(work, lattice, lit, work.found, work.points, 0.0)
     for i in range(found):
         ray = work.found[i].ray
         for axis in range(3):
@@ -98,47 +97,13 @@ def _move_on(networks: Networks, work: Workspace, lattice: Lattice, lit: int) ->
     return found
 
 
-@stage
-def _approach(lattice: Lattice, origins: Any, directions: Any, offsets: Any, skipped: np.ndarray) -> int:
-    """Leap a bundle over the empty start of its first leg. Returns a bit for each ray that may meet anything.
-
-    Most rays meet nothing, and the others soon end, so this is the longest part of nearly every ray.
-    """
-    bundle, offset = bundled(lattice, origins, directions, offsets)
-    region, near = enter(bundle, lattice)
-    entered = positive_lanes(region - NOWHERE)
-    store(skipped, (0, 0), region)
-    number = skipped[0, lowest_lane(entered)] if entered else f32(0)
-    legs = begin_legs(bundle, lattice.regions[np.uint32(number)], lattice, near, -offset)
-    here, index, (width, height, depth) = 0.5 - abs(region - number), splat(0, LANES), lattice.gaps.shape
-    going = min(here, legs.end)
-    while positive_lanes(going):
-        x, y, z = place(legs, index, 0, width), place(legs, index, 1, height), place(legs, index, 2, depth)
-        gap = to_float32(gather(lattice.gaps, (to_int32(x) * height + to_int32(y)) * depth + to_int32(z)))
-        going = min(going, gap)
-        index += choose(going, leap(legs, x, y, z, gap), 0)
-        going = min(going, legs.end - index)
-    store(skipped, (0, 0), index)
-    return entered & (positive_lanes(-here) | positive_lanes(legs.end - index) | positive_lanes(legs.next - NOWHERE))
-
-
 @device
 def _launch_block(work: Workspace, lattice: Lattice, start: int, origins: Any, directions: Any, offsets: Any) -> int:
-    lit, promising, skipped = 0, i64(0), on_stack(1, LANES, np.float32)
-    for ray in range(start, min(start + BLOCK, len(origins))):
-        lane = np.uint64(ray) % np.uint64(LANES)
-        if not lane:
-            at = slice(ray, ray + LANES)
-            promising = _approach(lattice, origins[at], directions[at], offsets[at], skipped)
-        state = work.rays[ray]
-        state.light, state.moment, state.behind, state.weight_behind, state.moment_behind = 1, 0, 0, 0, 0
-        store(work.sums, (ray, 0), splat(0, CHANNELS))
-        marcher = work.marchers[ray]
-        if promising >> i64(lane) & 1 and launch(marcher, lattice, origins[ray], directions[ray], offsets[ray]):
-            marcher.index, work.lit[lit] = max(marcher.index, skipped[0, lane]), ray
-            lit += 1
-            for axis in range(3):
-                work.pending[ray, 3 + axis] = directions[ray, axis]
+    at = slice(start, start + BLOCK)
+    lit = launch_packet(work, lattice, start, origins[at], directions[at], offsets[at])
+    for ray in work.lit[:lit]:
+        for axis in range(3):
+            work.pending[ray, 3 + axis] = directions[ray, axis]
     return lit
 
 
@@ -182,7 +147,9 @@ def trace(
                     return OVERFLOW
                 count = _evaluate_block(networks, network, work, start)
                 rows = slice(start, start + count)
-                lit = absorb_samples(work, lattice, cutoff, training, work.samples[rows], work.decoder[0][rows])
+                lit = absorb_samples(
+                    work, lattice, cutoff, training, work.samples[rows], work.decoder[0][rows], work.lit
+                )
                 waiting += _move_on(networks, work, lattice, lit) - count
                 taken += count
         sweeps += 1

@@ -170,18 +170,35 @@ def steps_to_face(place: Any, pace: Any, reach: Any) -> Any:
 
 
 @device
-def advance(marcher: Any, gaps: np.ndarray) -> bool:
-    """Is the present sample occupied? If so move on by one step, else leap out of the empty cube around it."""
+def _place(marcher: Any) -> tuple[Any, Any, Any]:
     index = marcher.index
-    x, y, z = coordinate(marcher, index, 0), coordinate(marcher, index, 1), coordinate(marcher, index, 2)
-    gap = gaps[np.uint32(x), np.uint32(y), np.uint32(z)]
+    return coordinate(marcher, index, 0), coordinate(marcher, index, 1), coordinate(marcher, index, 2)
+
+
+@device
+def cell_of(marcher: Any) -> tuple[Any, Any, Any]:
+    x, y, z = _place(marcher)
+    return np.uint32(x), np.uint32(y), np.uint32(z)
+
+
+@device
+def leap_on(marcher: Any, gap: Any) -> None:
+    """Leave the empty cube that `gap` measures round the present sample, or move on by one step if that is 0."""
+    x, y, z = _place(marcher)
     reach = f32(gap) - f32(0.5)  # Negative in an occupied cell, which makes the leap zero without a branch.
     leap = min(
         steps_to_face(x, marcher.pace[0], reach),
         steps_to_face(y, marcher.pace[1], reach),
         steps_to_face(z, marcher.pace[2], reach),
     )
-    marcher.index = index + max(f32(1), np.ceil(leap))
+    marcher.index += max(f32(1), np.ceil(leap))
+
+
+@device
+def advance(marcher: Any, gaps: np.ndarray) -> bool:
+    """Move on from the present sample, and say whether it is occupied."""
+    gap = gaps[cell_of(marcher)]
+    leap_on(marcher, gap)
     return gap == 0
 
 

@@ -55,6 +55,21 @@ def spread_cell(cell: int, gaps: np.ndarray, stride: int, result: np.ndarray) ->
     result[cell] = gap
 
 
+@kernel
+def fade(peaks: np.ndarray, gaps: np.ndarray, keep: Any, threshold: Any, faint: np.ndarray) -> tuple[int, int, float]:
+    """Scale the peaks in and beside occupied cells by `keep`, and list in `faint` those now under the threshold.
+
+    Returns how many those are, how many cells faded, and the sum of the others' peaks.
+    """
+    count, faded, total = 0, 0, 0.0
+    for cell in range(len(peaks)):
+        if gaps[cell] <= 1 and peaks[cell] >= 0:
+            peaks[cell] = peak = peaks[cell] * keep
+            faint[count] = cell
+            count, faded, total = count + (peak < threshold), faded + 1, total + peak * (peak >= threshold)
+    return count, faded, total
+
+
 @per_item
 def cell_points(
     i: int, cells: np.ndarray, shape: tuple[int, int, int], resolution: float, jitter: np.ndarray, points: np.ndarray

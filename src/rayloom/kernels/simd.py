@@ -7,6 +7,7 @@ Arithmetic works lane by lane, and a scalar operand takes the vector's own type:
 
 import math
 import operator
+import platform
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -25,6 +26,7 @@ Typed = tuple[Any, Callable[..., Any]]  # What an intrinsic returns: its signatu
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 HAS_AVX512 = "+avx512f" in _FEATURES
 HAS_BFLOAT16 = "+avx512bf16" in _FEATURES
+HAS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("arm64", "aarch64")
 _INT = ir.IntType(32)
 _FAST = ("nsz", "arcp", "contract")
 
@@ -90,6 +92,34 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Typed:
         builder.store(args[2], _address(context, builder, signature, args, args[2].type), align=4)
 
     return types.none(array, index, vector), emit
+
+
+@intrinsic
+def widened(_: Any, vector: Any) -> Typed:
+    """Numba has no float16, so uint16 stands for it. Such a vector becomes float32, and one of float32 stays."""
+    floats = VectorType(types.float32, vector.lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if vector == floats:
+            return args[0]
+        short = builder.bitcast(args[0], ir.VectorType(ir.HalfType(), vector.lanes))
+        return builder.fpext(short, context.get_value_type(floats))
+
+    return floats(vector), emit
+
+
+@intrinsic
+def narrowed(_: Any, vector: Any, array: Any) -> Typed:
+    """The way back from `widened`, to the type of `array`."""
+    stored = VectorType(array.dtype, vector.lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if vector == stored:
+            return args[0]
+        short = builder.fptrunc(args[0], ir.VectorType(ir.HalfType(), vector.lanes))
+        return builder.bitcast(short, context.get_value_type(stored))
+
+    return stored(vector, array), emit
 
 
 @intrinsic

@@ -18,11 +18,11 @@ from rayloom.base.memory import aligned_zeros
 from rayloom.geometry.harmonics import HARMONICS, harmonics
 from rayloom.geometry.space import NOWHERE
 from rayloom.kernels import network
-from rayloom.kernels.bundles import LANES, Legs, begin_legs, bundled, enter, leap
+from rayloom.kernels.bundles import LANES, Legs, begin_legs, bundled, enter, leap, place
 from rayloom.kernels.compositing import absorb, absorb_backward
 from rayloom.kernels.fused import CHANNELS, THICKEST, shade, shade_backward
 from rayloom.kernels.hashgrid import lerp
-from rayloom.kernels.marching import MOST_LEGS, Lattice, coordinate, distance
+from rayloom.kernels.marching import MOST_LEGS, Lattice, distance
 from rayloom.kernels.network import Matrices
 from rayloom.kernels.simd import (
     Vector,
@@ -131,12 +131,6 @@ def _blender(edge: Callable[[Any, Any], Vector]) -> Callable[..., Vector]:
 
 
 _blend_packed, _blend_loose = _blender(_packed_edge), _blender(_loose_edge)
-
-
-@device
-def place(legs: Legs, index: Vector, axis: int, blocks: int) -> Vector:
-    """Kept inside the grid, since lanes whose rays have ended are looked up as well."""
-    return min(max(coordinate(legs, index, axis), 0), f32(blocks) - f32(1e-3))
 
 
 @device

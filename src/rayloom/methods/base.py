@@ -73,7 +73,8 @@ class Method(nn.Module):
         learning_rate: Positive = 0.01
         batch: Annotated[int, Field(ge=64, le=2**24)] = 2**16  # Samples in a step. The number of rays adapts.
         samples: Annotated[int, Field(ge=4, le=8192)] = 256  # Steps along the grid's longest side.
-        growth: Annotated[float, Field(ge=1, le=16)] = 2  # Training begins with steps that are so many times as long.
+        haste: Annotated[float, Field(ge=1, le=16)] = 1  # Training ends with steps that are so many times as long...
+        growth: Annotated[float, Field(ge=1, le=16)] = 2  # ...and begins with steps so many times as long again.
         coarse_start: bool = True  # The very first ones are up to 8 times as long.
         cells: Annotated[int, Field(ge=64, le=2**27)] = 64**3  # In the occupancy grid.
         skip: bool = True  # Leap over empty cells.
@@ -337,7 +338,7 @@ class Method(nn.Module):
     def ripen(self, moment: Moment) -> None:
         settings = self.settings
         early = settings.coarse_start * 8 * 0.5 ** (moment.step / 48)
-        self.coarseness = max(1, early, settings.growth ** (1 - moment.progress / 0.7))
+        self.coarseness = settings.haste * max(1, early, settings.growth ** (1 - moment.progress / 0.7))
         self.maturity = min(1, moment.progress / 0.4)
 
     def batch_samples(self, moment: Moment) -> float:

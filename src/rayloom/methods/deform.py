@@ -158,7 +158,7 @@ class Deform(Method):
     @classmethod
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
         """Those of `hash` for the time in which that takes as many samples, and cells that can be probed often."""
-        chosen = Hash.defaults(space, seconds / 8)
+        chosen = Hash.sizes(space, seconds / 8)
         return chosen | {
             "cells": min(chosen["cells"], 48**3),
             "batch": 2**15,

@@ -28,6 +28,8 @@ from rayloom.methods.base import Batch, Method, Moment, Outcome, Positive, Weigh
 from rayloom.methods.hash_fused import FusedPath
 from rayloom.rendering.rays import Rays, Rendered
 
+_LEAST_RATE_IN_FLOAT16 = 0.005
+
 Width = Annotated[int, Field(ge=8, le=256, multiple_of=8)]
 Resolution = Annotated[int, Field(ge=1, le=16384)]
 
@@ -68,8 +70,11 @@ class Hash(Method):
         table_bits: Annotated[int, Field(ge=8, le=24)] = 17  # A level has at most 2^this entries.
         width: Width = 32  # Of the hidden layer that every sample passes through.
         shader_width: Width = 32
+        soap: bool = False  # Step the networks by SOAP, not Adam.
+        half_table: bool = False  # Train the table in float16, unless its steps would be lost in the rounding.
         fused: bool = True  # False takes the general path, which gives the same results more slowly.
 
+    adam = 0.9, 0.98, 1e-12
     samples_in_a_piece, rays_at_once, preview_size, stride = 2**16, 16384, 1024, 4
 
     def __init__(self, space: Space, settings: Settings) -> None:
@@ -79,6 +84,8 @@ class Hash(Method):
         self.decoder = TinyNetwork(self.grid.width, settings.width, CHANNELS, rounded=True)
         self.shader = TinyNetwork(CHANNELS + HARMONICS, settings.shader_width, settings.shader_width, CHANNELS)
         torch.nn.init.zeros_(self.shader.weights[-1])  # No gloss until the photos ask for it.
+        self.grid.halved = settings.half_table and settings.learning_rate >= _LEAST_RATE_IN_FLOAT16
+        self.decoder.soap = self.shader.soap = settings.soap
         self.window: Tensor | None = None  # A weight for each of the grid's features, while detail is held back.
         self._choose_path()
 
@@ -97,6 +104,34 @@ class Hash(Method):
 
     @classmethod
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
+        """`sizes`, with the finer marching and the optimisers that pay on the fused path."""
+        sizes, real = cls.sizes(space, seconds), space.kind != "object"
+        finest = max(48, round(0.92 * sizes["finest"]))
+        # Collisions cost more than a table's size does, until it has room for all the surfaces.
+        table_bits = min(
+            17 + sum(seconds > least for least in (10, 25, 100, 600)), max(17, (finest**2).bit_length() + 1)
+        )
+        return sizes | {
+            "coarsest": 16 if real else 30,
+            "finest": finest,
+            "table_bits": table_bits,
+            "samples": round(1.5 * sizes["samples"]),
+            "haste": 1.4,
+            "growth": 3.3 if real else 2.5,
+            "faintest": round(sizes["faintest"] / 1.4, 4),
+            "cells": min(2 * sizes["cells"], 2**24),
+            "batch": max(2**15, 3 * 2 ** (table_bits - 4)),
+            "cutoff": 0.02 if real else 0.01,
+            "huber": 0.2,
+            "distortion": 0.02 if real else 0.012,
+            "decay": round({"object": 3, "forward": 1.3, "unbounded": 2.5}[space.kind] * sizes["decay"], 5),
+            "focus": sizes["focus"] if real else 0.75,
+            "soap": True,
+            "half_table": True,
+        }
+
+    @classmethod
+    def sizes(cls, space: Space, seconds: float) -> dict[str, Any]:
         """More time buys finer cells, shorter steps and larger tables, until the photos have no more to show."""
         time, real = min(seconds, 3600) / 30, space.kind != "object"
         detail, cells_a_pixel = {"object": (760, 1.5), "forward": (1000, 0.9), "unbounded": (1500, 1)}[space.kind]

@@ -43,15 +43,16 @@ class FusedPath:
     def __init__(self, grid: HashGrid, decoder: TinyNetwork, shader: TinyNetwork) -> None:
         self._grid, self._matrices = grid, [*decoder.parameters(), *shader.parameters()]
         self.window: np.ndarray | None = None  # (features, 1): it is applied to the decoder's first matrix.
-        self._own = Parameters(grid.table.detach().numpy(), grid.levels, decoder.arrays(), shader.arrays())
+        self._decoder, self._shader = decoder.arrays(), shader.arrays()
         self._transposed = tuple(aligned_zeros(*matrix.T.shape) for matrix in self._matrices)
         self._workspaces = Lender(lambda: fused.new_workspace(self._parameters, PACKET))
         self._desks: list[_Desk] = []
 
     @property
     def _parameters(self) -> Parameters:
-        first, *rest = self._own.decoder
-        return self._own if self.window is None else self._own._replace(decoder=(first * self.window, *rest))
+        first, *rest = self._decoder
+        decoder = self._decoder if self.window is None else (first * self.window, *rest)
+        return Parameters(self._grid.array(), self._grid.levels, decoder, self._shader)
 
     def density(self, points: Tensor) -> Tensor:
         places, density = points.detach().float().contiguous().numpy(), np.empty(len(points), f32)
@@ -125,7 +126,7 @@ class FusedPath:
         maps = poses.space.regions, poses.field_from_grid.numpy()
         for (points, d_features), owners in zip(lesson.pulls, lesson.owners, strict=True):
             d_points = np.zeros_like(points)
-            position_gradient(self._own.table, self._own.levels, points, d_features, d_points)
+            position_gradient(self._grid.array(), self._grid.levels, points, d_features, d_points)
             sum_wrenches(*maps, points, d_points, owners, *about, wrenches)
         return wrenches
 

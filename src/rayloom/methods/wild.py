@@ -37,7 +37,7 @@ def wild_defaults(usual: Mapping[str, Any], space: Space) -> dict[str, Any]:
     """What differs from a method's `usual` defaults. A real sky is seen by few photos, and would learn their clouds."""
     if space.kind == "object":
         return {}
-    stricter = {name: factor * usual[name] for name, factor in {"decay": 7, "distortion": 2}.items() if name in usual}
+    stricter = {name: factor * usual[name] for name, factor in {"decay": 3, "distortion": 1.5}.items() if name in usual}
     return stricter | {"least_uncertainty": 0.07}
 
 

@@ -13,7 +13,7 @@ from rayloom.devices.launching import for_each
 from rayloom.devices.tensors import blank, dice_on
 from rayloom.geometry.space import Space
 from rayloom.kernels.marching import Lattice
-from rayloom.kernels.occupancy import LONGEST_GAP, cell_points, chessboard_distance, spread_cell
+from rayloom.kernels.occupancy import LONGEST_GAP, cell_points, chessboard_distance, fade, spread_cell
 from rayloom.rendering.parallel import infer_in_parallel
 
 Density = Callable[[Tensor], Tensor]  # Points in the grid (n, 3) -> density (n,)
@@ -21,7 +21,7 @@ Density = Callable[[Tensor], Tensor]  # Points in the grid (n, 3) -> density (n,
 Cells = Any  # A value for each: a NumPy array on the CPU, where that is quicker, and a tensor on a GPU.
 
 _PROBES_AT_ONCE, _PROBES_ON_A_GPU = 16384, 2**19
-_GROWTHS = 4
+_GROWTHS, _LAST_CHANCES = 4, 8
 _JITTERS = 4099  # A prime, so that the pattern of probes does not line up with the rows of the grid.
 
 
@@ -44,10 +44,6 @@ class Occupancy(nn.Module):
             gaps = np.zeros(gaps.shape, np.uint8) if self.gaps.is_cpu else torch.zeros_like(gaps)
         return Lattice(self.space.regions, gaps, *numbers)
 
-    @property
-    def occupied_share(self) -> float:
-        return int((_cells(self.gaps) == 0).sum()) / self.gaps.numel()
-
     def holds(self, points: Tensor) -> Tensor:
         """Whether each point of the grid lies in an occupied cell."""
         cells = (points * self.resolution).floor().long()
@@ -63,9 +59,17 @@ class Occupancy(nn.Module):
         self.occupy(possible)
 
     def refresh(self, density: Density, threshold: float, keep: float, rng: np.random.Generator) -> None:
-        """Probe the occupied cells and their neighbours once. Their old peaks fade to the share `keep`."""
-        least = self._probe(_cells(self.gaps) <= 1, density, keep, rng).clamp(max=threshold)
-        self.occupy(_cells(self.peaks) >= _cells(least))
+        """Fade the peaks of the occupied cells and their neighbours to the share `keep`, and probe them anew.
+
+        A surface may cross only a corner of its cell, and would get a hole there, so no cell goes after one probe.
+        """
+        if self.peaks.is_cpu:
+            least: Cells = self._probe_faint(density, threshold, keep, rng)
+        else:
+            least = self._probe(self.gaps <= 1, density, keep, rng).clamp(max=threshold)
+            for _ in range(_LAST_CHANCES // 4):  # Here every refresh gives every cell these.
+                self._probe((self.gaps == 0) & (least == threshold), density, 1, rng)
+        self.occupy(_cells(self.peaks) >= least)
 
     def derive(self, density: Density, threshold: float) -> None:
         """Find where a finished field is empty. Cells on a surface are only partly full, so those get more probes."""
@@ -75,34 +79,55 @@ class Occupancy(nn.Module):
             self._probe(_gaps_round(peaks >= least) == 1, density, 1, rng)
         self.occupy(peaks >= least)
 
-    def _probe(self, which: Cells, density: Density, keep: float, rng: np.random.Generator) -> Tensor:
-        """Ask at a random point in each of these cells. Returns just under the mean of their new peaks.
+    def _probe_faint(self, density: Density, threshold: float, keep: float, rng: np.random.Generator) -> float:
+        """Ask only where the answer matters. Returns the least peak that now counts as occupied."""
+        peaks, gaps = self.peaks.numpy().ravel(), self.gaps.numpy().ravel()
+        faint = np.empty(len(peaks) + 1, np.int32)
+        count, faded, total = fade(peaks, gaps, np.float32(keep), np.float32(threshold), faint)
+        faint = faint[:count]
+        if (mean := _under_mean(total + self._probe_cells(faint, density, 1, rng), faded)) < threshold:
+            return mean
+        doubtful = faint[gaps[faint] == 0]
+        for _ in range(_LAST_CHANCES):
+            doubtful = doubtful[peaks[doubtful] < threshold]
+            self._probe_cells(doubtful, density, 1, rng)
+        return threshold
 
-        A young field is faint everywhere. Never asking more of a cell than that keeps the grid from emptying.
-        """
+    def _probe(self, which: Cells, density: Density, keep: float, rng: np.random.Generator) -> Tensor:
+        """Ask at a random point in each of these cells. Returns `_under_mean` of their new peaks."""
         peaks, device = _cells(self.peaks).ravel(), self.peaks.device
         which = which.ravel() & (peaks >= 0)
-
-        def ask(cells: Cells) -> Tensor:
-            points = blank((len(cells), 3), device)
-            for_each(len(cells), cell_points, cells, self.shape, float(self.resolution), jitter, points)
-            return density(points)
-
-        def probe(span: slice) -> float:
-            peaks[cells[span]] = found = np.fmax(peaks[cells[span]] * keep, ask(cells[span]).numpy())
-            return float(found.sum())
-
         if self.peaks.is_cpu:
-            jitter: Cells = rng.random((_JITTERS, 3), np.float32)
-            cells = np.flatnonzero(which)
-            total = sum(infer_in_parallel(probe, spans(len(cells), len(cells) // _PROBES_AT_ONCE + thread_count())))
-            return torch.tensor(0.999 * (total / max(1, len(cells))))
+            cells = np.flatnonzero(which).astype(np.int32)
+            return torch.tensor(_under_mean(self._probe_cells(cells, density, keep, rng), len(cells)))
         # Asking in all cells takes a GPU less time than telling the host how many there are.
         jitter = torch.rand(_JITTERS, 3, generator=dice_on(device, rng), device=device)
         with torch.no_grad():
-            found = torch.cat(list(map(ask, torch.arange(len(peaks), device=device).split(_PROBES_ON_A_GPU))))
+            parts = torch.arange(len(peaks), device=device).split(_PROBES_ON_A_GPU)
+            found = torch.cat([self._ask(cells, density, jitter) for cells in parts])
         peaks.copy_(found.fmax(peaks * keep).where(which, peaks))
-        return 0.999 * peaks.where(which, 0).sum() / which.sum().clamp(min=1)
+        return _under_mean(peaks.where(which, 0).sum(), which.sum())
+
+    def _probe_cells(self, cells: np.ndarray, density: Density, keep: float, rng: np.random.Generator) -> float:
+        """On the CPU. Returns the sum of their new peaks."""
+        peaks, jitter = self.peaks.numpy().ravel(), rng.random((_JITTERS, 3), np.float32)
+
+        def probe(span: slice) -> float:
+            found = np.fmax(peaks.take(cells[span]) * keep, self._ask(cells[span], density, jitter).numpy())
+            peaks.put(cells[span], found)
+            return float(found.sum())
+
+        return sum(infer_in_parallel(probe, spans(len(cells), len(cells) // _PROBES_AT_ONCE + thread_count())))
+
+    def _ask(self, cells: Cells, density: Density, jitter: Cells) -> Tensor:
+        points = blank((len(cells), 3), self.peaks.device)
+        for_each(len(cells), cell_points, cells, self.shape, float(self.resolution), jitter, points)
+        return density(points)
+
+
+def _under_mean(total: Any, count: Any) -> Any:
+    """A young field is faint everywhere. Never asking more of a cell than this keeps the grid from emptying."""
+    return 0.999 * total / (count + 1e-9)
 
 
 def _cells(values: Tensor) -> Cells:

@@ -1,4 +1,4 @@
-"""Stepping a module's parameters: Adam, and for tables a leaner RMSprop. `torch.optim` takes seconds to import."""
+"""Stepping parameters: Adam, a leaner RMSprop for tables, SOAP for small matrices. `torch.optim` is slow to import."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from rayloom.base.memory import Lender, aligned_zeros
 from rayloom.base.threads import in_parallel, over_spans, thread_count
 from rayloom.devices.launching import for_each
 from rayloom.fields.hashgrid import HashGrid, Pull, in_fixed_order
-from rayloom.fields.networks import gradient_array
+from rayloom.fields.networks import TinyNetwork, gradient_array
 from rayloom.fields.rows import Rows
 from rayloom.kernels.descent import (
     TABLE_LANES,
@@ -26,6 +26,8 @@ from rayloom.kernels.descent import (
     table_rmsprop,
 )
 from rayloom.kernels.hashgrid import FEATURES
+from rayloom.kernels.simd import HAS_FLOAT16
+from rayloom.training.soap import Soap
 
 _SHARED_FROM = 2**16  # Fewer values are not worth waking a thread for.
 
@@ -44,6 +46,8 @@ class Optimiser:
         self._choice = Adam(*adam)
         self._state: dict[str, np.ndarray | Tensor] = {}
         self._grids = {grid.table: grid for grid in module.modules() if isinstance(grid, HashGrid)}
+        networks = [network for network in module.modules() if isinstance(network, TinyNetwork) and network.soap]
+        self._soaped = {matrix for network in networks for matrix in network.weights}
         values = {name: value for name, value in module.named_parameters() if value.requires_grad}
         self._rows = {name: value for name, value in values.items() if isinstance(value, Rows)}
         self._updates = {name: self._update_for(name, value) for name, value in values.items()}
@@ -64,6 +68,7 @@ class Optimiser:
     def release(self) -> None:
         for grid in self._grids.values():
             grid.pending = None
+            grid.keep_as(torch.float32)
         for rows in self._rows.values():
             rows.pending = None
 
@@ -72,6 +77,12 @@ class Optimiser:
             self._state[f"{kind}.{name}"] = zeros = aligned_zeros(size) if value.is_cpu else value.new_zeros(size)
             return zeros
 
+        if value in self._soaped:  # A GPU's steps are bound by launches, so it leaves the bases as they are.
+            soap = Soap.new(*value.shape)
+            self._state |= {f"{kind}.{name}": array for kind, array in soap._asdict().items()}
+            if value.is_cpu:
+                moments = (state(kind, value.numel()).reshape(value.shape) for kind in ("mean", "square"))
+                return partial(_soap_update, self._choice, value, soap, *moments)
         if not value.is_cpu:
             grid = self._grids.get(value)
             if grid or (isinstance(value, Rows) and value.lean):
@@ -106,6 +117,15 @@ def _adam_update(choice: Adam, value: Tensor, means: np.ndarray, squares: np.nda
         )
 
 
+def _soap_update(
+    choice: Adam, value: Tensor, soap: Soap, means: np.ndarray, squares: np.ndarray, count: int, rate: float
+) -> None:
+    if value.grad is not None:
+        values, gradient = value.detach().numpy(), value.grad.numpy()
+        values -= soap.move(gradient, means, squares, choice.descent(rate / (1 - choice.beta_1**count)), count)
+        gradient[:] = 0
+
+
 def _gpu_adam(choice: Adam, value: Tensor, means: Tensor, squares: Tensor, count: int, rate: float) -> None:
     if value.grad is not None:
         descent = choice.descent(rate / (1 - choice.beta_1**count))
@@ -125,9 +145,11 @@ class _TableUpdate:
 
     def __init__(self, choice: Adam, grid: HashGrid, squares: np.ndarray) -> None:
         self._choice = choice
-        self._grid, self._values, self._squares = grid, grid.table.detach().numpy(), squares
+        self._grid, self._squares = grid, squares
         self._scratch = Lender(lambda: aligned_zeros(max(span.stop - span.start for span in grid.spans)))
         grid.pending = []
+        if grid.halved and HAS_FLOAT16:
+            grid.keep_as(torch.float16)
 
     def __call__(self, count: int, rate: float) -> None:
         grid, descent = self._grid, self._choice.descent(rate, self._grid.decay)
@@ -145,7 +167,7 @@ class _TableUpdate:
             self._update(self._grid.spans[level], gradient, descent)
 
     def _update(self, span: slice, gradient: np.ndarray, descent: Descent) -> None:
-        table_rmsprop(self._values[span], gradient, self._squares[span.start // FEATURES :], descent)
+        table_rmsprop(self._grid.array()[span], gradient, self._squares[span.start // FEATURES :], descent)
 
 
 class _RowUpdate:

@@ -68,7 +68,7 @@ def rough_poses(
 
 def _one_pass(scene: Scene, photos: Photos, framing: Framing, budget: Budget, seed: int) -> tuple[list[Camera], float]:
     space, tally = framing.space, Tally()
-    settings = Hash.defaults(space, 30) | _small(space, photos) | FAR_OFF | (_BOLDER if framing.outlines else {})
+    settings = Hash.sizes(space, 30) | _small(space, photos) | FAR_OFF | (_BOLDER if framing.outlines else {})
     with seeded(seed):
         method = Hash(space, Hash.Settings(**settings))
         method.meet(Capture.of(scene, None).refined(photos.cameras))

@@ -30,7 +30,7 @@ from rayloom.training.picker_gpu import picker_for
 from rayloom.training.rough_poses import FAR_OFF, rough_poses
 from rayloom.training.runs import Run, RunRecord
 
-_GPU_BATCH = 8  # For a budget in seconds, a GPU's batches are so many times as big.
+_GPU_BATCH = 4  # For a budget in seconds, a GPU's batches are so many times as big.
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,9 @@ Arrays = Mapping[str, np.ndarray]
 
 
 def arrays_of(method: torch.nn.Module) -> Arrays:
-    return {name: on_host(tensor) for name, tensor in method.state_dict().items()}
+    """A table that is halved while it trains is stored like any other."""
+    tensors = method.state_dict(keep_vars=True)
+    return {name: on_host(value.float() if value.requires_grad else value) for name, value in tensors.items()}
 
 
 def write_tensors(folder: Path, role: str, arrays: Arrays, *, durable: bool = False) -> str:

@@ -6,7 +6,7 @@ coefficients: (n, 3, components). basis: (n, components). PlenOctrees' NeRF-SH h
 a network. Either is trained like NeRF, but only where its teacher is not empty, and after imitating that for a while.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -66,7 +66,7 @@ class Factorised(Method):
 
     @classmethod
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
-        like_hash = Hash.defaults(space, max(60, seconds))
+        like_hash = Hash.sizes(space, max(60, seconds))
         return super().defaults(space, seconds) | {name: like_hash[name] for name in ("samples", "focus")}
 
     def position(self, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -181,9 +181,9 @@ def _colour_network(decoder: TinyNetwork, width: int, basis: Tensor) -> TinyNetw
 def _grid_and_decoder(lessons: Lessons) -> tuple[HashGrid, TinyNetwork]:
     """Copies of a `hash` teacher's, or else new ones of the same kind."""
     if type(teacher := lessons.teacher) is Hash:
-        twin = Hash(lessons.space, teacher.settings)
+        twin = Hash(lessons.space, replace(teacher.settings, soap=False, half_table=False))
         twin.grid.load_state_dict(teacher.grid.state_dict())
         twin.decoder.load_state_dict(teacher.decoder.state_dict())
     else:
-        twin = Hash(lessons.space, Hash.Settings(**Hash.defaults(lessons.space, 60)))
+        twin = Hash(lessons.space, Hash.Settings(**Hash.sizes(lessons.space, 60)))
     return twin.grid, twin.decoder
