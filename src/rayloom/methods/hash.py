@@ -112,7 +112,9 @@ class Hash(Method):
             17 + sum(seconds > least for least in (10, 25, 100, 600)), max(17, (finest**2).bit_length() + 1)
         )
         return sizes | {
-            "coarsest": 16 if real else 30,
+            "coarsest": 16
+            if real
+            else round(min(max(12, 13 * seconds**0.25), 30)),  # Coarse cells find a shape sooner.
             "finest": finest,
             "table_bits": table_bits,
             "samples": round(1.5 * sizes["samples"]),
