@@ -128,6 +128,7 @@ class Hash(Method):
             "distortion": 0.02 if real else 0.012,
             "decay": round({"object": 3, "forward": 1.3, "unbounded": 2.5}[space.kind] * sizes["decay"], 5),
             "focus": sizes["focus"] if real else 0.75,
+            "shader_width": 64 if seconds > 150 and not real else 32,
             "soap": True,
             "half_table": True,
         }
