@@ -68,7 +68,7 @@ def _note_all_levels(levels: Levels, count: int, points: np.ndarray, edges: np.n
 
 
 @device
-def _load_edges(table: np.ndarray, edges: np.ndarray, i: int) -> tuple[Vector, Vector, Vector, Vector]:
+def _load_edges(table: np.ndarray, edges: np.ndarray, i: Any) -> tuple[Vector, Vector, Vector, Vector]:
     return (
         widened(load(table, edges[0, i], EDGE)),
         widened(load(table, edges[1, i], EDGE)),

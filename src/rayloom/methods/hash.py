@@ -126,7 +126,7 @@ class Hash(Method):
             "cutoff": 0.02 if real else 0.01,
             "huber": 0.2,
             "distortion": 0.02 if real else 0.012,
-            "decay": round({"object": 3, "forward": 1.3, "unbounded": 2.5}[space.kind] * sizes["decay"], 5),
+            "decay": 0.08 if space.kind == "forward" else round(2.75 * sizes["decay"], 5),  # Few photos always need it.
             "focus": sizes["focus"] if real else 0.75,
             "shader_width": 64 if seconds > 150 and not real else 32,
             "soap": True,
