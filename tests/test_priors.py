@@ -256,7 +256,7 @@ def test_a_damaged_or_newer_file_is_refused(faces, tmp_path):
         (content[:-9], "damaged"),
         (content[:-1] + bytes([content[-1] ^ 1]), "checksum"),
         (tensor_files.save(tensors), "not a prior"),
-        (tensor_files.save(tensors, {key: text.replace('"format":1', '"format":2')}), "newer"),
+        (tensor_files.save(tensors, {key: text.replace('"format":1', '"format":99')}), "newer"),
         (tensor_files.save(tensors, {key: text.replace('"width":64', '"width":32')}), "does not fit"),
     ]:
         path.write_bytes(damaged)

@@ -60,6 +60,9 @@ JOBS = {
     "prior-generate": job("prior generate", "generate_class", "faces", out="class", count=(50, 500)),
     "prior-train": job("prior train", "train_prior", Path("class"), out="faces.prior", steps=50),
     "prior-fit": job("prior fit", "fit_prior", Path("faces.prior"), Path("photo.jpg"), out="adapted"),
+    "prior-chairs": job("prior generate", "generate_class", "chairs", out="chairs", count=(4, 40)),
+    "prior-vae": job("prior train", "train_prior", Path("chairs"), out="chairs.vae", kind="vae", steps=10),
+    "prior-sample": job("prior sample", "sample_prior", Path("chairs.vae"), out="drawn"),
 }
 MAKERS = {job.options["out"]: job for job in JOBS.values() if "out" in job.options}
 

@@ -13,6 +13,7 @@ from .api.models import load as load
 from .api.priors import fit_prior as fit_prior
 from .api.priors import generate_class as generate_class
 from .api.priors import load_prior as load_prior
+from .api.priors import sample_prior as sample_prior
 from .api.priors import train_prior as train_prior
 from .api.refining import export_poses as export_poses
 from .api.rendering import render as render

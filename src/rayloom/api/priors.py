@@ -1,4 +1,4 @@
-"""`train_prior`, `load_prior`, `fit_prior` and `generate_class`."""
+"""`train_prior`, `load_prior`, `fit_prior`, `sample_prior` and `generate_class`."""
 
 import math
 import statistics
@@ -23,10 +23,11 @@ from rayloom.base.threads import in_parallel
 from rayloom.devices.choice import stay_on_the_cpu
 from rayloom.devices.seeding import check_seed
 from rayloom.priors import fields, pictures
-from rayloom.priors.adapting import adapted_run, is_photo, scene_of_photo, with_views
+from rayloom.priors.adapting import adapted_run, imagined_run, is_photo, scene_of_photo, with_views
 from rayloom.priors.fields import FieldStart, SceneFamily
+from rayloom.priors.latent import DESIGNS, LatentFamily, settings_of
 from rayloom.priors.members import Subject, find_members, read_pictures, read_scenes
-from rayloom.priors.meta import KINDS, Kind, MetaTrainer, Recipe
+from rayloom.priors.meta import Kind, MetaTrainer, Recipe
 from rayloom.priors.pictures import PictureFamily
 from rayloom.priors.stored import Prior, PriorRecord, as_prior, save_prior
 from rayloom.rendering.model import Capture
@@ -67,17 +68,18 @@ def train_prior(
     threads: int | None = None,
     **settings: Any,
 ) -> Prior:
-    """Learn a start for a class of signals, and save it in the file `out` if that is given.
+    """Learn a prior for a class of signals, and save it in the file `out` if that is given.
 
     `members` is a folder of pictures, slices or scenes, or a list of such files, arrays or `Scene`s. One scene by
     itself is a place in changing light. `task="ct"` takes pictures for slices. `kind` is by default "maml" for
-    pictures and slices, and "reptile" for scenes. Further keywords are the settings of the recipe and the network.
+    pictures and slices, and "reptile" for scenes. Both learn a start. "vae" and "sharf" learn a class of scenes as one
+    conditional field. Further keywords are the settings of the recipe and the network.
     """
     path = None if out is None else Path(out).expanduser()
     budget = Budget(_DEFAULT_SECONDS if seconds is None and steps is None else seconds, steps)
     check_seed(seed)
-    if kind is not None and kind not in KINDS:
-        raise RayloomError(f"--kind takes {', '.join(KINDS)}, not {kind!r}.")
+    if kind is not None and kind not in get_args(Kind):
+        raise RayloomError(f"--kind takes {', '.join(get_args(Kind))}, not {kind!r}.")
     with computing(device, threads), together() as ranks:
         if path and ranks.leads:
             check_unused([path], force=force)
@@ -88,19 +90,20 @@ def train_prior(
         family = _family(found, task, kind, time, seed, settings, downscale, hold_out)
         trainer, errors = MetaTrainer(family, kind, seed, ranks), deque[float](maxlen=_STEPS_AVERAGED)
         facts: dict[str, Any] = {"kind": kind, "members": len(family.members), "seed": seed, "recipe": family.recipe}
+        facts |= {"format": 2, "coding": family.coding} if isinstance(family, LatentFamily) else {}
         prior = Prior(PriorRecord(tally=trainer.tally, start=family.description, **facts), family.start, path)
         if path and ranks.leads:
             path.parent.mkdir(parents=True, exist_ok=True)
             TemporaryFile(dir=path.parent).close()  # A folder that is read-only should not cost the whole budget.
         log.info(
-            "Learning a start for the task %s from %d members, by %s, for %s.", task, facts["members"], kind, budget
+            "Learning a prior for the task %s from %d members, by %s, for %s.", task, facts["members"], kind, budget
         )
         saved = 0.0
         with deferred_interrupt() as interrupted, progress_bar("Learning") as report:
             for step in trainer.run(budget):
                 errors.extend([step.error] * math.isfinite(step.error))
                 prior.record.psnr = -10 * math.log10(max(statistics.fmean(errors or [1]), 1e-10))
-                report(step.progress, f"{prior.record.psnr:.1f} dB once adapted")
+                report(step.progress, f"{prior.record.psnr:.1f} dB{' once adapted' * (kind not in DESIGNS)}")
                 stop, spent = ranks.anyone(interrupted()), trainer.tally.seconds
                 if not errors and step.progress == 1:
                     raise RayloomError("Adapting diverged in every task. Try a lower --inner-rate.")
@@ -124,10 +127,14 @@ def _family(
     settings: dict[str, Any],
     downscale: float,
     hold_out: int | None,
-) -> PictureFamily | SceneFamily:
+) -> PictureFamily | SceneFamily | LatentFamily:
     known = [*Recipe.model_fields, *(pictures if task in ("image", "ct") else fields).SETTINGS]
+    if kind in DESIGNS:
+        known = settings_of(kind)
+        if task != "object":
+            raise RayloomError(f"--kind {kind} learns from a folder with a scene for each member. Use maml or reptile.")
     if unknown := sorted(set(settings).difference(known)):
-        raise RayloomError(f"A prior for the task {task} has no setting {unknown[0]!r}. It has: {', '.join(known)}.")
+        raise RayloomError(f"For the task {task}, {kind} has no setting {unknown[0]!r}. It has: {', '.join(known)}.")
     if task in ("place", "object"):
         stay_on_the_cpu(_FOR_SCENES)
     if task == "place":
@@ -137,6 +144,8 @@ def _family(
         raise RayloomError("--hold-out is for one place's photos. Keep the members to test on in another folder.")
     if task == "object":
         scenes = read_scenes(members, downscale)
+        if kind in DESIGNS:
+            return LatentFamily.of(scenes, kind, seed, settings)
         return SceneFamily.of(scenes, task, kind, seconds, seed, settings, Capture.of(scenes[0], None))
     read = read_pictures(members, task, downscale)
     if task == "image" and all(picture.stride(2) == 0 for picture in read):
@@ -157,6 +166,8 @@ def fit_prior(
     steps: int | None = None,
     learning_rate: float | None = None,
     views: str | Sequence[str] | None = None,
+    appearance: Scene | Place | None = None,
+    sample: bool = False,
     hold_out: int | None = None,
     downscale: float | None = None,
     angles: Any = None,
@@ -171,11 +182,18 @@ def fit_prior(
 
     For a picture or a scan, `source` and the result are as in `fit`. For a scene the result is a model in the folder
     `out`, and `source` is a `Scene`, a scene's folder, or one photo in it. `views` names the only ones to adapt to.
+
+    NeRF-VAE takes no steps unless they are asked for, and leaves uncertainty.png in `out`. With `sample`, the model is
+    drawn from the posterior, and is not its mean. ShaRF gives it the `appearance` of another scene or photo, if any.
     """
     check_seed(seed)
     opened, asked = as_prior(prior), {"fit_steps": steps, "inner_rate": learning_rate}
+    own = opened.record.recipe
+    for flag, kind, given in (("appearance", "sharf", appearance is not None), ("sample", "vae", sample)):
+        if given and opened.record.kind != kind:
+            raise RayloomError(f"--{flag} needs a prior of the kind {kind}, and {opened.name} is {opened.record.kind}.")
     with explained("--steps must be 0 or more, and --learning-rate more than 0"):
-        recipe = Recipe.model_validate(dict(opened.record.recipe) | {n: v for n, v in asked.items() if v is not None})
+        recipe = own.model_validate(dict(own) | {name: value for name, value in asked.items() if value is not None})
     opened = replace(opened, record=opened.record.model_copy(update={"recipe": recipe}))
     start, scan = opened.record.start, {"angles": angles, "size": size, "projections": projections}
     unused = scan if isinstance(start, FieldStart) else {"views": views}
@@ -191,10 +209,28 @@ def fit_prior(
     with computing(device, threads):
         stay_on_the_cpu(_FOR_SCENES)
         scene, capture = _posed(source, start, views, 1 if downscale is None else downscale, hold_out)
-        run = adapted_run(opened, scene, capture, folder, seed, {})[0]
-        runs.save_finished(run, force=force)
-        write_preview(run)
+        looks = None if appearance is None else _posed(appearance, start, None, downscale or 1, None)[0]
+        run, _, uncertainty = adapted_run(opened, scene, capture, folder, seed, {}, looks=looks, sample=sample)
+        _save(run, force)
+        if uncertainty:
+            write_png(folder / runs.UNCERTAINTY_FILE, uncertainty())
     return run
+
+
+def sample_prior(
+    prior: Prior | Place, out: Place, *, seed: int = 0, force: bool = False, threads: int | None = None
+) -> Run:
+    """Draw a new member from a NeRF-VAE or a ShaRF, as a model in the folder `out`. Each `seed` gives another."""
+    check_seed(seed)
+    runs.check_free_for_a_run(folder := Path(out).expanduser(), force=force)
+    with computing("cpu", threads):
+        _save(run := imagined_run(as_prior(prior), folder, seed), force)
+    return run
+
+
+def _save(run: Run, force: bool) -> None:
+    runs.save_finished(run, force=force)
+    write_preview(run)
 
 
 def _posed(
@@ -224,8 +260,8 @@ def generate_class(
 ) -> Path:
     """Write `count` generated members of a class to the folder `out`, `size` pixels a side.
 
-    "faces" and "phantoms" are pictures. Each of the "chairs" is a scene with so many `views`. "lights" is one scene,
-    whose photos all have another light. Two seeds have no member in common.
+    "faces" and "phantoms" are pictures. Each of the "chairs" is a scene with so many `views`, and a mesh.
+    "lights" is one scene, whose photos all have another light. Two seeds have no member in common.
     """
     if name not in get_args(ClassName):
         raise RayloomError(f"There is no class {name!r}. Choose {', '.join(get_args(ClassName))}.")
@@ -243,6 +279,8 @@ def generate_class(
                     write_blender(classes.changing_light(rng, size, count), target)
                 case "chairs":
                     write_blender(classes.chair(rng, size, views), target / stem)
+                    shapes = classes.chair_shapes(np.random.default_rng([seed, number]))  # The same ones again.
+                    write_atomically(target / stem / "mesh.ply", classes.mesh_file(shapes))
                 case _:
                     write_png(target / f"{stem}.png", (classes.face if name == "faces" else classes.phantom)(rng, size))
             report(number / count)

@@ -53,8 +53,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 _SHARED = (train.train, evaluate.evaluate, render.render, prior.train)  # The ranks of `torchrun` can do these together.
 for _order, (_name, _command) in enumerate(_COMMANDS.items()):
     app.command(_command, name=_name, sort_key=_order)
-_PRIOR_COMMANDS: list[Callable[..., None]] = [prior.train, prior.fit, prior.generate]
-_priors = App(name="prior", help="Learn a start for a class of signals, and use it.", sort_key=len(_COMMANDS))
+_PRIOR_COMMANDS: list[Callable[..., None]] = [prior.train, prior.fit, prior.sample, prior.generate]
+_priors = App(name="prior", help="Learn a class of signals or scenes, and use that.", sort_key=len(_COMMANDS))
 app.command(_priors)
 for _order, _command in enumerate(_PRIOR_COMMANDS):
     _priors.command(_command, sort_key=_order)

@@ -12,7 +12,7 @@ def train(
     /,
     *settings: Annotated[str, Parameter(allow_leading_hyphen=True)],
     out: Path,
-    kind: Literal["maml", "reptile"] | None = None,
+    kind: Literal["maml", "reptile", "vae", "sharf"] | None = None,
     task: Literal["image", "ct", "object", "place"] | None = None,
     seconds: float | None = None,
     steps: int | None = None,
@@ -24,7 +24,7 @@ def train(
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """Learn a start for a class of pictures, CT slices or objects, or for one place in changing light.
+    """Learn a prior for a class of pictures, CT slices or objects, or for one place in changing light.
 
     Parameters
     ----------
@@ -32,10 +32,12 @@ def train(
         It holds a picture, a slice or a scene for each member, or is the one scene of a place.
     settings
         Further flags: --inner-steps, --inner-rate, --inner-batch, --outer-rate, --tasks, --fit-steps, --width.
+        vae and sharf: --voxels, --code. vae: --channels, --noise, --beta. sharf: --no-meshes, --no-scaffold.
     out
         The file to write.
     kind
-        By default maml for pictures and slices, and reptile for scenes.
+        By default maml for pictures and slices, and reptile for scenes. Both learn a start. For a class of scenes, vae
+        (NeRF-VAE) learns to infer a member in one pass, and sharf (ShaRF) to find its shape and appearance.
     task
         Pass ct for slices that are stored as pictures. The others are told by what the folder holds.
     seconds
@@ -51,9 +53,10 @@ def train(
     """
     options = {name: value for name, value in locals().items() if name not in ("folder", "settings", "as_json")}
     facts = rayloom.train_prior(folder, **options, **parsed_settings(settings, rayloom.train_prior)).facts()
+    when = f" after {facts['inner_steps']} inner steps" if "inner_steps" in facts else ""
     text = (
         f"Learnt {facts['steps']:,} steps in {facts['seconds']:.0f} s. "
-        f"Its tasks reach {facts['adapted_psnr']:.1f} dB after {facts['inner_steps']} inner steps.\n"
+        f"Its tasks reach {facts['adapted_psnr']:.1f} dB{when}.\n"
         f"Next: rayloom prior fit {out} INPUT --out DIR"
     )
     show({"out": out} | facts, as_json, text)
@@ -68,6 +71,8 @@ def fit(
     steps: int | None = None,
     learning_rate: float | None = None,
     views: str | None = None,
+    appearance: Path | None = None,
+    sample: bool = False,
     hold_out: int | None = None,
     downscale: float | None = None,
     angles: Path | None = None,
@@ -90,11 +95,16 @@ def fit(
     out
         The folder to make. For a scene it is a model like any other.
     steps
-        By default the prior's own: 2 for a picture, 100 for a scan or an object, 50 for a light.
+        By default the prior's own: 2 for a picture, 100 for a scan or an object, 50 for a light. A vae
+        needs none, and any that it is given refine what it inferred.
     learning_rate
         By default the one that the prior was learnt for.
     views
         Scenes: the names of the only views to adapt to, with commas between them. The others can then test.
+    appearance
+        sharf: another scene, or one posed photo, whose colours the model gets.
+    sample
+        vae: draw the model from the posterior, in place of its mean.
     hold_out
         Keep one in K of the pixels, projections or views for the score.
     downscale
@@ -116,11 +126,31 @@ def fit(
         return
     capture, tally = result.capture, result.record.tally
     facts = {"steps": tally.steps, "seconds": tally.seconds, "train_views": len(capture.train)}
+    pictures = [str(path) for path in (out / "preview.png", out / "uncertainty.png") if path.exists()]
     text = (
-        f"Adapted to {len(capture.train)} of the views in {tally.steps:,} steps. See {out / 'preview.png'}.\n"
+        f"Adapted to {len(capture.train)} of the views in {tally.steps:,} steps. See {' and '.join(pictures)}.\n"
         f"Next: rayloom {'eval RUN, or rayloom ' * bool(capture.test)}render RUN --out DIR, with RUN = {out}"
     )
     show({"out": out, **facts, "test_views": len(capture.test)}, as_json, text)
+
+
+def sample(
+    prior: Path, /, *, out: Path, seed: int = 0, threads: Threads = None, force: Force = False, as_json: Json = False
+) -> None:
+    """Draw a new member of the class from a vae or a sharf prior.
+
+    Parameters
+    ----------
+    prior
+        The file that `rayloom prior train` wrote.
+    out
+        The folder to make. It is a model like any other.
+    seed
+        Another seed gives another member.
+    """
+    rayloom.sample_prior(prior, out, seed=seed, force=force, threads=threads)
+    text = f"Drew a member. See {out / 'preview.png'}.\nNext: rayloom render {out} --cameras orbit --out orbit.mp4"
+    show({"out": out, "seed": seed}, as_json, text)
 
 
 def generate(

@@ -1,1 +1,1 @@
-"""Learned initialisations: weights from which a new member of a class of signals is fitted in a few steps."""
+"""What is learnt of a class, so that a new member needs few steps or few views: learned starts, NeRF-VAE and ShaRF."""

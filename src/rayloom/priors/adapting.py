@@ -3,21 +3,24 @@
 import dataclasses
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rayloom.base.errors import RayloomError
 from rayloom.devices.seeding import seeded
+from rayloom.geometry.space import Triple
 from rayloom.methods.hash import Hash
 from rayloom.methods.registry import find_preset
-from rayloom.priors.fields import SETTINGS, FieldStart, descend
+from rayloom.priors.fields import SETTINGS, FieldStart, descend, shrink_to
+from rayloom.priors.inferring import imagined, inferred
 from rayloom.priors.pictures import NetworkStart
+from rayloom.priors.posed import Posed
 from rayloom.priors.stored import Prior, as_prior
 from rayloom.rendering.model import Capture
 from rayloom.rendering.samplers import ray_lengths
@@ -44,6 +47,7 @@ _FIT_PIXELS = 2**16  # In a step on a new picture.
 _MOST_HALVINGS = 8
 _RAYS = 4  # Times those of an inner step. A fit is made once, so it can afford less noise.
 _FEW_VIEWS, _MOST_AROUND = 8, 48
+_RIPE: dict[str, Any] = {"coarse_start": False, "growth": 1}  # Training that goes on must not begin with long steps.
 _LEAST_MET = 0.02  # The share of the photos' rays that must cross the prior's box.
 
 
@@ -99,46 +103,97 @@ def field_start(prior: Prior) -> FieldStart:
     return start
 
 
+class Adapted(NamedTuple):
+    run: Run  # Nothing is written yet.
+    photos: Photos
+    uncertainty: Callable[[], np.ndarray] | None  # Draws its picture, if the prior can tell it.
+
+
 def adapted_run(
-    prior: Prior, scene: Scene, capture: Capture, folder: Path, seed: int, settings: Mapping[str, Any]
-) -> tuple[Run, Photos]:
-    """The prior's field after its recipe's steps on the scene's training views. Nothing is written yet."""
+    prior: Prior,
+    scene: Scene,
+    capture: Capture,
+    folder: Path,
+    seed: int,
+    settings: Mapping[str, Any],
+    *,
+    looks: Scene | None = None,
+    sample: bool = False,
+) -> Adapted:
+    """The prior's field, made to show the scene's training views. `looks` and `sample` are as in `inferred`."""
     start, recipe, rng = field_start(prior), prior.record.recipe, np.random.default_rng(seed)
     if fixed := sorted(set(settings).intersection(SETTINGS)):
         raise RayloomError(f"{prior.name} has its own {fixed[0]}. Leave out --{fixed[0].replace('_', '-')}.")
-    field, shrink = start.module(), choose_shrink(scene.train, 60)
-    result = start.module(**{"coarse_start": False, "growth": 1, **settings})
-    field.load_state_dict(prior.module.state_dict())
-    photos = Photos.load([view.downscaled(shrink) for view in scene.train])
-    outlines = Silhouettes.find(photos) if start.space.kind == "object" else None
-    backdrop = outlines.backdrop if outlines else start.backdrop
-    picker = Picker(photos, start.space, field.settings.focus, backdrop)
-    if (ray_lengths(picker.draw(1024, rng).batch.rays, field.lattice()) > 0).float().mean() < _LEAST_MET:
-        raise RayloomError(
-            f"These cameras do not look at what {prior.name} has learnt. Pose them in the frame and unit of its class."
-        )
-    began = time.perf_counter()
-    descend(field, picker, recipe.fit_steps, recipe.inner_rate, _RAYS * recipe.inner_batch, rng)
+    result = start.module(**_RIPE | dict(settings))
+    photos, backdrop, shrink = _photos_for(prior, scene, result)
+    began, uncertainty = time.perf_counter(), None
+    if prior.record.coding:
+        other = looks and _photos_for(prior, looks, result)
+        posed = Posed(other.photos, start.space, other.backdrop) if other else None
+        field, uncertainty = inferred(prior, start, Posed(photos, start.space, backdrop), posed, sample, rng)
+    else:
+        (field := start.module()).load_state_dict(prior.module.state_dict())
+        picker = Picker(photos, start.space, field.settings.focus, backdrop)
+        descend(field, picker, recipe.fit_steps, recipe.inner_rate, _RAYS * recipe.inner_batch, rng)
     if start.task == "object":
         field.derive_occupancy()
-    if len(scene.train) < _FEW_VIEWS:
-        named = list(start.capture.train.items())
-        capture = capture.model_copy(update={"around": dict(named[:: math.ceil(len(named) / _MOST_AROUND)])})
+    if len(scene.train) < _FEW_VIEWS or looks:  # The photos are then no guide for a bake.
+        capture = _with_cameras_of(start, capture)
     result.load_state_dict(field.state_dict())
     with seeded(seed):
         result.meet(capture, scene.points)
+    tally = Tally(steps=recipe.fit_steps, seconds=time.perf_counter() - began)
+    return Adapted(_run_of(result, folder, seed, tally, capture, backdrop=backdrop, shrink=shrink), photos, uncertainty)
+
+
+def imagined_run(prior: Prior, folder: Path, seed: int) -> Run:
+    """A member that is drawn from a NeRF-VAE or a ShaRF, with the cameras of one that it has learnt from."""
+    if not prior.record.coding:
+        raise RayloomError(f"{prior.name} is a learned start, which has no samples. Train with --kind vae or sharf.")
+    start = field_start(prior)
+    result = start.module(**_RIPE)
+    result.load_state_dict(imagined(prior, start, np.random.default_rng(seed)).state_dict())
+    result.derive_occupancy()
+    return _run_of(result, folder, seed, Tally(), _with_cameras_of(start, Capture(train=start.capture.train, test={})))
+
+
+class _Shown(NamedTuple):
+    photos: Photos
+    backdrop: Triple | None
+    shrink: int
+
+
+def _photos_for(prior: Prior, scene: Scene, field: Hash) -> _Shown:
+    """The scene's training photos, which must look into the `field`'s box. An encoder wants the class's size."""
+    start, coding = field_start(prior), prior.record.coding
+    shrink = shrink_to(scene.train, coding.photo_side) if coding else choose_shrink(scene.train, 60)
+    photos = Photos.load([view.downscaled(shrink) for view in scene.train])
+    outlines = Silhouettes.find(photos) if start.space.kind == "object" else None
+    rays = Picker(photos, start.space, field.settings.focus, None).draw(1024, np.random.default_rng(0)).batch.rays
+    if (ray_lengths(rays, field.lattice()) > 0).float().mean() < _LEAST_MET:
+        raise RayloomError(
+            f"These cameras do not look at what {prior.name} has learnt. Pose them in the frame and unit of its class."
+        )
+    return _Shown(photos, outlines.backdrop if outlines else start.backdrop, shrink)
+
+
+def _with_cameras_of(start: FieldStart, capture: Capture) -> Capture:
+    named = list(start.capture.train.items())
+    return capture.model_copy(update={"around": dict(named[:: math.ceil(len(named) / _MOST_AROUND)])})
+
+
+def _run_of(field: Hash, folder: Path, seed: int, tally: Tally, capture: Capture, **facts: Any) -> Run:
     record = RunRecord(
         method="hash",
-        settings=dataclasses.asdict(result.settings),
+        settings=dataclasses.asdict(field.settings),
         seed=seed,
-        budget=Budget(steps=recipe.fit_steps or 1),
-        tally=Tally(steps=recipe.fit_steps, seconds=time.perf_counter() - began),
-        space=start.space,
-        backdrop=backdrop,
-        shrink=shrink,
+        budget=Budget(steps=tally.steps or 1),
+        tally=tally,
+        space=field.space,
         capture=capture,
+        **facts,
     )
-    return Run(folder, record, result.eval()), photos
+    return Run(folder, record, field.eval())
 
 
 def session_from(
@@ -151,9 +206,8 @@ def session_from(
             f"{opened.name} has its own method, hash, and its own bounds. Leave out --method and --space."
         )
     find_preset(Hash, plan.preset)
-    return Session.start_from(
-        *adapted_run(opened, scene, capture, folder, plan.seed, plan.settings), plan.budget, ranks
-    )
+    run, photos, _ = adapted_run(opened, scene, capture, folder, plan.seed, plan.settings)
+    return Session.start_from(run, photos, plan.budget, ranks)
 
 
 def is_photo(path: Path) -> bool:

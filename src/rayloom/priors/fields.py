@@ -30,7 +30,7 @@ from rayloom.rendering.model import Capture
 from rayloom.scenes.framing import Framing, frame_scene
 from rayloom.scenes.photos import Photos
 from rayloom.scenes.reading import about
-from rayloom.scenes.scene import Scene
+from rayloom.scenes.scene import Scene, View
 from rayloom.scenes.silhouettes import possible_cells
 from rayloom.scenes.sizing import choose_shrink
 from rayloom.training.head_start import give_head_start
@@ -57,7 +57,7 @@ class FieldStart(BaseModel):
     backdrop: Triple | None = None
     capture: Capture  # The place's, or one member's.
 
-    def module(self, **changes: Any) -> Method:
+    def module(self, **changes: Any) -> Hash:
         with SEEDING, torch.random.fork_rng(devices=[]):
             return Hash(self.space, checked_settings(Hash, self.settings | changes))
 
@@ -105,8 +105,8 @@ class SceneFamily:
         with explained("The prior's settings"):
             chosen = {name: value for name, value in settings.items() if name not in SETTINGS}
             recipe = Recipe.model_validate(_usual_recipe(task, kind) | chosen)
-        albums = _albums(scenes, _FINEST_PHOTOS[task] * max(1, seconds / 60) ** 0.25)
-        framing = _framing(scenes, albums)
+        albums = albums_of(scenes, _FINEST_PHOTOS[task] * max(1, seconds / 60) ** 0.25)
+        framing = shared_framing(scenes, albums)
         space, backdrop = framing.space, framing.backdrop
         shaping = {name: value for name, value in settings.items() if name in SETTINGS}
         checked = checked_settings(Hash, _usual_settings(space, task, seconds) | shaping)
@@ -168,11 +168,15 @@ def _usual_settings(space: Space, task: str, seconds: float) -> dict[str, Any]:
     return chosen | growing | {"finest": finest, "samples": finest, "growth": 1, "cells": 48**3, "cutoff": 0.01}
 
 
-def _albums(scenes: Sequence[Scene], side: float) -> list[Photos]:
-    """Each scene's training photos, at most about `side` pixels a side."""
-    views = [view for scene in scenes for view in scene.train]
+def shrink_to(views: Sequence[View], side: float) -> int:
+    """The whole factor that leaves these photos at most about `side` pixels a side, and fits them into the memory."""
     shrink = math.ceil(np.median([math.sqrt(view.camera.width * view.camera.height) for view in views]) / side)
-    shrink *= choose_shrink([view.downscaled(shrink) for view in views], 60)
+    return shrink * choose_shrink([view.downscaled(shrink) for view in views], 60)
+
+
+def albums_of(scenes: Sequence[Scene], side: float) -> list[Photos]:
+    """Each scene's training photos, at most about `side` pixels a side."""
+    shrink = shrink_to([view for scene in scenes for view in scene.train], side)
     with progress_bar("Loading") as report:
 
         def load(index: int) -> Photos:
@@ -183,7 +187,7 @@ def _albums(scenes: Sequence[Scene], side: float) -> list[Photos]:
         return in_parallel(load, range(len(scenes))) if len(scenes) > 1 else [load(0)]
 
 
-def _framing(scenes: Sequence[Scene], albums: Sequence[Photos]) -> Framing:
+def shared_framing(scenes: Sequence[Scene], albums: Sequence[Photos]) -> Framing:
     """The first scene's. If they are objects, its box grows to hold the others."""
 
     def frame(index: int) -> Framing:

@@ -2,6 +2,7 @@
 
 A *family* is a class of signals with a module that can hold any one of them. In a *task*, a twin of that module begins
 at the start and takes a few *inner* steps on a random member. An *outer* step moves the start by what some tasks found.
+NeRF-VAE and ShaRF take the same outer steps. Their tasks have no inner ones, so MAML's gradient is the plain one.
 """
 
 import math
@@ -21,7 +22,7 @@ from rayloom.training.budget import Budget, Step, Tally, spend
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.ranks import ALONE, Ranks
 
-Kind = Literal["maml", "reptile"]
+Kind = Literal["maml", "reptile", "vae", "sharf"]
 Member = TypeVar("Member")
 Rng = np.random.Generator
 
@@ -30,15 +31,18 @@ _DIVERGED = 10  # Signals lie between 0 and 1, so no sound fit has such a mean s
 _PATIENCE = 20  # Outer steps in a row in which every task may diverge.
 
 
-class Recipe(BaseModel):
+class Pacing(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    inner_steps: Annotated[int, Field(ge=1, le=256)]
-    inner_rate: Positive
+    inner_rate: Positive  # At which one member is adapted to.
     inner_batch: Annotated[int, Field(ge=1, le=2**16)]  # Pixels, projections or rays.
     outer_rate: Positive  # Adam's, at its highest.
     tasks: Annotated[int, Field(ge=1, le=256)] = 2  # In an outer step. Threads and ranks share them.
     fit_steps: Annotated[int, Field(ge=0)]  # Those that a new member gets.
+
+
+class Recipe(Pacing):
+    inner_steps: Annotated[int, Field(ge=1, le=256)]
 
 
 class Family(Protocol):
@@ -46,7 +50,7 @@ class Family(Protocol):
     def start(self) -> nn.Module: ...
 
     @property
-    def recipe(self) -> Recipe: ...
+    def recipe(self) -> Pacing: ...
 
     def twin(self) -> nn.Module:
         """A module like `start`, with tensors of its own."""
@@ -57,9 +61,6 @@ class Family(Protocol):
     def pace(self, parameter: str) -> float:
         """That parameter's outer rate, as a multiple of the recipe's."""
 
-    def adapt(self, twin: Any, rng: Rng) -> float:
-        """Take the inner steps on a random member. Returns the last error."""
-
     def differentiate(self, twin: Any, rng: Rng) -> float:
         """Take the inner steps on a part of a random member, and return the error on the rest.
 
@@ -67,11 +68,16 @@ class Family(Protocol):
         """
 
 
+class Adapting(Family, Protocol):
+    def adapt(self, twin: Any, rng: Rng) -> float:
+        """Take the inner steps on a random member. Returns the last error."""
+
+
 def drawn(members: Sequence[Member], rng: Rng) -> Member:
     return members[int(rng.integers(len(members)))]
 
 
-def reptile(family: Family, twin: nn.Module, rng: Rng) -> tuple[list[Tensor], float]:
+def reptile(family: Adapting, twin: nn.Module, rng: Rng) -> tuple[list[Tensor], float]:
     """The way back from the adapted weights to the start stands in for a gradient."""
     error = family.adapt(twin, rng)
     pairs = zip(family.start.parameters(), twin.parameters(), strict=True)
@@ -83,15 +89,13 @@ def maml(family: Family, twin: nn.Module, rng: Rng) -> tuple[list[Tensor], float
     return [torch.zeros_like(value) if value.grad is None else value.grad for value in twin.parameters()], error
 
 
-KINDS: dict[str, Callable[[Family, nn.Module, Rng], tuple[list[Tensor], float]]] = {"maml": maml, "reptile": reptile}
-
-
 class MetaTrainer:
     """A task depends only on the seed, the step and its number, so any threads and ranks learn the same start."""
 
     def __init__(self, family: Family, kind: Kind, seed: int, ranks: Ranks = ALONE) -> None:
         self.family, self.seed, self.ranks, self.tally = family, seed, ranks, Tally()
-        self._gradient, self._failures = KINDS[kind], 0
+        self._gradient: Callable[..., tuple[list[Tensor], float]] = reptile if kind == "reptile" else maml
+        self._failures = 0
         self._twins = {task: family.twin() for task in range(family.recipe.tasks)[ranks.share(family.recipe.tasks)]}
         self._names, self._weights = zip(*family.start.named_parameters(), strict=True)
         self._optimiser = Optimiser(nn.ParameterList(self._weights))  # As a plain list, a hash table gets Adam too.

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 from safetensors import SafetensorError, safe_open
 from safetensors import numpy as tensor_files
 from torch import nn
@@ -14,31 +14,47 @@ from rayloom.base.errors import RayloomError
 from rayloom.base.files import write_atomically
 from rayloom.base.stored import DAMAGED, checksum, parsed_record
 from rayloom.priors.fields import FieldStart
-from rayloom.priors.meta import Kind, Recipe
+from rayloom.priors.latent import DESIGNS, Coding, blank_module
+from rayloom.priors.meta import Kind, Pacing, Recipe
 from rayloom.priors.pictures import NetworkStart
 from rayloom.training.budget import Tally
 from rayloom.training.weights import Arrays, arrays_of, load_checked
 
-FORMAT = 1
+FORMAT = 2  # It added NeRF-VAE and ShaRF. Learned starts are still written as format 1.
 _RECORD_KEY = "rayloom.prior"
 _REMEDY = "Name the file that `rayloom prior train` wrote."
 
 
 class PriorRecord(BaseModel):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
     kind: Kind
-    members: int
+    members: Annotated[int, Field(ge=1, le=10**6)]
     seed: int
     tally: Tally
     psnr: Annotated[float, Field(allow_inf_nan=False)] = 0  # Of the last tasks, once they had adapted.
-    recipe: Recipe
+    recipe: Recipe | Pacing
     start: Annotated[NetworkStart | FieldStart, Field(discriminator="task")]
+    coding: Annotated[Coding, Field(discriminator="kind")] | None = None
     checksum: str = ""  # Of the tensors.
+
+    @model_validator(mode="after")
+    def _check_coding(self) -> Self:
+        start, coding = self.start, self.coding
+        sized = coding and isinstance(start, FieldStart) and start.settings | coding.sizes() == start.settings
+        if (coding.kind if coding and sized else None) != (self.kind if coding or self.kind in DESIGNS else None):
+            raise ValueError("its networks do not fit its kind and its field")
+        return self
+
+    def module(self) -> nn.Module:
+        """With no weights yet."""
+        if self.coding and isinstance(self.start, FieldStart):
+            return blank_module(self.start, self.coding, self.members)
+        return self.start.module()
 
 
 @dataclass(frozen=True, eq=False)
 class Prior:
-    """A learned start. `module` holds its weights: a coordinate network, or a radiance field."""
+    """What was learnt of a class. `module` holds it: a coordinate network, a radiance field, or a conditional one."""
 
     record: PriorRecord
     module: nn.Module
@@ -61,6 +77,7 @@ class Prior:
             "adapted_psnr": record.psnr,
             "parameters": sum(parameter.numel() for parameter in self.module.parameters()),
             **record.recipe.model_dump(),
+            **(record.coding.model_dump() if record.coding else {}),
         }
 
 
@@ -84,7 +101,7 @@ def open_prior(path: Path) -> Prior:
     record = parsed_record(path, text, PriorRecord, FORMAT)
     if _checksum(tensors) != record.checksum:
         raise RayloomError(f"{path} does not match its checksum. {DAMAGED}")
-    module = record.start.module()
+    module = record.module()
     load_checked(module, path, tensors, "its header")
     return Prior(record, module.eval(), path)
 

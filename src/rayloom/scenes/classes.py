@@ -5,7 +5,7 @@ Pictures are drawn on the square from -1 to 1, with y downwards. Chairs stand ro
 
 import colorsys
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from rayloom.geometry.cameras import Camera, look_at
 from rayloom.geometry.space import triple
 from rayloom.scenes.demo import LAMPS, loom_camera, loom_shapes
-from rayloom.scenes.raytracer import Block, Lamp, Light, Material, Rod, Shape, illuminate, trace
+from rayloom.scenes.raytracer import Block, Lamp, Light, Material, Rod, illuminate, trace
 from rayloom.scenes.scene import Scene, View
 
 Rng = np.random.Generator
@@ -104,7 +104,7 @@ def chair(rng: Rng, size: int, train_views: int, test_views: int = 0) -> Scene:
     return Scene(views[:train_views], views[train_views:])
 
 
-def chair_shapes(rng: Rng) -> Iterator[Shape]:
+def chair_shapes(rng: Rng) -> Iterator[Block | Rod]:
     """Within the cube from -0.55 to 0.55."""
     draw = rng.uniform
     frame, cushion = _matte(_dye(rng, value=(0.25, 0.8))), _matte(_dye(rng, saturation=(0.4, 0.95)))
@@ -125,6 +125,19 @@ def chair_shapes(rng: Rng) -> Iterator[Shape]:
         if arms is not None:
             yield Rod((side, -y, seat), (side, -y, arms), leg, frame)
             yield Rod((side, -y - leg, arms), on_back(side, arms), leg, frame)
+
+
+def mesh_file(shapes: Iterable[Block | Rod]) -> bytes:
+    """A PLY file with a closed part for each shape."""
+    import trimesh  # Slow to import.
+
+    def part(shape: Block | Rod) -> trimesh.Trimesh:
+        if isinstance(shape, Rod):
+            return trimesh.creation.cylinder(shape.radius, sections=12, segment=(shape.start, shape.end))
+        box = trimesh.creation.box(shape.size)
+        return trimesh.Trimesh(shape.centre + box.vertices @ shape.block_from_world, box.faces, process=False)
+
+    return trimesh.exchange.ply.export_ply(trimesh.util.concatenate(list(map(part, shapes))))
 
 
 def changing_light(rng: Rng, size: int, views: int, alike: int = 1) -> Scene:

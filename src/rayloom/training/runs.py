@@ -27,6 +27,7 @@ from rayloom.training.weights import Arrays, arrays_of, load_checked, read_tenso
 
 FORMAT = 1
 RECORD_FILE, LOG_FILE, PREVIEW_FILE, CURVE_FILE = RUN_FILE, "metrics.jsonl", "preview.png", "curve.png"
+UNCERTAINTY_FILE = "uncertainty.png"  # Only a prior can tell it.
 _LOCK_FILE = ".lock"
 _TENSOR_FILE = r"(field|training)-[0-9a-f]{8}\.safetensors"
 _LEFTOVER = re.compile(rf"{_TENSOR_FILE}|\.({_TENSOR_FILE}|run\.json)\.[0-9a-f]+{re.escape(PARTIAL_SUFFIX)}")
@@ -150,7 +151,7 @@ def save_finished(run: Run, *, force: bool) -> None:
 
 def remove_reports(folder: Path) -> None:
     """The pictures and the scores of a run that has been replaced, which would pass for the new one's."""
-    remove_outdated([folder / PREVIEW_FILE, folder / CURVE_FILE])
+    remove_outdated([folder / PREVIEW_FILE, folder / CURVE_FILE, folder / UNCERTAINTY_FILE])
     remove_scores(folder)
 
 

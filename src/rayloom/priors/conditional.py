@@ -1,0 +1,172 @@
+"""The conditional field that NeRF-VAE and ShaRF share: one `hash` field, and networks that make a member of it.
+
+From a member's *latent* those networks make its *guise*: a volume of features that is added to one level of the grid,
+and changes to the two matrices that every sample passes through. So a latent is decoded once for a member, not once
+for a sample; the fused kernels render it; and the field in one guise is an ordinary run.
+
+Volumes are (members, z, y, x, channels), as the grid lays out a level.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict, Field
+from torch import Tensor, nn
+
+from rayloom.fields.networks import gradient_array
+from rayloom.kernels.hashgrid import FEATURES
+from rayloom.methods.base import Batch
+from rayloom.methods.hash import Hash, Width
+from rayloom.priors.meta import Rng
+from rayloom.priors.posed import Posed
+from rayloom.training.optimiser import Optimiser
+
+FIT_RAYS = 2  # Times those that a member gets in a step of training.
+_PACES = {
+    "field.grid.table": 3,
+    "shape.grid.table": 3,
+    "codes": 5,
+}  # An entry or a code gets few gradients, so it needs long steps.
+_STRIDE = 2  # A step along a ray that learns is so many times as long as one that is shown.
+_FAR_AWAY = 1e6
+
+
+class Design(BaseModel):
+    """The settings that both kinds have."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    voxels: Annotated[int, Field(ge=12, le=96)] = 32  # Along the longest side of the finest level.
+    width: Width = 32  # Of the field's hidden layer.
+    code: Annotated[int, Field(ge=1, le=512)] = 32  # Its length.
+    group: Annotated[int, Field(ge=1, le=64)] = 4  # Members in a task.
+
+    @property
+    def photo_side(self) -> int:
+        """Larger photos are shrunk, since the grid could not follow them."""
+        return 3 * self.voxels
+
+    def sizes(self) -> dict[str, int]:
+        """The field's settings that shape its tensors. No level is hashed."""
+        grid = {"levels": 4, "coarsest": 3, "finest": self.voxels - 2, "table_bits": (self.voxels**3 - 1).bit_length()}
+        return grid | {"width": self.width, "cells": (3 * self.voxels // 2) ** 3}
+
+
+class Guise(NamedTuple):
+    volume: Tensor  # (members, z, y, x, 4)
+    hidden: Tensor  # (members, features, width)
+    output: Tensor  # (members, width, 8). The first column makes density, and the others colour.
+
+
+class Lesson(NamedTuple):
+    """One task's members."""
+
+    numbers: np.ndarray  # Their places in the class.
+    members: Sequence[Posed]
+    rays: int  # For each.
+    progress: float
+
+
+class Conditional(nn.Module):
+    def __init__(self, field: Hash, level: int) -> None:
+        """Volumes go to that `level` of the grid."""
+        super().__init__()
+        self.field, self._span = field, field.grid.spans[level]
+        self.resolution = float(field.grid.levels.scale[level])
+        self.voxels = tuple(int(side * self.resolution) + 2 for side in reversed(field.space.extent))
+        field.coarseness = _STRIDE
+        nn.init.normal_(field.grid.table, std=0.1)  # The changes act on these features, so they must not be 0.
+
+    def decode(self, latent: Tensor) -> Guise:
+        """A guise for each row of `latent`."""
+        raise NotImplementedError
+
+    def imagined(self, rng: Rng) -> Tensor:
+        """One latent, drawn from the prior."""
+        raise NotImplementedError
+
+    def differentiate(self, lesson: Lesson, rng: Rng) -> float:
+        """Add the gradient of the lesson's loss to `grad`, and return the mean squared error of its rays."""
+        raise NotImplementedError
+
+    def pace(self, parameter: str) -> float:
+        """Its share of the learning rate. Adam moves all of a unit's weights at once, so a wide layer gets less."""
+        weights = self.get_parameter(parameter)
+        if parameter.endswith(".weight") and weights.dim() > 1:
+            return min(1, (32 / weights[0].numel()) ** 0.6)
+        return _PACES.get(parameter, 1)
+
+    def places(self, shape: Sequence[int]) -> np.ndarray:
+        """(n, 3): where in the grid the voxels of a volume of this shape are."""
+        return np.indices(shape).reshape(3, -1).T[:, ::-1] / self.resolution
+
+    def points(self, shape: Sequence[int]) -> np.ndarray:
+        """The same in the field."""
+        places, space = self.places(shape), self.field.space
+        points = places if space.kind == "object" else np.nan_to_num(space.from_grid(places), nan=_FAR_AWAY)
+        return np.ascontiguousarray(points, np.float32)
+
+    def misfit(self, guise: Guise, batches: Sequence[Batch]) -> tuple[Tensor, float]:
+        """Render a batch of rays in each guise. Returns a stand-in for their loss, and their mean squared error.
+
+        The loss is half the sum of the squared errors. The kernels add its gradient to the field's own `grad`, and
+        that of the stand-in takes each member's share on through its guise.
+        """
+        gradients = self._changing(lambda value: torch.from_numpy(gradient_array(value)))
+        slopes, errors = [part.new_empty(part.shape) for part in guise], []
+        for index, batch in enumerate(batches):
+            for slope, gradient in zip(slopes, gradients, strict=True):
+                torch.neg(gradient, out=slope[index])
+            with self.wearing(guise, index) as field:
+                errors.append(field.backward(batch).colours - batch.targets)
+            for slope, gradient in zip(slopes, gradients, strict=True):
+                slope[index] += gradient
+        stand_in = torch.stack([(part * slope).sum() for part, slope in zip(guise, slopes, strict=True)]).sum()
+        return stand_in, float(torch.cat(errors).square().mean())
+
+    @contextmanager
+    def wearing(self, guise: Guise, index: int = 0) -> Iterator[Hash]:
+        """Inside the block, the field is that member."""
+        changing = self._changing(Tensor.detach)
+        bare = [own.clone() for own in changing]
+        for own, change in zip(changing, guise, strict=True):
+            own += change[index].detach()
+        try:
+            yield self.field
+        finally:
+            for own, before in zip(changing, bare, strict=True):
+                own.copy_(before)
+
+    def _changing(self, part_of: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """Views of what a guise changes, in the field's values or in their gradients."""
+        level = part_of(self.field.grid.table)[self._span].view(-1, FEATURES)
+        return [level[: math.prod(self.voxels)].view(*self.voxels, -1), *map(part_of, self.field.decoder.weights)]
+
+    def changes_to(self, layer: int, code: int, columns: int | None = None) -> nn.Module:
+        """A network from a code to a change of one of the field's matrices, or of so many of its columns."""
+        rows, all_columns = self.field.decoder.weights[layer].shape
+        linear = nn.Linear(code, rows * (columns or all_columns), bias=False)
+        nn.init.normal_(linear.weight, std=0.01)
+        return nn.Sequential(linear, nn.Unflatten(1, (rows, -1)))
+
+
+def minimise(loss: Callable[[], Tensor], groups: Sequence[tuple[float, Sequence[Tensor]]], steps: int) -> None:
+    """Adam, for each group of parameters at its own rate, which falls."""
+    rates, values = zip(*((rate, value) for rate, group in groups for value in group), strict=True)
+    for value in values:
+        value.grad = None
+    optimiser = Optimiser(nn.ParameterList(values), (0.8, 0.99))
+    for step in range(steps):
+        with torch.enable_grad():
+            loss().backward(inputs=values)
+        now = {str(index): rate * (1 - 0.9 * step / steps) for index, rate in enumerate(rates)}
+        optimiser.step(step + 1, now.__getitem__)
+
+
+def deviates(shape: Sequence[int], rng: Rng) -> Tensor:
+    """Standard normal ones. PyTorch's own generator is shared by all threads, so it would not repeat."""
+    return torch.from_numpy(rng.standard_normal(shape, np.float32))

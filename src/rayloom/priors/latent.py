@@ -1,0 +1,113 @@
+"""A class of scenes for the kinds that give each member a code, in place of adapted weights: NeRF-VAE and ShaRF."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from rayloom.base.errors import explained
+from rayloom.devices.seeding import seeded
+from rayloom.geometry.space import Space
+from rayloom.methods.base import Moment
+from rayloom.methods.hash import Hash
+from rayloom.methods.registry import checked_settings
+from rayloom.priors.conditional import Conditional, Lesson
+from rayloom.priors.fields import FieldStart, albums_of, shared_framing
+from rayloom.priors.meta import Pacing, Rng
+from rayloom.priors.posed import Posed
+from rayloom.priors.scaffolds import scaffolds_of
+from rayloom.priors.sharf import SharfDesign
+from rayloom.priors.vae import VaeDesign
+from rayloom.rendering.model import Capture
+from rayloom.scenes.framing import Framing
+from rayloom.scenes.photos import Photos
+from rayloom.scenes.scene import Scene
+
+Coding = VaeDesign | SharfDesign
+
+DESIGNS: dict[str, type[Coding]] = {"vae": VaeDesign, "sharf": SharfDesign}
+_PACINGS = {
+    "vae": {"inner_rate": 0.1, "inner_batch": 384, "outer_rate": 0.008, "fit_steps": 0},
+    "sharf": {"inner_rate": 0.15, "inner_batch": 512, "outer_rate": 0.008, "fit_steps": 120},
+}
+_FIELD: dict[str, Any] = {"huber": 1, "distortion": 0, "crowding": 0}  # The loss is a Gaussian's.
+_FIELD |= {"negligible": 0.0005, "faintest": 0.003, "cutoff": 0.01}  # What is unsure is faint, and must count.
+_FIELD |= {"batch": 2**14, "learning_rate": 0.005, "network_rate": 0.003, "decay": 0}  # For `train`, which may go on.
+_MEASURED, _SEARCH_CELLS = 128, 48  # So many members' hulls are found on a grid of so many cells a side.
+
+
+def settings_of(kind: str) -> list[str]:
+    return [name for name in (*Pacing.model_fields, *DESIGNS[kind].model_fields) if name != "kind"]
+
+
+@dataclass(eq=False)
+class LatentFamily:
+    members: Sequence[Posed]
+    description: FieldStart
+    coding: Coding
+    start: Conditional
+    recipe: Pacing
+    progress: float = 0
+
+    @classmethod
+    def of(cls, scenes: Sequence[Scene], kind: str, seed: int, settings: Mapping[str, Any]) -> "LatentFamily":
+        with explained("The prior's settings"):
+            paced = {name: value for name, value in settings.items() if name in Pacing.model_fields}
+            recipe = Pacing.model_validate(_PACINGS[kind] | paced)
+            coding = DESIGNS[kind].model_validate({n: v for n, v in settings.items() if n not in paced})
+        albums = albums_of(scenes, coding.photo_side)
+        framing = shared_framing(scenes, albums)
+        space, backdrop = _snug(framing, albums), framing.backdrop
+        checked = checked_settings(Hash, _FIELD | coding.sizes() | {"samples": 3 * coding.voxels})
+        description = FieldStart(
+            task="object",
+            settings=dataclasses.asdict(checked),
+            space=space,
+            backdrop=backdrop,
+            capture=Capture.of(scenes[0], None),
+        )
+        with seeded(seed):
+            start = coding.module(Hash(space, checked), len(scenes))
+        members = [Posed(album, space, backdrop) for album in albums]
+        if isinstance(coding, SharfDesign) and coding.scaffold:
+            folders = [scene.source if coding.meshes else None for scene in scenes]
+            for member, scaffold in zip(members, scaffolds_of(members, folders, start), strict=True):
+                member.scaffold = scaffold
+        return cls(members, description, coding, start, recipe)
+
+    def twin(self) -> Conditional:
+        return blank_module(self.description, self.coding, len(self.members))
+
+    def prepare(self, moment: Moment) -> None:
+        self.progress = moment.progress
+
+    def pace(self, parameter: str) -> float:
+        return self.start.pace(parameter)
+
+    def differentiate(self, twin: Conditional, rng: Rng) -> float:
+        numbers = rng.choice(len(self.members), min(self.coding.group, len(self.members)), replace=False)
+        members = [self.members[number] for number in numbers]
+        return twin.differentiate(Lesson(numbers, members, self.recipe.inner_batch, self.progress), rng)
+
+
+def blank_module(start: FieldStart, coding: Coding, members: int) -> Conditional:
+    with seeded(0):
+        return coding.module(start.module(), members)
+
+
+def _snug(framing: Framing, albums: Sequence[Photos]) -> Space:
+    """Framing carves with whole tiles, which are coarse in small photos. Here voxels are too few to waste."""
+    space = framing.space
+    if framing.outlines is None:
+        return space
+    cell = np.array(space.extent) / _SEARCH_CELLS
+    points = ((np.indices((_SEARCH_CELLS,) * 3).reshape(3, -1).T + 0.5) * cell).astype(np.float32, order="C")
+    members = (Posed(album, space, framing.backdrop) for album in albums[:: math.ceil(len(albums) / _MEASURED)])
+    inside = points[np.any([member.hull(points) > 0 for member in members], 0)]
+    if not len(inside):
+        return space
+    box = Space.around(inside.min(0) - 1.5 * cell, inside.max(0) + 1.5 * cell, space.pixel_size, space.background)
+    return replace(box, field_from_world=box.field_from_world @ space.field_from_world)
