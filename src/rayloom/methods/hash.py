@@ -104,38 +104,39 @@ class Hash(Method):
 
     @classmethod
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
-        """`sizes`, with the finer marching and the optimisers that pay on the fused path."""
+        """`sizes`, and what only the fused path's speed makes worth having."""
         sizes, real = cls.sizes(space, seconds), space.kind != "object"
         finest = max(48, round(0.92 * sizes["finest"]))
+        coarsest = 16 if real else round(min(max(12, 13 * seconds**0.25), 30))  # Coarse cells find a shape sooner.
         # Collisions cost more than a table's size does, until it has room for all the surfaces.
-        table_bits = min(
-            17 + sum(seconds > least for least in (10, 25, 100, 600)), max(17, (finest**2).bit_length() + 1)
-        )
-        return sizes | {
-            "coarsest": 16
-            if real
-            else round(min(max(12, 13 * seconds**0.25), 30)),  # Coarse cells find a shape sooner.
-            "finest": finest,
-            "table_bits": table_bits,
+        roomy = max(17, (finest**2).bit_length() + 1)
+        table_bits = min(17 + sum(seconds > least for least in (10, 25, 100, 600)), roomy)
+        grid = {"coarsest": coarsest, "finest": finest, "table_bits": table_bits}
+        marching = {
             "samples": round(1.5 * sizes["samples"]),
             "haste": 1.4,
             "growth": 3.3 if real else 2.5,
             "faintest": round(sizes["faintest"] / 1.4, 4),
             "cells": min(2 * sizes["cells"], 2**24),
-            "batch": max(2**15, 3 * 2 ** (table_bits - 4)),
             "cutoff": 0.02 if real else 0.01,
+        }
+        learning = {
+            "batch": max(2**15, 3 * 2 ** (table_bits - 4)),
+            "focus": sizes["focus"] if real else 0.75,
             "huber": 0.2,
             "distortion": 0.02 if real else 0.012,
             "decay": 0.08 if space.kind == "forward" else round(2.75 * sizes["decay"], 5),  # Few photos always need it.
-            "focus": sizes["focus"] if real else 0.75,
-            "shader_width": 64 if seconds > 150 and not real else 32,
             "soap": True,
             "half_table": True,
         }
+        return sizes | grid | marching | learning | {"shader_width": 64 if seconds > 150 and not real else 32}
 
     @classmethod
     def sizes(cls, space: Space, seconds: float) -> dict[str, Any]:
-        """More time buys finer cells, shorter steps and larger tables, until the photos have no more to show."""
+        """Modest settings, from which fields that hold a `Hash` start too.
+
+        More time buys finer cells, shorter steps and larger tables, until the photos have no more to show.
+        """
         time, real = min(seconds, 3600) / 30, space.kind != "object"
         detail, cells_a_pixel = {"object": (760, 1.5), "forward": (1000, 0.9), "unbounded": (1500, 1)}[space.kind]
         finest = min(detail * time**0.17, cells_a_pixel / space.pixel_size)
