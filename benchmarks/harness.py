@@ -63,11 +63,11 @@ def one_thread(measure):
     return measured
 
 
-def climb(score, first, factor=2):
-    """The best score and its learning rates, by going from `first` to a better neighbour while there is one."""
+def climb(score, first):
+    """The best score and its learning rates, by halving or doubling one of `first` while that helps."""
 
     def rates(powers):
-        return [rate * factor**power for rate, power in zip(first, powers, strict=True)]
+        return [rate * 2**power for rate, power in zip(first, powers, strict=True)]
 
     at_powers, best = cache(lambda powers: score(*rates(powers))), (0,) * len(first)
     while True:

@@ -39,7 +39,7 @@ def first_rate(design):
 
 
 def best_rate(score, guess):
-    """Uphill from `guess`, in steps of three times."""
+    """The bandwidth's search, in steps of three times. On CT, `climb` ends at a false peak, or diverges."""
     from rayloom.signals.bandwidth import search
 
     def rate(octaves):
