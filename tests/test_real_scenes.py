@@ -288,6 +288,14 @@ def test_working_size_follows_the_budget_and_the_memory_before_anything_is_read(
         rayloom.train(Scene(unread(20_000, 4000, 3000, tmp_path)), tmp_path / "run")
 
 
+def test_the_photos_leave_room_for_the_larger_field_of_a_long_budget(tmp_path, monkeypatch):
+    views = unread(200, 1000, 1000, tmp_path)
+    monkeypatch.setattr(sizing, "thread_count", lambda: 2)
+    monkeypatch.setattr(sizing, "available_bytes", lambda: 1.6e9)
+    assert sizing.choose_shrink(views, 60) == sizing.choose_shrink(views, 3600, new_field=False) == 1
+    assert sizing.choose_shrink(views, 3600) == 2
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
 def test_a_limit_on_the_process_counts_as_the_memory_there_is():
     import resource

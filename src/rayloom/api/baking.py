@@ -182,5 +182,5 @@ def _photos(scene: Scene | Place, capture: Capture, shrink: float) -> Photos:
         if name not in found or not capture.trained_on(found[name]):
             raise RayloomError(f"The view {name} is missing or has moved. Name the model's own scene with --scene.")
     views = [found[name].posed(camera.world_from_camera).downscaled(shrink) for name, camera in capture.train.items()]
-    for_memory = choose_shrink(views, _ANY_SIZE_SECONDS)
+    for_memory = choose_shrink(views, _ANY_SIZE_SECONDS, new_field=False)
     return Photos.load([view.downscaled(for_memory) for view in views])

@@ -12,18 +12,20 @@ from rayloom.scenes.scene import View
 _BYTES_A_PIXEL = 4.5  # RGBA, and the tiles' summaries and errors.
 _DECODING_BYTES_A_PIXEL = 12  # Of each file that is open: Pillow's picture, its RGBA copy and the array.
 _RESERVE = 500 * 2**20  # For the field, its optimiser, checkpoints and the compiler.
+_RESERVE_A_SECOND, _LARGEST_FIELD_SECONDS = 2**20, 600  # Longer budgets choose larger tables and grids, up to a point.
 _SHORTEST_SIDE = 128  # Shrinking further to fit the memory would give a result of no use.
 
 
-def choose_shrink(views: Sequence[View], seconds: float) -> int:
+def choose_shrink(views: Sequence[View], seconds: float, *, new_field: bool = True) -> int:
     """The whole factor by which to divide each side. It comes from the images' sizes alone, before any is decoded."""
     sides = sorted(math.sqrt(view.camera.width * view.camera.height) for view in views)
     typical = sides[len(sides) // 2]
     for_time = math.ceil(typical / (1100 * max(1, seconds / 60) ** 0.25))
-    room = available_bytes() - _RESERVE - _decoding_bytes(views)
+    reserve = _RESERVE + new_field * _RESERVE_A_SECOND * min(seconds, _LARGEST_FIELD_SECONDS) + _decoding_bytes(views)
+    room = available_bytes() - reserve
     for_memory = math.ceil(math.sqrt(photo_bytes(views) / room)) if room > 0 else math.inf
     if for_memory > max(for_time, typical / _SHORTEST_SIDE):
-        need = _RESERVE + _decoding_bytes(views) + photo_bytes(views) / max(1, typical / _SHORTEST_SIDE) ** 2
+        need = reserve + photo_bytes(views) / max(1, typical / _SHORTEST_SIDE) ** 2
         raise RayloomError(
             f"These {len(views):,} photos need at least {need / 1e9:.1f} GB of memory, and "
             f"{available_bytes() / 1e9:.1f} GB is free. Close other programs, or use fewer photos or --threads."
