@@ -255,6 +255,14 @@ def test_soap_outruns_adam_on_correlated_inputs():
     assert error(soap=True) < error(soap=False) / 10
 
 
+@pytest.mark.filterwarnings("error")
+def test_soap_passes_a_diverged_gradient_on_without_a_word():
+    network = TinyNetwork(8, 8)
+    network.soap, network.weights[0].grad = True, torch.full((8, 8), torch.inf)
+    Optimiser(network).step(1, lambda name: 0.1)
+    assert not network.weights[0].isfinite().any()
+
+
 def test_a_cell_that_is_only_partly_full_is_seldom_lost():
     def density(points):  # Just over the threshold, in half of every cell.
         return (points[:, 0] * occupancy.resolution % 1 < 0.5) * 1.1 + (points[:, 1] < 0.1) * 1000

@@ -26,6 +26,7 @@ class Soap(NamedTuple):
         across, down = np.eye(rows, dtype=np.float32), np.eye(columns, dtype=np.float32)
         return cls(0 * across, 0 * down, across, down)
 
+    @np.errstate(over="ignore", invalid="ignore")  # Training that diverges says so itself.
     def move(
         self, gradient: np.ndarray, means: np.ndarray, squares: np.ndarray, step: Descent, count: int
     ) -> np.ndarray:
@@ -33,7 +34,7 @@ class Soap(NamedTuple):
         rows, columns, left, right = self
         rows += step.forget_square * (gradient @ gradient.T - rows)
         columns += step.forget_square * (gradient.T @ gradient - columns)
-        if count % _TURN_EVERY == 1 and np.isfinite(rows).all():
+        if count % _TURN_EVERY == 1 and np.isfinite(rows).all() and np.isfinite(columns).all():
             new_left, new_right = np.linalg.eigh(rows)[1], np.linalg.eigh(columns)[1]
             squares[:] = np.square(new_left.T @ left) @ squares @ np.square(right.T @ new_right)
             left[:], right[:] = new_left, new_right
