@@ -57,4 +57,4 @@ def test_kernels_are_right_without_avx512(tmp_path):
         python("-m", "pytest", "-x", "-p", "no:cacheprovider", "-k", "not skipping and not adam", *files, **processor)
 
     with ThreadPoolExecutor() as pool:  # Most of the time goes on compiling, which takes one core.
-        list(pool.map(check, ["haswell", "x86-64-v2"], ["+avx2,+fma,-avx512f", ""]))
+        list(pool.map(check, ["haswell", "x86-64-v2"], ["+avx2,+fma,+f16c,-avx512f", ""]))
