@@ -25,15 +25,15 @@ def score(folder):
     )
 
 
-def bake(scene, codec):
-    run, folder = trained(scene), scratch(f"{scene}-baked-{codec}")
+def bake(scene, codec, seconds=60):
+    run, folder = trained(scene, seconds), scratch(f"{scene}-baked-{codec}" + f"-{seconds}" * (seconds != 60))
     if not (WORK / "warm-up").exists():  # A first small bake compiles the kernels.
         rayloom("bake", run, "--out", WORK / "warm-up", "--max-mb", 0.2, "--seconds", 0.1)
     baking = rayloom("bake", run, "--out", folder, "--codec", codec)
     before, after, facts = score(run), score(folder), baking.result
     return [
         {
-            "scene": scene,
+            "scene": scene if seconds == 60 else f"{scene}, trained for {seconds} s",
             "codec": codec,
             "run (dB)": round(before, 2),
             "baked (dB)": round(after, 2),
@@ -48,6 +48,7 @@ def bake(scene, codec):
 
 for scene, codec in [("lego", "png"), ("lego", "jpeg"), ("lego", "h264"), *((scene, "png") for scene in SCENES[1:])]:
     row(f"bake-{scene}-{codec}", needs=[scene])(partial(bake, scene, codec))
+row("bake-lego-300", needs=["lego"])(partial(bake, "lego", "png", 300))
 
 
 @row("baked-frames", needs=SCENES)

@@ -108,9 +108,9 @@ class Hash(Method):
         sizes, real = cls.sizes(space, seconds), space.kind != "object"
         finest = max(48, round(0.92 * sizes["finest"]))
         coarsest = 16 if real else round(min(max(12, 13 * seconds**0.25), 30))  # Coarse cells find a shape sooner.
-        # Collisions cost more than a table's size does, until it has room for all the surfaces.
+        # For an object, collisions cost more than a table's size does, until it has room for all the surfaces.
         roomy = max(17, (finest**2).bit_length() + 1)
-        table_bits = min(17 + sum(seconds > least for least in (10, 25, 100, 600)), roomy)
+        table_bits = min(sizes["table_bits"] + (seconds > 25 and not real), roomy)
         grid = {"coarsest": coarsest, "finest": finest, "table_bits": table_bits}
         marching = {
             "samples": round(1.5 * sizes["samples"]),
@@ -121,7 +121,7 @@ class Hash(Method):
             "cutoff": 0.02 if real else 0.01,
         }
         learning = {
-            "batch": max(2**15, 3 * 2 ** (table_bits - 4)),
+            "batch": max(2**15, (4 if real else 3) * 2 ** (table_bits - 4)),
             "focus": sizes["focus"] if real else 0.75,
             "huber": 0.2,
             "distortion": 0.02 if real else 0.012,
