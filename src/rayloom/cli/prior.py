@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 import rayloom
-from rayloom.cli.options import Device, Force, Json, Threads, parsed_settings, show
+from rayloom.cli.options import Device, Force, Json, Threads, next_steps, parsed_settings, show
 
 
 def train(
@@ -129,7 +129,7 @@ def fit(
     pictures = [str(path) for path in (out / "preview.png", out / "uncertainty.png") if path.exists()]
     text = (
         f"Adapted to {len(capture.train)} of the views in {tally.steps:,} steps. See {' and '.join(pictures)}.\n"
-        f"Next: rayloom {'eval RUN, or rayloom ' * bool(capture.test)}render RUN --out DIR, with RUN = {out}"
+        f"{next_steps(out, bool(capture.test))}"
     )
     show({"out": out, **facts, "test_views": len(capture.test)}, as_json, text)
 

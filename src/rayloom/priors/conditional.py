@@ -108,7 +108,7 @@ class Conditional(nn.Module):
         """The same in the field."""
         places, space = self.places(shape), self.field.space
         points = places if space.kind == "object" else np.nan_to_num(space.from_grid(places), nan=_FAR_AWAY)
-        return np.ascontiguousarray(points, np.float32)
+        return np.ascontiguousarray(points.clip(-_FAR_AWAY, _FAR_AWAY), np.float32)
 
     def misfit(self, guise: Guise, batches: Sequence[Batch]) -> tuple[Tensor, float]:
         """Render a batch of rays in each guise. Returns a stand-in for their loss, and their mean squared error.

@@ -31,6 +31,7 @@ _BETA_RISES = 0.3  # Over this share of the budget.
 _INTO_CODE, _OUT_OF_CODE = 3, 0.2
 _SHORTCUT = 3  # The map starts as so many times each block's hull and colour, which the field soon learns to use.
 _FEW_MEMBERS = 40
+_TEMPERATURE = 0.25  # Of a sample's map. Its blocks are drawn independently, so at 1 they show as blotches.
 _BOUND, _WHOLE, _CODE, _MAP = range(4)  # What a member's rays are rendered from, in `differentiate`.
 
 
@@ -128,7 +129,8 @@ class Vae(Conditional):
         return Guise(volume[:, :z, :y, :x], self.hidden(code), self.output(code))
 
     def imagined(self, rng: Rng) -> Tensor:
-        return deviates((1, self.design.code + _MAPPED * math.prod(self.blocks)), rng)
+        mapped = _TEMPERATURE * deviates((1, _MAPPED * math.prod(self.blocks)), rng)
+        return torch.cat([deviates((1, self.design.code), rng), mapped], 1)
 
     def differentiate(self, lesson: Lesson, rng: Rng) -> float:
         """A third of the members give the evidence lower bound of the views that the encoder saw.

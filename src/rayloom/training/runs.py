@@ -116,7 +116,7 @@ def describe_run(folder: Path) -> dict[str, Any]:
         "method": record.method,
         "steps": tally.steps,
         "seconds": tally.seconds,
-        "budget": "none: imported" if record.imported else str(record.budget),
+        "budget": "none: not trained" if record.imported else str(record.budget),
         "progress": 1.0 if record.imported else record.budget.progress(tally),
         "seed": record.seed,
         **record.capture.describe(),
