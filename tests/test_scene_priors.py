@@ -19,6 +19,7 @@ from test_ranks import torchrun
 import rayloom
 from rayloom.geometry.cameras import look_at, unit
 from rayloom.priors.conditional import Guise
+from rayloom.priors.fields import SceneFamily
 from rayloom.priors.inferring import drawn_views
 from rayloom.priors.latent import LatentFamily
 from rayloom.priors.posed import Posed
@@ -218,6 +219,32 @@ def test_srn_folders_in_any_frame_and_unit_are_learnt_alike(command, kind, scene
     photo = tmp_path / "far" / "0" / "rgb" / "001.png"
     assert command("prior", "fit", tmp_path / "far.prior", photo, "--out", tmp_path / "run")[0] == 0
     assert "do not look at" in command("prior", "fit", tmp_path / "near.prior", photo, "--out", tmp_path / "no")[2]
+
+
+def before(scene, colour):
+    """Its photos are opaque, over one colour."""
+    laid = ([replace(v, image=ground_truth(v.pixels(), colour)) for v in views] for views in (scene.train, scene.test))
+    return rayloom.Scene(*laid)
+
+
+def test_each_member_may_have_a_backdrop_of_its_own(scenes, caplog):
+    mixed = [scenes[0], before(scenes[1], (1, 1, 1)), before(scenes[2], (0, 0, 0))]
+    clean, family = (LatentFamily.of(some, "sharf", 0, SMALL | {"meshes": False}) for some in (scenes[:3], mixed))
+    for one, other in zip(family.members, clean.members, strict=True):
+        assert one.scaffold.mean() == pytest.approx(other.scaffold.mean(), rel=0.4)
+    start = SceneFamily.of(mixed, "object", "reptile", 1, 0, {}, family.description.capture)
+    assert [start.backdrops[member] for member in start.members] == [None, (1, 1, 1), (0, 0, 0)]
+    assert "backdrop" not in caplog.text
+
+
+def test_a_model_is_shown_before_the_backdrop_of_its_photos(vae, unseen, tmp_path, caplog):
+    dark = before(unseen[0], (0, 0, 0))
+    rayloom.fit_prior(vae, dark, tmp_path / "dark")
+    assert score([rayloom.load(tmp_path / "dark")], [dark]) > 12
+    assert "backdrop" not in caplog.text
+    cluttered = [replace(view, image=rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)) for view in dark.train]
+    rayloom.fit_prior(vae, rayloom.Scene(cluttered), tmp_path / "cluttered")
+    assert "no plain backdrop" in caplog.text
 
 
 def test_what_is_inferred_is_a_model_like_any_other(command, vae, sharf, unseen, tmp_path):

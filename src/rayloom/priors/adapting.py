@@ -17,7 +17,7 @@ from rayloom.devices.seeding import seeded
 from rayloom.geometry.space import Triple
 from rayloom.methods.hash import Hash
 from rayloom.methods.registry import find_preset
-from rayloom.priors.fields import SETTINGS, FieldStart, descend, shrink_to
+from rayloom.priors.fields import SETTINGS, FieldStart, backdrops_of, descend, shrink_to
 from rayloom.priors.inferring import imagined, inferred
 from rayloom.priors.pictures import NetworkStart
 from rayloom.priors.posed import Posed
@@ -30,7 +30,6 @@ from rayloom.scenes.photos import Photos
 from rayloom.scenes.readers import is_scene, load_scene
 from rayloom.scenes.reading import posed_view
 from rayloom.scenes.scene import Scene, View
-from rayloom.scenes.silhouettes import Silhouettes
 from rayloom.scenes.sizing import choose_shrink
 from rayloom.signals.fitting import Schedule, infer
 from rayloom.signals.network import CoordinateNetwork
@@ -126,6 +125,8 @@ def adapted_run(
         raise RayloomError(f"{prior.name} has its own {fixed[0]}. Leave out --{fixed[0].replace('_', '-')}.")
     result = start.module(**_RIPE | dict(settings))
     photos, backdrop, shrink = _photos_for(prior, scene, result)
+    if start.space.kind == "object":  # It is shown as these photos show it, whatever the class stood before.
+        result.space = replace(start.space, background=backdrop or (1, 1, 1))
     began, uncertainty = time.perf_counter(), None
     if prior.record.coding:
         other = looks and _photos_for(prior, looks, result)
@@ -168,13 +169,12 @@ def _photos_for(prior: Prior, scene: Scene, field: Hash) -> _Shown:
     start, coding = field_start(prior), prior.record.coding
     shrink = shrink_to(scene.train, coding.photo_side) if coding else choose_shrink(scene.train, 60)
     photos = Photos.load([view.downscaled(shrink) for view in scene.train])
-    outlines = Silhouettes.find(photos) if start.space.kind == "object" else None
     rays = Picker(photos, start.space, field.settings.focus, None).draw(1024, np.random.default_rng(0)).batch.rays
     if (ray_lengths(rays, field.lattice()) > 0).float().mean() < _LEAST_MET:
         raise RayloomError(
             f"These cameras do not look at what {prior.name} has learnt. Pose them in the frame and unit of its class."
         )
-    return _Shown(photos, outlines.backdrop if outlines else start.backdrop, shrink)
+    return _Shown(photos, backdrops_of([photos], start.space, start.backdrop)[0], shrink)
 
 
 def _with_cameras_of(start: FieldStart, capture: Capture) -> Capture:

@@ -107,7 +107,8 @@ class Conditional(nn.Module):
     def points(self, shape: Sequence[int]) -> np.ndarray:
         """The same in the field."""
         places, space = self.places(shape), self.field.space
-        points = places if space.kind == "object" else np.nan_to_num(space.from_grid(places), nan=_FAR_AWAY)
+        with np.errstate(divide="ignore", invalid="ignore"):  # The rim of a grid that is not an object's is infinity.
+            points = places if space.kind == "object" else np.nan_to_num(space.from_grid(places), nan=_FAR_AWAY)
         return np.ascontiguousarray(points.clip(-_FAR_AWAY, _FAR_AWAY), np.float32)
 
     def misfit(self, guise: Guise, batches: Sequence[Batch]) -> tuple[Tensor, float]:

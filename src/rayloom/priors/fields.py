@@ -17,7 +17,7 @@ import torch
 from pydantic import BaseModel
 
 from rayloom.base.errors import RayloomError, explained
-from rayloom.base.progress import progress_bar
+from rayloom.base.progress import log, progress_bar
 from rayloom.base.stored import Stored
 from rayloom.base.threads import in_parallel
 from rayloom.devices.seeding import SEEDING, seeded
@@ -31,7 +31,7 @@ from rayloom.scenes.framing import Framing, frame_scene
 from rayloom.scenes.photos import Photos
 from rayloom.scenes.reading import about
 from rayloom.scenes.scene import Scene, View
-from rayloom.scenes.silhouettes import possible_cells
+from rayloom.scenes.silhouettes import Silhouettes, possible_cells
 from rayloom.scenes.sizing import choose_shrink
 from rayloom.training.head_start import give_head_start
 from rayloom.training.optimiser import Optimiser
@@ -86,6 +86,7 @@ def _backward(field: Method, picker: Picker, rays: int, rng: Rng) -> float:
 @dataclass(frozen=True, eq=False)
 class SceneFamily:
     members: Sequence[Photos]  # A place's members are its single photos.
+    backdrops: Mapping[Photos, Triple | None]  # Where a member has its own.
     description: FieldStart
     start: Method
     recipe: Recipe
@@ -119,7 +120,8 @@ class SceneFamily:
             albums = [albums[0].only(index) for index in range(len(albums[0]))]
         stored = dataclasses.asdict(checked)
         description = FieldStart(task=task, settings=stored, space=space, backdrop=backdrop, capture=capture)
-        return cls(albums, description, start, recipe)
+        backdrops = dict(zip(albums, backdrops_of(albums, space, backdrop), strict=True)) if task == "object" else {}
+        return cls(albums, backdrops, description, start, recipe)
 
     def twin(self) -> Method:
         return self.description.module()
@@ -133,20 +135,21 @@ class SceneFamily:
         return _OUTER_PACE if parameter == _TABLE else 1
 
     def adapt(self, twin: Method, rng: Rng) -> float:
-        return self._descend(twin, drawn(self.members, rng), rng)
+        return self._descend(twin, self._picker(drawn(self.members, rng)), rng)
 
     def differentiate(self, twin: Method, rng: Rng) -> float:
         """From one view to all. Kernels have only first derivatives, so this is MAML's first-order form."""
         member = drawn(self.members, rng)
-        self._descend(twin, member.only(int(rng.integers(len(member)))), rng)
+        self._descend(twin, self._picker(member, int(rng.integers(len(member)))), rng)
         return _backward(twin, self._picker(member), self.recipe.inner_batch * self.recipe.inner_steps // 2 + 1, rng)
 
-    def _descend(self, twin: Method, photos: Photos, rng: Rng) -> float:
+    def _descend(self, twin: Method, picker: Picker, rng: Rng) -> float:
         recipe, twin.coarseness, twin.maturity = self.recipe, self.start.coarseness, self.start.maturity
-        return descend(twin, self._picker(photos), recipe.inner_steps, recipe.inner_rate, recipe.inner_batch, rng)
+        return descend(twin, picker, recipe.inner_steps, recipe.inner_rate, recipe.inner_batch, rng)
 
-    def _picker(self, photos: Photos) -> Picker:
-        return Picker(photos, self.start.space, self.start.settings.focus, self.description.backdrop)
+    def _picker(self, member: Photos, view: int | None = None) -> Picker:
+        photos, backdrop = member if view is None else member.only(view), self.description.backdrop
+        return Picker(photos, self.start.space, self.start.settings.focus, self.backdrops.get(member, backdrop))
 
 
 def _usual_recipe(task: str, kind: Kind) -> dict[str, Any]:
@@ -185,6 +188,20 @@ def albums_of(scenes: Sequence[Scene], side: float) -> list[Photos]:
                 return Photos.load([view.downscaled(shrink) for view in scenes[index].train], quiet=True)
 
         return in_parallel(load, range(len(scenes))) if len(scenes) > 1 else [load(0)]
+
+
+def backdrops_of(albums: Sequence[Photos], space: Space, usual: Triple | None) -> list[Triple | None]:
+    """The plain colour behind each object, or None if it is cut out. One that shows no outline has the `usual`."""
+    if space.kind != "object":
+        return [usual] * len(albums)
+    found = [(album, Silhouettes.find(album)) for album in albums]
+    if cluttered := sum(not outlines and bool((album.lowest[:, 3] == 255).all()) for album, outlines in found):
+        log.warning(
+            "%s have no transparency and no plain backdrop, so what lies behind the object may be taken for a part "
+            "of it. Cut it out, as PNG.",
+            f"The photos of {cluttered} of the members" if len(albums) > 1 else "These photos",
+        )
+    return [outlines.backdrop if outlines else usual for _, outlines in found]
 
 
 def shared_framing(scenes: Sequence[Scene], albums: Sequence[Photos]) -> Framing:

@@ -10,12 +10,12 @@ import numpy as np
 
 from rayloom.base.errors import explained
 from rayloom.devices.seeding import seeded
-from rayloom.geometry.space import Space
+from rayloom.geometry.space import Space, Triple
 from rayloom.methods.base import Moment
 from rayloom.methods.hash import Hash
 from rayloom.methods.registry import checked_settings
 from rayloom.priors.conditional import Conditional, Lesson
-from rayloom.priors.fields import FieldStart, albums_of, shared_framing
+from rayloom.priors.fields import FieldStart, albums_of, backdrops_of, shared_framing
 from rayloom.priors.meta import Pacing, Rng
 from rayloom.priors.posed import Posed
 from rayloom.priors.scaffolds import scaffolds_of
@@ -60,18 +60,19 @@ class LatentFamily:
             coding = DESIGNS[kind].model_validate({n: v for n, v in settings.items() if n not in paced})
         albums = albums_of(scenes, coding.photo_side)
         framing = shared_framing(scenes, albums)
-        space, backdrop = _snug(framing, albums), framing.backdrop
+        backdrops = backdrops_of(albums, framing.space, framing.backdrop)
+        space = _snug(framing, albums, backdrops)
         checked = checked_settings(Hash, _FIELD | coding.sizes() | {"samples": 3 * coding.voxels})
         description = FieldStart(
             task="object",
             settings=dataclasses.asdict(checked),
             space=space,
-            backdrop=backdrop,
+            backdrop=framing.backdrop,
             capture=Capture.of(scenes[0], None),
         )
         with seeded(seed):
             start = coding.module(Hash(space, checked), len(scenes))
-        members = [Posed(album, space, backdrop) for album in albums]
+        members = [Posed(album, space, backdrop) for album, backdrop in zip(albums, backdrops, strict=True)]
         if isinstance(coding, SharfDesign) and coding.scaffold:
             folders = [scene.source if coding.meshes else None for scene in scenes]
             for member, scaffold in zip(members, scaffolds_of(members, folders, start), strict=True):
@@ -98,14 +99,15 @@ def blank_module(start: FieldStart, coding: Coding, members: int) -> Conditional
         return coding.module(start.module(), members)
 
 
-def _snug(framing: Framing, albums: Sequence[Photos]) -> Space:
+def _snug(framing: Framing, albums: Sequence[Photos], backdrops: Sequence[Triple | None]) -> Space:
     """Framing carves with whole tiles, which are coarse in small photos. Here voxels are too few to waste."""
     space = framing.space
     if framing.outlines is None:
         return space
     cell = np.array(space.extent) / _SEARCH_CELLS
     points = ((np.indices((_SEARCH_CELLS,) * 3).reshape(3, -1).T + 0.5) * cell).astype(np.float32, order="C")
-    members = (Posed(album, space, framing.backdrop) for album in albums[:: math.ceil(len(albums) / _MEASURED)])
+    measured = range(0, len(albums), math.ceil(len(albums) / _MEASURED))
+    members = (Posed(albums[number], space, backdrops[number]) for number in measured)
     inside = points[np.any([member.hull(points) > 0 for member in members], 0)]
     if not len(inside):
         return space

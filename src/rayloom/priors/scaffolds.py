@@ -39,7 +39,10 @@ def scaffolds_of(members: Sequence[Posed], folders: Sequence[Path | None], model
     if faults:
         log.warning("%d meshes cannot be used. %s", len(faults), min(faults))
     used = sum(mesh is not None for mesh in meshes) - len(faults)
-    log.info("Scaffolds are learnt from %d members' meshes, and %d members' silhouettes.", used, len(members) - used)
+    if space.kind == "object":
+        log.info("Scaffolds are learnt from %d meshes, and %d members' silhouettes.", used, len(members) - used)
+    else:
+        log.warning("These photos show no outlines, so scaffolds learn no shape, and use no mesh. Cut the objects out.")
     return scaffolds
 
 
