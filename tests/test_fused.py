@@ -74,3 +74,11 @@ def test_rays_that_meet_nothing_show_the_background_and_teach_nothing():
         batch = Batch(random_rays(method.space, 70), torch.rand(70, 3), torch.rand(70, 3))
         assert_close(method.backward(batch).colours, batch.backgrounds)
         assert not any(parameter.grad.any() for parameter in method.parameters() if parameter.grad is not None)
+
+
+def test_rays_of_thousands_of_samples_reach_their_ends():
+    fused, general = twins("object", replace(SMALL, samples=4096, cutoff=0))
+    batch = Batch(random_rays(SPACES["object"], 130), torch.rand(130, 3), torch.rand(130, 3))
+    fast, plain = fused.backward(batch), general.backward(batch)
+    assert plain.samples > 600 * 130
+    assert_alike(fast.colours, plain.colours)

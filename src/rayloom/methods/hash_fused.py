@@ -21,8 +21,6 @@ from rayloom.rendering.rays import Rays, Rendered
 
 f32 = np.float32
 
-_TRAINING_ROWS = PACKET * MOST_SAMPLES
-
 
 class _Desk(NamedTuple):
     """All that one thread writes while it trains."""
@@ -85,7 +83,7 @@ class FusedPath:
         arrays = (*batch.rays.arrays(), d_lights, batch.targets.numpy(), batch.backgrounds.numpy(), colours)
         loss = kernel_loss(settings)
         shares = spans(len(colours), thread_count(), PACKET)
-        self._lay_desks(len(shares), settings.batch)
+        self._lay_desks(len(shares), settings)
         moving = poses if poses is not None and poses.rate and batch.rays.photos is not None else None
 
         def learn(desk: _Desk, share: slice) -> tuple[_Lesson, Any]:
@@ -130,8 +128,9 @@ class FusedPath:
             sum_wrenches(*maps, points, d_points, owners, *about, wrenches)
         return wrenches
 
-    def _lay_desks(self, count: int, samples: int) -> None:
-        self._desks += [self._new_desk(samples // count) for _ in range(count - len(self._desks))]
+    def _lay_desks(self, count: int, settings: Method.Settings) -> None:
+        rows = PACKET * max(MOST_SAMPLES, settings.samples)  # A young field's rays cross the whole grid.
+        self._desks += [self._new_desk(settings.batch // count, rows) for _ in range(count - len(self._desks))]
         if self._grid.pending:  # An earlier batch's pulls still lie on the desks.
             self._grid.pending = list(map(_copied, self._grid.pending))
         for transposed, matrix in zip(
@@ -139,8 +138,8 @@ class FusedPath:
         ):
             transposed[:] = matrix.T
 
-    def _new_desk(self, samples: int) -> _Desk:
-        room, split = 2 * samples + _TRAINING_ROWS + PACKET, len(self._parameters.decoder)
+    def _new_desk(self, samples: int, rows: int) -> _Desk:
+        room, split = 2 * samples + rows + PACKET, len(self._parameters.decoder)
         gradients = tuple(aligned_zeros(*matrix.shape) for matrix in self._matrices)
         into = Gradients(
             decoder_transposed=self._transposed[:split],
@@ -151,7 +150,7 @@ class FusedPath:
             owners=np.zeros(room, np.uint32),
             d_features=aligned_zeros(len(self._grid.spans), room, FEATURES),
         )
-        return _Desk(fused.new_workspace(self._parameters, _TRAINING_ROWS), into)
+        return _Desk(fused.new_workspace(self._parameters, rows), into)
 
 
 def kernel_loss(settings: Method.Settings) -> fused.Loss:

@@ -29,6 +29,7 @@ _PAGE_BYTES = 45_000  # The page's code.
 _BYTES_A_WEIGHT = 7  # Of the shader, as text, counted like a picture's bytes.
 _WORKING_BYTES_A_BLOCK = 4500  # Floats for its voxels, their tallies and owners, and room to encode them.
 _SURVEY_SAMPLES_A_BLOCK = 80
+_VOXELS_A_STEP = 0.85
 _COUNTING_SECONDS = 8
 _COARSEST = 12
 
@@ -110,6 +111,7 @@ def _choose_blocks(field: Method, sightlines: Sightlines, recipe: Recipe) -> Blo
         most = room
     # Voxels are somewhat wider than pixels, unless those are so few that finer ones cost next to nothing.
     voxels = max(0.76 / space.pixel_size, min(1.5 / space.pixel_size, 384))
+    voxels = max(voxels, min(_VOXELS_A_STEP * settings.samples, 1.1 / space.pixel_size))  # Long training resolves more.
     voxels = min(voxels, max(getattr(settings, "finest", 2 * settings.samples), min(voxels, 128)))
     finest = min(round(voxels / BLOCK), int((entries / math.prod(space.extent)) ** (1 / 3)), MOST_RESOLUTION)
     with progress_bar("Finding surfaces") as report:

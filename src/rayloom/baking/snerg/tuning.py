@@ -26,7 +26,8 @@ from rayloom.methods.base import Method
 from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.training.optimiser import Optimiser
 
-STEP = 1.75  # Between the samples of a ray, in voxels.
+# Between the samples of a ray, in voxels, for a field that takes so many steps across a pixel.
+_STEPS, _FIELD_STEPS = (1.75, 1.2), (0.8, 1.1)
 RATES = np.array([60, *[0.2] * 7], np.float32)
 SHADER_RATE, _HUBER, _WARM_UP_STEPS = 3e-4, np.float32(0.1), 20
 MOST_PASSES = 3.0  # Over all pixels. After that, voxels mostly learn what single photos have to themselves.
@@ -46,7 +47,8 @@ class Draft:
 
 def draft_of(field: Method, blocks: Blocks, direction: np.ndarray, report: Report) -> Draft:
     """Ask `field` at each voxel. One without deferred shading gives its colour along `direction`, and no features."""
-    voxels, step = aligned_zeros(len(blocks) * VOXELS + 1, CHANNELS), STEP / (BLOCK * blocks.resolution)
+    stride = float(np.interp(field.settings.samples * blocks.space.pixel_size, _FIELD_STEPS, _STEPS))
+    voxels, step = aligned_zeros(len(blocks) * VOXELS + 1, CHANNELS), stride / (BLOCK * blocks.resolution)
     along = torch.tensor(direction, dtype=torch.float32)
 
     def fill(span: slice) -> None:
