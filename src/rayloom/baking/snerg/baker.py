@@ -29,7 +29,7 @@ _PAGE_BYTES = 45_000  # The page's code.
 _BYTES_A_WEIGHT = 7  # Of the shader, as text, counted like a picture's bytes.
 _WORKING_BYTES_A_BLOCK = 4500  # Floats for its voxels, their tallies and owners, and room to encode them.
 _SURVEY_SAMPLES_A_BLOCK = 80
-_VOXELS_A_STEP = 0.85
+_VOXELS_A_STEP = 0.8
 _COUNTING_SECONDS = 8
 _COARSEST = 12
 
