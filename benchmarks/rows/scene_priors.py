@@ -18,6 +18,7 @@ PRIORS = {
     "sharf": {"kind": "sharf", "steps": 2000},
     "silhouettes": {"kind": "sharf", "steps": 2000, "meshes": False},
     "codes": {"kind": "sharf", "steps": 2000, "scaffold": False},
+    "sharf-longer": {"kind": "sharf", "steps": 4800},
     "codes-longer": {"kind": "sharf", "steps": 4800, "scaffold": False},  # About the CPU time of "sharf".
 }
 
@@ -106,3 +107,30 @@ def scenes():
         shown[heading] = [seen(model, one.test[0]) for model, one in zip(models, some, strict=False)]
     draw("priors-scenes", shown)
     return table
+
+
+@one_thread
+def scaffold(*names):
+    """Chair by chair, the gain varies by several times its mean. So it gets more of them, and a standard error."""
+    from rayloom.scenes.classes import chair
+
+    make = partial(chair, size=64, train_views=2, test_views=6)
+    tuning, scored = generated(make, TUNE, 6), generated(make, SCORE, 48)
+
+    def scores(name):
+        rates = climb(lambda rate: score([fitted(name, one, 1, rate) for one in tuning], tuning), [0.15])[1]
+        return np.array([score([fitted(name, one, 1, *rates)], [one]) for one in scored])
+
+    with_it, without = map(scores, names)
+    gains = with_it - without
+    figures = {
+        "with the scaffold (dB)": with_it.mean(),
+        "without (dB)": without.mean(),
+        "gain (dB)": gains.mean(),
+        "its standard error": gains.std(ddof=1) / len(gains) ** 0.5,
+    }
+    return [{"steps": PRIORS[names[0]]["steps"]} | {name: round(float(value), 2) for name, value in figures.items()}]
+
+
+row("priors-scaffold-2000")(partial(scaffold, "sharf", "codes"))
+row("priors-scaffold-4800")(partial(scaffold, "sharf-longer", "codes-longer"))
