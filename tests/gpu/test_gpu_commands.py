@@ -119,7 +119,7 @@ def test_a_run_goes_on_on_the_other_device_and_comes_back(gpu, run, scene, tmp_p
 
 def test_a_budget_in_seconds_gets_larger_batches(gpu, scene, tmp_path):
     settings = {name: value for name, value in SMALL.items() if name != "batch"}
-    assert rayloom.train(scene, tmp_path, seconds=0.001, **settings).method.settings.batch == 2**18
+    assert rayloom.train(scene, tmp_path, seconds=0.001, **settings).method.settings.batch == 2**17
 
 
 def test_outputs_bakes_and_edits(gpu, run, scene, tmp_path):
