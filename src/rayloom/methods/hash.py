@@ -29,6 +29,7 @@ from rayloom.methods.hash_fused import FusedPath
 from rayloom.rendering.rays import Rays, Rendered
 
 _LEAST_RATE_IN_FLOAT16 = 0.005
+_BRIEF = 10  # Seconds.
 
 Width = Annotated[int, Field(ge=8, le=256, multiple_of=8)]
 Resolution = Annotated[int, Field(ge=1, le=16384)]
@@ -106,6 +107,9 @@ class Hash(Method):
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
         """`sizes`, and what only the fused path's speed makes worth having."""
         sizes, real = cls.sizes(space, seconds), space.kind != "object"
+        sizes |= {"soap": True, "half_table": True}
+        if seconds <= _BRIEF:  # So few rays cannot outweigh stronger penalties, nor one bad photo.
+            return sizes
         finest = max(48, round(0.92 * sizes["finest"]))
         coarsest = 16 if real else round(min(max(12, 13 * seconds**0.25), 30))  # Coarse cells find a shape sooner.
         # For an object, collisions cost more than a table's size does, until it has room for all the surfaces.
@@ -126,8 +130,6 @@ class Hash(Method):
             "huber": 0.2,
             "distortion": 0.02 if real else 0.012,
             "decay": 0.08 if space.kind == "forward" else round(2.75 * sizes["decay"], 5),  # Few photos always need it.
-            "soap": True,
-            "half_table": True,
         }
         return sizes | grid | marching | learning | {"shader_width": 64 if seconds > 150 and not real else 32}
 
