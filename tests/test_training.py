@@ -38,7 +38,8 @@ def test_training_reaches_25_db_on_held_out_views(loom_run, tmp_path):
 
 
 def test_the_general_path_learns_as_well_as_the_fused(loom, tmp_path):
-    runs = [rayloom.train(loom, tmp_path / str(flag), steps=150, fused=flag, **QUICK) for flag in (True, False)]
+    options = {"steps": 150, "coarsest": 12, **QUICK}  # In so small a table, only coarse levels do not collide.
+    runs = [rayloom.train(loom, tmp_path / str(flag), fused=flag, **options) for flag in (True, False)]
     fused, general = (rayloom.evaluate(run, loom, lpips=False).psnr for run in runs)
     assert general > 17
     assert general == pytest.approx(fused, abs=0.5)
