@@ -24,6 +24,7 @@ from rayloom.geometry.space import Space, transformed
 from rayloom.methods import nerf
 from rayloom.methods.base import Method, Moment, Positive, Preset, Share, Trace, Weight
 from rayloom.methods.hash import Hash, Width
+from rayloom.methods.hash_defaults import modest_defaults
 from rayloom.methods.nerf import Nerf, Octaves
 from rayloom.rendering.model import Capture
 from rayloom.rendering.occupancy import Density
@@ -158,7 +159,7 @@ class Deform(Method):
     @classmethod
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
         """Those of `hash` for the time in which that takes as many samples, and cells that can be probed often."""
-        chosen = Hash.sizes(space, seconds / 8)
+        chosen = modest_defaults(space, seconds / 8)
         return chosen | {
             "cells": min(chosen["cells"], 48**3),
             "batch": 2**15,

@@ -5,7 +5,6 @@ direction. They are composited, and a second network adds each *ray's* gloss. Th
 CPU, and what lets it be baked into eight 8-bit channels.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
@@ -25,11 +24,11 @@ from rayloom.kernels.fused import CHANNELS, LOGIT_LIMIT, THICKEST
 from rayloom.kernels.gpu_tracing import expand_directions
 from rayloom.methods import hash_gpu
 from rayloom.methods.base import Batch, Method, Moment, Outcome, Positive, Weight
+from rayloom.methods.hash_defaults import hash_defaults
 from rayloom.methods.hash_fused import FusedPath
 from rayloom.rendering.rays import Rays, Rendered
 
 _LEAST_RATE_IN_FLOAT16 = 0.005
-_BRIEF = 10  # Seconds.
 
 Width = Annotated[int, Field(ge=8, le=256, multiple_of=8)]
 Resolution = Annotated[int, Field(ge=1, le=16384)]
@@ -105,58 +104,7 @@ class Hash(Method):
 
     @classmethod
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
-        """`sizes`, and what only the fused path's speed makes worth having."""
-        sizes, real = cls.sizes(space, seconds), space.kind != "object"
-        sizes |= {"soap": True, "half_table": True}
-        if seconds <= _BRIEF:  # So few rays cannot outweigh stronger penalties, nor one bad photo.
-            return sizes
-        finest = max(48, round(0.92 * sizes["finest"]))
-        coarsest = 16 if real else round(min(max(12, 13 * seconds**0.25), 30))  # Coarse cells find a shape sooner.
-        # For an object, collisions cost more than a table's size does, until it has room for all the surfaces.
-        roomy = max(17, (finest**2).bit_length() + 1)
-        table_bits = min(sizes["table_bits"] + (seconds > 25 and not real), roomy)
-        grid = {"coarsest": coarsest, "finest": finest, "table_bits": table_bits}
-        marching = {
-            "samples": round(1.5 * sizes["samples"]),
-            "haste": 1.4,
-            "growth": 3.3 if real else 2.5,
-            "faintest": round(sizes["faintest"] / 1.4, 4),
-            "cells": min(2 * sizes["cells"], 2**24),
-            "cutoff": 0.02 if real else 0.01,
-        }
-        learning = {
-            "batch": max(2**15, (4 if real else 3) * 2 ** (table_bits - 4)),
-            "focus": sizes["focus"] if real else 0.75,
-            "huber": 0.2,
-            "distortion": 0.02 if real else 0.012,
-            "decay": 0.08 if space.kind == "forward" else round(2.75 * sizes["decay"], 5),  # Few photos always need it.
-        }
-        return sizes | grid | marching | learning | {"shader_width": 64 if seconds > 150 and not real else 32}
-
-    @classmethod
-    def sizes(cls, space: Space, seconds: float) -> dict[str, Any]:
-        """Modest settings, from which fields that hold a `Hash` start too.
-
-        More time buys finer cells, shorter steps and larger tables, until the photos have no more to show.
-        """
-        time, real = min(seconds, 3600) / 30, space.kind != "object"
-        detail, cells_a_pixel = {"object": (760, 1.5), "forward": (1000, 0.9), "unbounded": (1500, 1)}[space.kind]
-        finest = min(detail * time**0.17, cells_a_pixel / space.pixel_size)
-        samples = max(96, min((420 if real else 330) * time**0.2, finest / 2))
-        table_bits = 17 + sum(seconds > least for least in (10, 100, 600))
-        return super().defaults(space, seconds) | {
-            "coarsest": 16 if real else 24,
-            "finest": round(max(48, finest)),
-            "samples": round(samples),
-            "growth": 3 if real else 2,
-            "faintest": 0.045 if real else 0.03,
-            "cells": round(min((samples / 2) ** 3 * math.prod(space.extent), 2**21 * max(0.1, time) ** 0.5)) + 64,
-            "table_bits": table_bits,
-            "batch": 2 ** max(15, table_bits - 3),  # Every step passes over the whole table.
-            # Forward-facing captures have few photos, whose flaws would be learnt by heart.
-            "decay": round((0.06 if space.kind == "forward" else 0.02) / max(1, time), 5),
-            "focus": 0.3 if space.kind == "forward" else 0.65,
-        }
+        return hash_defaults(space, seconds)
 
     def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         features = self.grid(points)

@@ -24,6 +24,7 @@ from rayloom.devices.seeding import SEEDING, seeded
 from rayloom.geometry.space import Space, Triple, transformed
 from rayloom.methods.base import Method, Moment
 from rayloom.methods.hash import Hash
+from rayloom.methods.hash_defaults import modest_defaults
 from rayloom.methods.registry import checked_settings
 from rayloom.priors.meta import Kind, Recipe, Rng, drawn
 from rayloom.rendering.model import Capture
@@ -161,7 +162,7 @@ def _usual_recipe(task: str, kind: Kind) -> dict[str, Any]:
 def _usual_settings(space: Space, task: str, seconds: float) -> dict[str, Any]:
     """Coarse levels carry what one view shows to the far side. Every task copies the table, so it is small."""
     table_bits = 14 + (task == "place") + sum(seconds > least for least in (40, 400))
-    chosen = Hash.sizes(space, seconds / 6) | {"coarsest": 2, "table_bits": table_bits, "batch": 2**14, "decay": 0}
+    chosen = modest_defaults(space, seconds / 6) | {"coarsest": 2, "table_bits": table_bits, "batch": 2**14, "decay": 0}
     # For `train`, which goes on from a field that is sharp already.
     chosen |= {"learning_rate": 0.005, "network_rate": 0.003, "coarse_start": task == "place"}
     if task == "place":

@@ -20,6 +20,7 @@ from rayloom.geometry.cameras import Camera
 from rayloom.geometry.rigs import Rig
 from rayloom.geometry.space import Kind, Space
 from rayloom.methods.hash import Hash
+from rayloom.methods.hash_defaults import modest_defaults
 from rayloom.methods.poses import even_mixers, placed
 from rayloom.rendering.model import Capture
 from rayloom.scenes.framing import Framing, frame_scene
@@ -68,7 +69,7 @@ def rough_poses(
 
 def _one_pass(scene: Scene, photos: Photos, framing: Framing, budget: Budget, seed: int) -> tuple[list[Camera], float]:
     space, tally = framing.space, Tally()
-    settings = Hash.sizes(space, 30) | _small(space, photos) | FAR_OFF | (_BOLDER if framing.outlines else {})
+    settings = modest_defaults(space, 30) | _small(space, photos) | FAR_OFF | (_BOLDER if framing.outlines else {})
     with seeded(seed):
         method = Hash(space, Hash.Settings(**settings))
         method.meet(Capture.of(scene, None).refined(photos.cameras))

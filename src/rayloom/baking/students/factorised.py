@@ -24,6 +24,7 @@ from rayloom.geometry.space import Space
 from rayloom.kernels.marching import Lattice
 from rayloom.methods.base import Batch, Method, Moment, Outcome, Positive, Trace, Weight
 from rayloom.methods.hash import Hash, density_from
+from rayloom.methods.hash_defaults import modest_defaults
 from rayloom.rendering.compositing import composite
 from rayloom.rendering.rays import Rays
 from rayloom.rendering.samplers import march
@@ -66,7 +67,7 @@ class Factorised(Method):
 
     @classmethod
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
-        like_hash = Hash.sizes(space, max(60, seconds))
+        like_hash = modest_defaults(space, max(60, seconds))
         return super().defaults(space, seconds) | {name: like_hash[name] for name in ("samples", "focus")}
 
     def position(self, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -185,5 +186,5 @@ def _grid_and_decoder(lessons: Lessons) -> tuple[HashGrid, TinyNetwork]:
         twin.grid.load_state_dict(teacher.grid.state_dict())
         twin.decoder.load_state_dict(teacher.decoder.state_dict())
     else:
-        twin = Hash(lessons.space, Hash.Settings(**Hash.sizes(lessons.space, 60)))
+        twin = Hash(lessons.space, Hash.Settings(**modest_defaults(lessons.space, 60)))
     return twin.grid, twin.decoder
