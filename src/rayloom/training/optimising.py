@@ -1,0 +1,58 @@
+"""The one optimisation loop. It knows parameters, a schedule and a budget, and nothing of what is being fitted."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import numpy as np
+
+from rayloom.base.errors import RayloomError
+from rayloom.methods.base import Moment
+from rayloom.training.budget import Budget, Step, Tally, spend
+from rayloom.training.ranks import ALONE, Ranks
+
+Backward = Callable[[Moment], float]  # Adds one step's gradient to the parameters', and returns its error.
+LearningRate = Callable[[str, Moment], float]  # By the parameter's name.
+
+
+class DivergedError(RayloomError):
+    """The loss is no longer finite."""
+
+
+class Stepper(Protocol):
+    def step(self, count: int, learning_rate: Callable[[str], float]) -> None:
+        """Take step number `count`, from 1, with a rate for each parameter's name, and clear the gradients."""
+
+    def release(self) -> None:
+        """Leave the parameters as ordinary tensors."""
+
+
+def optimise(
+    backward: Backward,
+    optimiser: Stepper,
+    learning_rate: LearningRate,
+    budget: Budget,
+    tally: Tally,
+    seed: int = 0,
+    ranks: Ranks = ALONE,
+) -> Iterator[Step]:
+    """Step until `tally` has used up the budget. The caller may save or stop between any two steps."""
+
+    def step(progress: float) -> float:
+        moment = Moment(tally.steps, progress, np.random.default_rng([seed, tally.steps]), ranks.follow)
+        if not math.isfinite(error := backward(moment)):
+            raise DivergedError(f"Training diverged at step {tally.steps}. Try a lower --learning-rate.")
+        optimiser.step(moment.step + 1, lambda name: learning_rate(name, moment))
+        tally.steps += 1
+        return error
+
+    return spend(budget, tally, step, ranks)
+
+
+def minimise(backward: Backward, optimiser: Stepper, learning_rate: LearningRate, steps: int) -> float:
+    """Take so many steps, which may be none, and release the optimiser. Returns the last error."""
+    try:
+        taken = list(optimise(backward, optimiser, learning_rate, Budget(steps=steps), Tally())) if steps else []
+    finally:
+        optimiser.release()
+    return taken[-1].error if taken else math.nan
