@@ -1,11 +1,16 @@
 """The live viewer, in a real browser."""
 
+import http.client
+import http.server
 import io
 import json
 import os
 import signal
+import socket
 import sys
+import threading
 import time
+from urllib.parse import quote, urlsplit
 
 import numpy as np
 import psutil
@@ -21,11 +26,12 @@ from rayloom.rendering.boxes import Box
 from rayloom.rendering.frames import render_frame
 from rayloom.rendering.paths import fitted, orbit
 from rayloom.training.metrics import psnr
-from rayloom.viewer.live import LiveViewer
 from rayloom.viewer.live_painting import Painter
+from rayloom.viewer.live_server import PrivateServer
 
 WIDTH, HEIGHT = 1000, 320
 CLEAR = np.s_[:, 350:650]  # The middle of the window, which the panel does not cover.
+PROTOCOL = f"viser-v{viser.__version__}"
 
 
 @pytest.fixture
@@ -53,8 +59,7 @@ def test_a_browser_shows_turns_and_crops_the_model(spawn, tab, loom_run):
     )
     url, requests, errors = json.loads(process.stdout.readline())["url"], [], []
     listening = [link for link in psutil.Process(process.pid).net_connections() if link.status == psutil.CONN_LISTEN]
-    assert [f"http://{link.laddr.ip}:{link.laddr.port}" for link in listening] == [url]
-    assert url.startswith("http://127.0.0.1:")
+    assert [tuple(link.laddr) for link in listening] == [("127.0.0.1", urlsplit(url).port)]
     tab.on("request", lambda request: requests.append(request.url))
     tab.on("pageerror", lambda error: errors.append(error))
     tab.goto(f"{url}?fixedDpr=1")  # Or else the page blurs itself to spare a slow graphics card.
@@ -125,17 +130,78 @@ def test_painting_starts_coarse_and_its_strips_add_up_to_the_whole_frame():
 def test_a_port_that_is_taken_gives_way_to_the_next(loom_run):
     with (
         rayloom.view(loom_run, port=0) as first,
-        rayloom.view(loom_run, port=int(first.url.rpartition(":")[2])) as second,
+        rayloom.view(loom_run, port=urlsplit(first.url).port) as second,
     ):
-        assert second.url != first.url
+        assert urlsplit(second.url).port != urlsplit(first.url).port
+        assert urlsplit(second.url).path != urlsplit(first.url).path
     with pytest.raises(rayloom.RayloomError, match="--port"):
         rayloom.view(loom_run, port=-1)
 
 
-def test_only_the_viewers_own_page_may_connect(loom_run):
-    with LiveViewer(loom_run, 0) as viewer:
-        address, protocols = viewer.url.replace("http", "ws"), [f"viser-v{viser.__version__}"]
-        with connect(address, origin=viewer.url, subprotocols=protocols, proxy=None) as socket:
-            assert socket.recv(30)
-        with pytest.raises(InvalidStatus, match="403"):
-            connect(address, origin="https://other.example", subprotocols=protocols, proxy=None)
+@pytest.fixture(scope="module")
+def server():
+    server = PrivateServer(0)
+    yield server
+    server.stop()
+
+
+def get(server, path, **headers):
+    connection = http.client.HTTPConnection("127.0.0.1", server.get_port(), timeout=30)
+    connection.request("GET", path, headers=headers)
+    with connection.getresponse() as response:
+        return response.status, response.read()
+
+
+def handshake(server, path, Host=None, Origin=None):
+    """The status of opening a websocket. Whatever `Host` claims, the connection is to `server`."""
+    link = socket.create_connection(("127.0.0.1", server.get_port()))
+    try:
+        address = f"ws://{Host or urlsplit(server.url).netloc}{path}"
+        with connect(address, sock=link, origin=Origin, subprotocols=[PROTOCOL]) as opened:
+            assert opened.recv(30)
+            return opened.response.status_code
+    except InvalidStatus as refusal:
+        return refusal.response.status_code
+
+
+def test_the_page_and_the_websocket_need_the_secret_a_loopback_host_and_their_own_origin(server):
+    _, own, path, _, _ = urlsplit(server.url)
+
+    def statuses(path, **headers):
+        return get(server, path, **headers)[0], handshake(server, path, **headers)
+
+    assert statuses(path) == statuses(f"{path}/?fixedDpr=1", Origin=f"http://{own}") == (200, 101)
+    assert statuses(path, Host="localhost:9000", Origin="http://localhost:9000") == (200, 101)  # Forwarded by SSH.
+    for wrong in "/", "/index.html", path[:-1], f"{path}0", f"/?{path}":
+        assert statuses(wrong) == (403, 403), wrong
+    for host in "other.example", "127.0.0.1.other.example", "localhost.other.example:81":
+        assert statuses(path, Host=host) == statuses(path, Host=host, Origin=f"http://{host}") == (403, 403), host
+    for origin in "https://other.example", "null", f"http://127.0.0.1:{server.get_port() + 1}":
+        assert statuses(path, Origin=origin) == (403, 403), origin
+
+
+def test_no_path_reaches_a_file(server, tmp_path):
+    (file := tmp_path / "private.txt").write_text("private")
+    posix, secret = file.as_posix(), urlsplit(server.url).path
+    page, refusal = get(server, secret), get(server, "/")
+    names = [posix, f"C:/{posix}", f"C:{posix}", "../" * 20 + posix, "index.html"]
+    for name in *names, *(name.replace("/", "\\") for name in names):
+        for spelling in quote(name, safe="/\\:"), quote(name, safe=""), quote(quote(name, safe="")):
+            for path in f"/{spelling}", f"{secret}/{spelling}", f"{secret}{spelling}":
+                assert get(server, path) == refusal, path
+            assert get(server, f"{secret}?{spelling}") == page
+
+
+def test_in_a_browser_a_page_from_another_port_cannot_connect_even_with_the_secret(server, tab):
+    opens = """([url, protocol]) => new Promise(answer => {
+        const socket = new WebSocket(url.replace("http", "ws"), [protocol]);
+        [socket.onopen, socket.onerror] = [() => answer(true), () => answer(false)];
+    })"""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as other:
+        threading.Thread(target=other.serve_forever, daemon=True).start()
+        tab.goto(f"http://127.0.0.1:{other.server_port}")
+        other.shutdown()
+    assert not tab.evaluate(opens, [server.url, PROTOCOL])
+    assert tab.goto(server.url.rpartition("/")[0]).status == 403
+    assert "the whole address" in tab.content()
+    assert tab.evaluate(opens, [server.url, PROTOCOL])

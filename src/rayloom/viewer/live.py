@@ -1,21 +1,18 @@
 """The live viewer: a viser server on loopback, to whose browsers one thread sends pictures of any model."""
 
 import atexit
-import re
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import redirect_stdout
 from contextvars import copy_context
-from functools import cached_property, partial
+from functools import cached_property
 from io import StringIO
 from typing import Self
-from unittest.mock import patch
 
 import numpy as np
 import viser
-from websockets.asyncio import server as websocket_server
 
 from rayloom.base.errors import RayloomError
 from rayloom.geometry.cameras import Camera
@@ -27,17 +24,11 @@ from rayloom.rendering.surfaces import SOLID, normals_of
 from rayloom.training.runs import Run
 from rayloom.viewer.live_controls import Controls
 from rayloom.viewer.live_painting import Painter
+from rayloom.viewer.live_server import PrivateServer
 
-_HOST = "127.0.0.1"
-_OWN_PAGE = re.compile(r"http://(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")  # Any port, for SSH.
 _REST_SECONDS = 0.15  # A camera that has not moved for so long is worth a sharp picture.
 _IDLE_SECONDS = 0.01
 _FAR_AWAY = 1e3
-
-
-class _Server(viser.ViserServer):
-    def request_share_url(self, verbose: bool = True) -> None:
-        """viser lets any client ask it for a public tunnel, which would undo listening on loopback."""
 
 
 def check_port(port: int) -> None:
@@ -50,11 +41,8 @@ class LiveViewer:
 
     def __init__(self, model: Model, port: int) -> None:
         check_port(port)
-        # viser has no check of its own, and without one any website that is open could ask for pictures.
-        guarded = patch.object(websocket_server, "serve", partial(websocket_server.serve, origins=[None, _OWN_PAGE]))
-        with guarded, redirect_stdout(StringIO()):  # viser's banner.
-            self._server = _Server(_HOST, port, label="Rayloom", verbose=False)
-        self.url = f"http://{_HOST}:{self._server.get_port()}"
+        self._server = PrivateServer(port)
+        self.url = self._server.url
         self._model, self._painter, self._controls = model, Painter(), Controls(self._server, model)
         self._jobs: dict[int, Iterator[bool]] = {}  # By browser.
         self._stale: set[int] = set()  # The browsers whose picture has to be begun again.
