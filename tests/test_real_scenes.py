@@ -110,7 +110,7 @@ def test_an_objects_box_is_tight_wherever_it_stands_and_however_it_is_turned():
 
 
 def test_a_room_is_unbounded_and_its_depth_is_true_away_from_the_training_cameras(score):
-    decibels, run = score(room(), steps=400)
+    decibels, run = score(room())
     assert run.space.kind == "unbounded"
     assert decibels > 25
     frame = rayloom.render_view(run, Camera.centred(look_at((2.2, 0.3, 1.2), (0, 0, 0)), 64, 48, 1))
@@ -137,12 +137,17 @@ def test_black_bars_do_not_pass_for_a_studio_backdrop(bars):
     assert rayloom.info(retouched(room(), letterbox))["type"] == "unbounded"
 
 
-@pytest.mark.parametrize("lost", [np.s_[:], np.s_[:, 16:]])
+@pytest.mark.parametrize("lost", [np.s_[:], np.s_[:, 16:], np.s_[:20]])
 def test_one_failed_cut_out_cuts_no_hole(score, cut_out_psnr, lost):
     image = cut_out().train[3].image.copy()
     image[lost] = 0
     scene = retouched(cut_out(), lambda index, view: replace(view, image=image) if index == 3 else view)
-    assert score(scene)[0] > cut_out_psnr - 3
+    assert score(scene)[0] > cut_out_psnr - 2
+
+
+def test_one_photo_that_was_not_cut_out_leaves_no_floaters(score, cut_out_psnr):
+    scene = retouched(cut_out(), lambda index, view: room().train[3] if index == 3 else view)
+    assert score(scene)[0] > cut_out_psnr - 2
 
 
 def test_an_object_that_nears_the_edges_of_tiny_photos_is_still_one(loom):

@@ -60,6 +60,7 @@ class Trainer:
         method.prepare(moment)
         if self.ranks.count > 1 and refresh_is_due(tally.steps):  # Unlike processors round differently.
             self.ranks.follow(list(method.state_dict().values()))
+        self.picker.prepare(moment)
         draw = self.picker.draw(tally.next_rays, moment.rng, method.chances)
         if self.ranks.count > 1 and not draw.batch.targets.is_cpu:  # A GPU's sums and dice need not repeat on another.
             self.ranks.follow([*(part for part in draw.batch.rays if part is not None), *draw.batch[1:], draw.tiles])

@@ -8,12 +8,25 @@ from torch import Tensor
 
 from rayloom.geometry.space import Space, Triple
 from rayloom.kernels.pixels import draw_rays, lay_over, note_errors, pick_tiles
-from rayloom.methods.base import Batch
+from rayloom.methods.base import Batch, Moment
 from rayloom.rendering.rays import Rays
 from rayloom.scenes.photos import Photos
 from rayloom.training.exposure import Exposure
 
 BATCHES_QUEUED = 32
+_OUTLIER_ERROR = 1.5  # A photo is an outlier if its relative error is so many times the upper quartile of all photos'.
+_FADE_IN = 0.4  # The share of the budget over which a real scene's backgrounds go from its mean colour to random.
+
+
+def outlier_weights(errors: Tensor, contrast: Tensor) -> Tensor:
+    """A factor for each photo, given the sums over its tiles: 1, but for an outlier the less the further out it lies.
+
+    A photo that contradicts the others, such as a failed cut-out, keeps its error however often it is drawn. In
+    proportion to that error it would get most of the rays, and outvote them. Errors count relative to contrast, since
+    a close-up has more of both.
+    """
+    relative = (errors / contrast).clamp(min=1e-9)
+    return (_OUTLIER_ERROR * relative.sort().values[3 * len(relative) // 4] / relative).clamp(max=1).square()
 
 
 class Draw(NamedTuple):
@@ -25,12 +38,25 @@ class Draw(NamedTuple):
 class Picker:
     def __init__(self, photos: Photos, space: Space, focus: float, backdrop: Triple | None) -> None:
         self._album, self._lenses = photos.album, photos.lenses(space.field_from_world)
-        self._focus, self._backdrop = focus, backdrop
+        self._focus, self._fades_in = focus, backdrop is None and space.kind != "object"
+        # Over a random colour, only the true alpha gives the right pixel. A studio's backdrop has to be used as is.
+        self._plain: Any = np.array(backdrop or space.background, np.float32)
+        self._randomness = 0.0 if backdrop else 1.0  # Backgrounds are `_plain` at 0, and wholly random at 1.
         self.errors = photos.contrast() + np.float32(1e-6)  # A guess, until a tile has been tried.
+        self._contrast = self._photo_sums(self.errors)
         self.queue = np.zeros(0, np.int32)
         self.floor = np.ones(1)
         # An object's pixels are partly background, which has no exposure.
         self.exposure = Exposure(len(photos)) if space.kind != "object" else None
+
+    def prepare(self, moment: Moment) -> None:
+        """Fade a real scene's random backgrounds in.
+
+        Behind opaque photos they reward density anywhere. A young field would fill with fog, which hides the far
+        surfaces, and which the distortion loss then condenses into floaters before the cameras.
+        """
+        if self._fades_in:
+            self._randomness = min(1, moment.progress / _FADE_IN)
 
     def aim(self, field_from_camera: np.ndarray) -> None:
         """Draw from cameras with these (photos, 4, 4) poses from now on."""
@@ -50,10 +76,7 @@ class Picker:
     def draw_in(self, tiles: np.ndarray, rng: np.random.Generator) -> Draw:
         """A ray in each of these sorted tiles."""
         spots, offsets = rng.random((len(tiles), 2), np.float32), rng.random(len(tiles), np.float32)
-        # Behind a random colour, only the true alpha gives the right pixel. A studio's backdrop has to be used as is.
-        backgrounds = rng.random((len(tiles), 3), np.float32)
-        if self._backdrop:
-            backgrounds[:] = self._backdrop
+        backgrounds = self._backgrounds(rng.random((len(tiles), 3), np.float32))
         (origins, directions, targets), usable = np.empty((3, len(tiles), 3), np.float32), np.empty(len(tiles), bool)
         album, (photos, pixels) = self._album, np.empty((2, len(tiles)), np.int64)
         draw_rays(album.first_pixel, album.first_tile, self._lenses, tiles, spots, photos, pixels, origins, directions)
@@ -87,15 +110,23 @@ class Picker:
             raise ValueError("A queued tile is not in the photos.")
         self.queue = queue.copy()
 
+    def _backgrounds(self, random: Any) -> Any:
+        return random if self._randomness == 1 else self._randomness * random + (1 - self._randomness) * self._plain
+
+    def _photo_sums(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.add.reduceat(values, self._album.first_tile[:-1]))
+
     def _floor_for(self, mean_error: Any) -> Any:
         return mean_error * (1 - self._focus) / max(self._focus, 1e-3)
 
     def _refill(self, count: int, rng: np.random.Generator) -> None:
         """A pass over all tiles queues rays in proportion to their number, so its cost for each ray is constant."""
         queue = np.empty(max(BATCHES_QUEUED * count, len(self.errors) // 8), np.int32)
-        mean = float(self.errors.mean(dtype=float)) + 1e-9
+        weights = outlier_weights(self._photo_sums(self.errors), self._contrast)
+        errors = self.errors * weights.numpy().repeat(np.diff(self._album.first_tile))
+        mean = float(errors.mean(dtype=float)) + 1e-9
         self.floor[0] = floor = self._floor_for(mean)
-        picked = pick_tiles(self.errors, floor, (mean + floor) * len(self.errors) / len(queue), rng.random(), queue)
+        picked = pick_tiles(errors, floor, (mean + floor) * len(errors) / len(queue), rng.random(), queue)
         self.queue = rng.permutation(queue[:picked])
         if self.exposure:
             self.exposure.settle()

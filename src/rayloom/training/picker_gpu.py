@@ -12,7 +12,7 @@ from rayloom.methods.base import Batch, Method
 from rayloom.rendering.rays import Rays
 from rayloom.scenes.photos import Photos
 from rayloom.training.exposure import settle
-from rayloom.training.picker import BATCHES_QUEUED, Draw, Picker
+from rayloom.training.picker import BATCHES_QUEUED, Draw, Picker, outlier_weights
 
 
 def picker_for(method: Method, photos: Photos, backdrop: Triple | None) -> Picker:
@@ -36,10 +36,14 @@ class GpuPicker(Picker):
         self._gains = torch.ones(len(photos), 3, device=device)
         self._sums = torch.zeros(len(photos), 2, 3, dtype=torch.float64, device=device)
         self._first_tile = torch.tensor(photos.album.first_tile, device=device)
-        self._plain = torch.tensor(backdrop, dtype=torch.float32, device=device) if backdrop else None
+        self._plain = torch.tensor(self._plain, device=device)
+        self._contrast = self._contrast.to(device)
+        self._outlier_weights = torch.ones_like(self._errors)  # For each tile, its photo's.
 
     def draw(self, count: int, rng: np.random.Generator, chances: np.ndarray | None = None) -> Draw:
         """Exactly `count` rays. Those that fall on masked pixels meet nothing, and so teach nothing."""
+        if self._draws % BATCHES_QUEUED == 0:
+            self._weigh_outliers()
         self._draws += 1
         if self.exposure and self._draws % BATCHES_QUEUED == 0:
             settle(self._gains, self._sums)
@@ -47,8 +51,7 @@ class GpuPicker(Picker):
         tiles = self._tiles(count, dice, rng.random(), chances)
         photos = torch.searchsorted(self._first_tile, tiles, right=True) - 1
         spots, offsets, backgrounds = (torch.rand(count, *n, generator=dice, device=device) for n in ([2], [], [3]))
-        if self._plain is not None:
-            backgrounds.copy_(self._plain)
+        backgrounds = self._backgrounds(backgrounds)
         origins, directions, windows, targets = drawn = tuple(offsets.new_empty(count, n) for n in (3, 3, 2, 3))
         for_each(count, draw_ray, self._album, self._lenses, self._gains, (tiles, photos, spots, backgrounds), drawn)
         return Draw(Batch(Rays(origins, directions, offsets, windows, photos), targets, backgrounds), photos, tiles)
@@ -66,10 +69,16 @@ class GpuPicker(Picker):
         ours = {"errors": self._errors, "gains": self._gains, "sums": self._sums}
         return {name: ours.get(name, value) for name, value in super().state().items()}
 
+    def _weigh_outliers(self) -> None:
+        totals, counts = self._errors.cumsum(0, dtype=torch.float64)[self._first_tile[1:] - 1], self._first_tile.diff()
+        weights = outlier_weights(totals.diff(prepend=totals.new_zeros(1)).float(), self._contrast)
+        self._outlier_weights = weights.repeat_interleave(counts, output_size=len(self._errors))
+
     def _tiles(self, count: int, dice: torch.Generator, turn: float, chances: np.ndarray | None) -> Tensor:
         """One from each of `count` equal shares of the errors. They begin anywhere, since the last may be cut off."""
-        self._floor = self._floor_for(self._errors.mean(0, keepdim=True) + 1e-9)
-        weights = self._errors + self._floor
+        errors = self._errors * self._outlier_weights
+        self._floor = self._floor_for(errors.mean(0, keepdim=True) + 1e-9)
+        weights = errors + self._floor
         if chances is not None:
             weights *= weights.new_tensor(chances).repeat_interleave(self._first_tile.diff(), output_size=len(weights))
         totals = weights.cumsum(0, dtype=torch.float64)
