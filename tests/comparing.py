@@ -13,3 +13,9 @@ def assert_alike(a, b, tolerance=2e-3):
 def likeness(model, teacher):
     camera = teacher.capture.test["test_000"]
     return psnr(*(rayloom.render_view(each, camera).rgb for each in (model, teacher)))
+
+
+def files_in(folder):
+    """The content of each file below `folder`, apart from the store's own bookkeeping."""
+    found = (path for path in folder.rglob("*") if path.is_file() and ".rayloom" not in path.parts)
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in found}

@@ -6,13 +6,14 @@ import shutil
 
 import numpy as np
 import pytest
+from comparing import files_in
 from fog import RADIUS, ball, camera_from
 from PIL import Image
 
 import rayloom
 from rayloom import RayloomError
 from rayloom.baking.snerg.baker import Recipe, bake_snerg
-from rayloom.baking.snerg.folder import save_bake
+from rayloom.baking.snerg.folder import write_bake
 from rayloom.training.metrics import ground_truth, psnr
 
 ENOUGH = 600  # Seconds of tuning. These scenes are through all their passes long before.
@@ -30,7 +31,7 @@ def stored_bytes(model):
 
 def opened(source, recipe, folder):
     folder.mkdir()
-    save_bake(folder, bake_snerg(source, recipe))
+    write_bake(folder, bake_snerg(source, recipe))
     return rayloom.load(folder)
 
 
@@ -140,7 +141,7 @@ def test_force_replaces_a_bake_and_keeps_other_files(loom_run, baked, tmp_path):
     with pytest.raises(RayloomError, match="--force"):
         rayloom.bake(loom_run, folder)
     files = rayloom.bake(loom_run, folder, codec="jpeg", max_mb=0.2, seconds=0, force=True).record.files
-    assert {path.name for path in folder.iterdir()} == {*files, "bake.json", "index.html", "notes.txt"}
+    assert set(files_in(folder)) == {*files, "bake.json", "index.html", "notes.txt"}
 
 
 @pytest.mark.parametrize(
@@ -183,7 +184,7 @@ def test_a_truncated_picture_is_named(baked, tmp_path):
         ("{run} --out {out} --seconds -1", "--seconds"),
         ("{run} --out {out} --codec gif", "gif"),
         ("{run} --out {out} --scene nowhere", "nowhere"),
-        ("{run} --out {run} --force", "not baked"),
+        ("{run} --out {run} --force", "another kind of result"),
         ("{scene} --out {out}", "has no run.json"),
     ],
 )

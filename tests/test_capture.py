@@ -127,7 +127,7 @@ def test_the_report_names_what_was_left_out_and_why(album):
     assert "Left out (too little texture): wall.jpg." in str(report)
     assert finished_report(scene) == report
     assert json.loads((scene / "capture.json").read_bytes()) == json.loads(json.dumps(asdict(report)))
-    assert names_in(scene) == ["capture.json", "capture.png", "images", "points.ply", "transforms.json"]
+    assert names_in(scene) == [".rayloom", "capture.json", "capture.png", "images", "points.ply", "transforms.json"]
 
 
 def test_nerfstudio_finds_each_lens_in_its_frame(album):
@@ -224,7 +224,7 @@ def test_an_interrupted_run_continues_without_repeating_finished_stages(tmp_path
 
     monkeypatch.setattr(estimate, "progress_bar", lambda title: stages.append(title) or real_bar(title))
     monkeypatch.setattr(estimate, "copy_photos", None)
-    with FileLock(scene / ".unfinished" / "lock"), pytest.raises(RayloomError, match="Another process"):
+    with FileLock(scene / ".rayloom" / "lock"), pytest.raises(RayloomError, match="Another process"):
         estimate_poses(photos, scene)
     assert estimate_poses(photos, scene).registered == 6
     assert set(stages) <= {"Placing cameras"}
@@ -263,7 +263,7 @@ def test_torch_and_pycolmap_never_meet_and_nothing_is_printed(tmp_path):
         ("old/images", "old", {"force": True}, "could replace the originals"),
         ("old", "old", {"force": True}, "could replace the originals"),
         ("old", "one/00.png", {"force": True}, "is a file"),
-        ("old", "one/00.png/scene", {}, "Cannot use"),
+        ("old", "one/00.png/scene", {}, "Cannot write"),
         ("old", "scene", {"size": 2}, "--size"),
         ("old", "scene", {"frames": 50}, "--frames is for a video"),
         ("clips/walk.mp4", "scene", {"frames": 0}, "--frames must be"),

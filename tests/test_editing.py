@@ -122,12 +122,12 @@ def test_a_combination_opens_when_moved_and_its_sources_are_gone(command, loom_r
     assert len(rayloom.render(pair, tmp_path / "views", cameras="test")) == 8
 
 
-def test_a_cropped_model_is_still_scored_and_can_be_edited_in_place(loom_run, tmp_path):
+def test_a_cropped_model_is_still_scored_and_can_be_edited_again(loom_run, tmp_path):
     cropped = rayloom.edit(loom_run, tmp_path / "edit", crop="subject")
     scores = [rayloom.evaluate(m, out=tmp_path / m.folder.name / "eval", lpips=False).psnr for m in (loom_run, cropped)]
     assert scores[1] > scores[0] - 0.3
-    again = rayloom.edit(cropped.folder, cropped.folder, size=10, force=True)
-    assert len(list(cropped.folder.glob("part-*"))) == 1
+    again = rayloom.edit(cropped.folder, tmp_path / "again", size=10)
+    assert len(list(again.folder.glob("part-*"))) == 1
     assert max(subject_of(again).tight.sides) == pytest.approx(10, rel=0.02)
 
 
@@ -153,7 +153,7 @@ def test_a_damaged_edit_is_refused(loom_run, tmp_path, change, message):
     ("line", "message"),
     [
         ("--out {out}", "one model or more"),
-        ("{run} --out {run} --force", "not made by editing"),
+        ("{run} --out {run} --force", "another kind of result"),
         ("{run} --out {out} --size 1 --scale 2", "not both"),
         ("{run} --out {out} --scale -1", "--scale"),
         ("{run} --out {out} --size nan", "--size"),

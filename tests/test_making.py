@@ -1,18 +1,27 @@
 """`make` and `demo`."""
 
+import hashlib
+import itertools
 import json
+import re
 import shutil
 import signal
 import sys
 
+import numpy as np
 import pytest
+from comparing import files_in
 
 import rayloom
 from rayloom import RayloomError
 from rayloom.api import making
+from rayloom.base.store import output_folder
+from rayloom.geometry.rigs import frame_along
+from rayloom.geometry.space import similarity
 from rayloom.scenes.writers import write_blender
 
 SMALL = {"seconds": 0.3, "max_mb": 0.3}
+AGAIN = SMALL | {"hold_out": 8}
 
 
 def test_the_demo_runs_as_a_real_program_and_continues_after_ctrl_c(spawn, loom_run, tmp_path):
@@ -83,17 +92,117 @@ def test_a_mistake_is_explained_and_leaves_nothing(command, loom_folder, tmp_pat
     assert sorted(tmp_path.rglob("*")) == [mine, mine / "notes.mp4"]
 
 
-def test_make_never_resumes_a_run_of_other_views_or_of_other_input(loom, tmp_path):
-    def train_only(fingerprint, hold_out=None, force=False, scene=tmp_path / "scene"):
-        job = making.Job(scene, scene, tmp_path / "out", "", seconds=0.1, hold_out=hold_out)
-        making.carry_out(
-            job, [making.STAGES[1], making.Stage("bake", "", "make.json", lambda *_: None)], fingerprint, force=force
-        )
-        return rayloom.info(job.run)
+@pytest.fixture(scope="module")
+def first_made(loom, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("made")
+    write_blender(rayloom.Scene(loom.train[::2]), folder / "scene")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rayloom.training.budget.working_seconds", itertools.count(step=0.005).__next__)
+        assert "mesh" in rayloom.make(folder / "scene", folder / "out", **AGAIN).products
+    return folder
 
-    write_blender(rayloom.Scene(loom.train), tmp_path / "scene")
-    assert [train_only("a", hold_out)["test_views"] for hold_out in (None, 8, None)] == [0, 4, 0]
-    with pytest.raises(RayloomError, match="does not exist"):
-        train_only("b", force=True, scene=tmp_path / "late")
-    write_blender(rayloom.Scene(loom.train[:20]), tmp_path / "late")
-    assert train_only("b", scene=tmp_path / "late")["train_views"] == 20
+
+@pytest.fixture
+def made(first_made, tmp_path):
+    """Calls `make` again, on a copy of a finished one and of its scene."""
+    shutil.copytree(first_made, tmp_path, dirs_exist_ok=True)
+    return lambda **options: rayloom.make(tmp_path / "scene", tmp_path / "out", **AGAIN | options)
+
+
+def change_the_focal_length(folder):
+    listing = folder / "scene" / "transforms_train.json"
+    text, count = re.subn(r'("fl_x": \d+\.)\d', lambda found: f"{found[1]}{9 - int(found[0][-1])}", listing.read_text())
+    assert count
+    listing.write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("meddle", "options", "message"),
+    [
+        (lambda _: None, {"hold_out": None}, "was trained with --hold-out 8"),
+        (lambda _: None, {"hold_out": 4}, "was trained with --hold-out 8"),
+        (change_the_focal_length, {}, "the input has changed"),
+        (lambda at: (at / "out/mesh.glb").write_text("cleaned up"), {"seconds": 5}, "mesh.glb has changed"),
+        (lambda at: (at / "out/web/index.html").write_text("restyled"), {"title": "New"}, "index.html has changed"),
+        (lambda at: (at / "out/run/curve.png").write_text("annotated"), {"seconds": 5}, "curve.png has changed"),
+    ],
+)
+def test_what_would_cost_a_run_or_an_edited_file_is_refused_before_any_work(made, tmp_path, meddle, options, message):
+    meddle(tmp_path)
+    before = files_in(tmp_path)
+    with pytest.raises(RayloomError, match=message):
+        made(**options)
+    assert files_in(tmp_path) == before
+
+
+def test_an_edited_file_that_is_not_due_is_no_obstacle(made, tmp_path):
+    (tmp_path / "out" / "mesh.glb").write_text("cleaned up")
+    (tmp_path / "scene" / "notes.txt").write_text("no part of the scene")
+    (tmp_path / "out" / "tour.mp4").unlink()
+    assert list(made().seconds) == ["tour"]
+    assert (tmp_path / "out" / "mesh.glb").read_text() == "cleaned up"
+
+
+def test_a_run_that_was_trained_on_is_meshed_and_baked_again(made, tmp_path):
+    run = tmp_path / "out" / "run"
+    rayloom.train(tmp_path / "scene", run, steps=rayloom.info(run)["steps"] + 5, resume=True)
+    assert list(made().seconds) == ["mesh", "bake", "tour", "score"]
+
+
+def test_a_second_make_is_refused_while_the_first_works(made, tmp_path):
+    with output_folder(tmp_path / "out", "make", force=True), pytest.raises(RayloomError, match="Another process"):
+        made(codec="jpeg")
+
+
+def test_a_forced_make_that_was_interrupted_does_not_go_on_with_the_earlier_run(made, tmp_path, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(making, "train", interrupt)
+        made(hold_out=None, force=True)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(making, "mesh_of", interrupt)
+        made(hold_out=None, seconds=0.05)
+    assert rayloom.info(tmp_path / "out" / "run")["test_views"] == 0
+    assert not (tmp_path / "out" / "eval").exists()
+
+
+def test_force_never_replaces_the_input(made, tmp_path):
+    before = files_in(tmp_path)
+    with pytest.raises(RayloomError, match=r"tour\.mp4 is an input"):
+        rayloom.make(tmp_path / "out" / "tour.mp4", tmp_path / "out", force=True)
+    assert files_in(tmp_path) == before
+
+
+def test_a_folder_of_the_first_release_goes_on_with_its_run_and_keeps_its_page(made, tmp_path):
+    out, scene = tmp_path / "out", tmp_path / "scene"
+    for hidden in list(out.rglob(".rayloom")):
+        shutil.rmtree(hidden)
+    files = [*sorted(scene.glob("*.json")), *sorted(scene.glob("*/*.png"))]
+    source = hashlib.sha256("".join(ascii((path.name, path.stat().st_size)) for path in files).encode())
+    stages = {"train": "[0.3, 8]", "mesh": "[None]", "bake": "['png', 0.3, 'scene']", "tour": "[]", "score": "[]"}
+    (out / "make.json").write_text(json.dumps({"format": 1, "source": source.hexdigest()[:16], "stages": stages}))
+    (out / "web" / "index.html").write_text("restyled")
+    run = files_in(out / "run")
+    assert made().seconds == {}
+    assert list(made(codec="jpeg").seconds) == ["bake", "tour", "score"]
+    assert files_in(out / "run") == run
+    assert (out / "earlier" / "index.html").read_text() == "restyled"
+    assert not list((out / "baked").glob("channel[1-7]*.png"))
+
+
+def test_nothing_that_is_made_for_sharing_tells_the_place_on_earth(loom, steady_clock, tmp_path):
+    place = np.array([2.5e6, 1.4e6, 5.7e6])
+    earth_from_world = np.linalg.inv(similarity(1, place, frame_along(place)))
+    views = [view.posed(earth_from_world @ view.camera.world_from_camera) for view in loom.train]
+    write_blender(rayloom.Scene(views), tmp_path / "scene")
+    products = rayloom.make(tmp_path / "scene", tmp_path / "out", **SMALL).products
+    glb = products["mesh"].read_bytes()
+    document = json.loads(glb[20 : 20 + int.from_bytes(glb[12:16], "little")])
+    [node], positions = document["nodes"], document["accessors"][0]
+    assert np.abs([node["translation"], positions["min"], positions["max"]]).max() < 10
+    assert np.allclose(node["extras"]["gltf_from_world"][1], (0, 0, 1))  # The local vertical would give the latitude.
+    page = products["bake"].read_text(encoding="utf-8")
+    assert np.allclose(json.loads(re.search(r'"up":(\[.*?\])', page)[1]), (0, 0, 1), atol=1e-3)
+    assert np.abs(json.loads(re.search(r'"position":(\[.*?\])', page)[1])).max() < 10

@@ -272,7 +272,7 @@ def test_too_little_memory_is_refused_before_a_run_is_replaced(run, loom, tmp_pa
 @pytest.mark.parametrize("damage", [lambda gaps: gaps[1:], np.ones_like, np.zeros_like, lambda gaps: gaps + 0.5])
 def test_voxels_that_do_not_fit_their_embeddings_are_refused(run, tmp_path, damage):
     record, tensors = runs.read_run(run.folder)
-    runs.save_run(tmp_path, record, tensors | {"occupancy.gaps": damage(tensors["occupancy.gaps"])}, None)
+    runs.write_run(tmp_path, record, tensors | {"occupancy.gaps": damage(tensors["occupancy.gaps"])}, None)
     with pytest.raises(RayloomError, match="damaged"):
         rayloom.load(tmp_path)
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from comparing import files_in
 
 import rayloom
 from rayloom.signals.network import CoordinateNetwork, Design
@@ -70,6 +71,6 @@ def test_a_wide_networks_loss_follows_the_prediction():
 def test_the_command_plots_and_keeps_the_numbers(command, tmp_path):
     code, facts, _ = command("ntk", "--out", tmp_path, "--width", 64, "--points", 16, "--steps", 5, "--json")
     assert (code, facts["encoding"]) == (0, "gaussian")
-    assert {path.name for path in tmp_path.iterdir()} == {"kernel.png", "spectrum.png", "convergence.png", "ntk.npz"}
+    assert set(files_in(tmp_path)) == {"kernel.png", "spectrum.png", "convergence.png", "ntk.npz"}
     assert np.load(tmp_path / "ntk.npz")["analytic_kernel"].shape == (16, 16)
     assert command("ntk", "--out", tmp_path)[0] == 2

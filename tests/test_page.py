@@ -15,7 +15,7 @@ from test_real_scenes import QUICK, around, shoot, side_by_side
 import rayloom
 from benchmarks.browser import page_picture, texture_reads
 from rayloom.baking.snerg.baker import Recipe, bake_snerg
-from rayloom.baking.snerg.folder import save_bake
+from rayloom.baking.snerg.folder import write_bake
 from rayloom.baking.snerg.sheets import BLOCKS_A_SHEET
 from rayloom.geometry.space import similarity
 from rayloom.training.metrics import psnr
@@ -111,7 +111,7 @@ def test_the_page_draws_what_the_cpu_does_from_a_file_and_from_a_host(visit, bak
 def test_a_scene_of_several_sheets_is_put_together_rightly(visit, tmp_path):
     bake = bake_snerg(ball(density=3, voxels=272, size=48), Recipe(seconds=0))
     assert bake.record.blocks > BLOCKS_A_SHEET
-    save_bake(tmp_path, bake)
+    write_bake(tmp_path, bake)
     (tmp_path / "index.html").write_bytes(page_of(bake, ""))
     model, camera = rayloom.load(tmp_path), camera_from((0.6, 0, 0.8), 48)
     assert psnr(page_picture(visit(uri(model)), model, camera), rayloom.render_view(model, camera).rgb) > 45

@@ -10,7 +10,7 @@ from safetensors import numpy as tensor_files
 
 import rayloom
 from rayloom import RayloomError
-from rayloom.base.stored import checksum
+from rayloom.base.records import checksum
 
 SMALL = {"batch": 4096, "resolution": 64}
 
@@ -90,7 +90,7 @@ def test_force_replaces_one_form_by_another_and_keeps_other_files(command, loom_
     ]:
         facts = command("bake", loom_run.folder, "--out", tmp_path, "--force", "--json", *flags.split())[1]
         assert (facts["form"] == "snerg") == ("--to" not in flags)
-        assert {path.suffix for path in tmp_path.iterdir()} == {".txt", ".json", *suffixes}
+        assert {path.suffix for path in tmp_path.glob("[!.]*")} == {".txt", ".json", *suffixes}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """`bake`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -8,19 +8,19 @@ from typing import Any, Literal
 import torch
 
 from rayloom.api.machine import Device, computing
-from rayloom.api.models import Place, as_model, kind_of
+from rayloom.api.models import Place, as_model, inputs_of
 from rayloom.api.placing import assisted
 from rayloom.baking.snerg.baker import Recipe, bake_snerg
 from rayloom.baking.snerg.edits import blend_of
-from rayloom.baking.snerg.folder import RECORD_FILE, Baked, files_to_render, open_baked, save_bake
+from rayloom.baking.snerg.folder import RECORD_FILE, Baked, open_baked, write_bake
 from rayloom.baking.snerg.pictures import CodecName
 from rayloom.baking.students import folder as students
 from rayloom.baking.students.base import Lessons
 from rayloom.baking.students.folder import Taught
 from rayloom.baking.teachers import Source
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import check_vacant, new_folder, remove_outdated, write_atomically
 from rayloom.base.progress import log
+from rayloom.base.store import Output, output_folder
 from rayloom.devices.choice import stay_on_the_cpu
 from rayloom.devices.seeding import check_seed
 from rayloom.editing.stored import Edited
@@ -38,7 +38,7 @@ from rayloom.viewer.page import PAGE_FILE, page_of
 
 _ANY_SIZE_SECONDS = 1e9  # A budget for which only memory limits the photos' size.
 
-_Writer = Callable[[Model, Scene | Place | None, Path], Baked | Taught]
+_Writer = Callable[[Model, Scene | Place | None, Output], Baked | Taught]
 
 
 def bake(
@@ -78,13 +78,11 @@ def bake(
         write = partial(_write_student, to, _plan(to, seconds, steps, preset, seed or 0, settings))
     else:
         raise RayloomError(f"--to takes {', '.join(['snerg', *students.FORMS])}, not {to!r}.")
-    if (before := kind_of(folder)) and before.marker not in (RECORD_FILE, students.RECORD_FILE):
-        raise RayloomError(f"{folder} holds a model that is not baked. Choose another folder.")
-    check_vacant(folder, force=force)
     with computing(device, threads):
         teacher = as_model(model, assisted)
-        stay_on_the_cpu("The model is asked on the GPU, but fitting the bake")
-        baked = write(teacher, scene, folder)
+        with output_folder(folder, "bake", force=force, inputs=inputs_of(teacher, scene)) as output:
+            stay_on_the_cpu("The model is asked on the GPU, but fitting the bake")
+            baked = write(teacher, scene, output)
     remove_scores(folder)
     return baked
 
@@ -95,16 +93,15 @@ def _refuse(form: str, options: Mapping[str, Any]) -> None:
             raise RayloomError(f"--to {form} takes no --{name.replace('_', '-')}. Leave it out, or see --help.")
 
 
-def _write_snerg(recipe: Recipe, title: str | None, model: Model, scene: Scene | Place | None, folder: Path) -> Baked:
+def _write_snerg(recipe: Recipe, title: str | None, model: Model, scene: Scene | Place | None, output: Output) -> Baked:
+    output.reserve([RECORD_FILE, PAGE_FILE])
     baked = bake_snerg(_source(model, scene, wants_photos=recipe.seconds > 0), recipe)
     named = model.capture.scene or model.folder.resolve()
     named = named.parent if named.suffix in (".json", ".npy") else named
-    page = page_of(baked, named.name if title is None else title)
-    with new_folder(folder) as target:
-        save_bake(target, baked)
-        write_atomically(target / PAGE_FILE, page)
-    _clear_away(students.own_files(folder))
-    return open_baked(folder)
+    write_bake(output.staging, baked)
+    (output.staging / PAGE_FILE).write_bytes(page_of(baked, named.name if title is None else title))
+    output.commit(RECORD_FILE)
+    return open_baked(output.folder)
 
 
 def _plan(
@@ -121,7 +118,8 @@ def _plan(
     return Plan(kind, settings, budget, int(seed), preset=preset)
 
 
-def _write_student(form: str, plan: Plan, model: Model, scene: Scene | Place | None, folder: Path) -> Taught:
+def _write_student(form: str, plan: Plan, model: Model, scene: Scene | Place | None, output: Output) -> Taught:
+    output.reserve([students.RECORD_FILE])
     kind, space = students.FORMS[form], model.space
     budget = plan.budget or Budget(kind.default_seconds)
     chosen = kind.defaults(space, effort(budget)) | find_preset(kind, plan.preset)(space) | dict(plan.settings)
@@ -129,16 +127,9 @@ def _write_student(form: str, plan: Plan, model: Model, scene: Scene | Place | N
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(plan.seed)
         student = kind.taught(lessons, checked_settings(kind, chosen, f"--to {form}")).eval()
-    with new_folder(folder) as target:
-        record = students.save_student(target, form, student, lessons)
-    _clear_away([*files_to_render(folder), folder / PAGE_FILE])
-    return Taught(folder, record, student)
-
-
-def _clear_away(files: Sequence[Path]) -> None:
-    """Those of another form that was baked here before, if the first of them, its record, is there."""
-    if files[0].exists():
-        remove_outdated(files)
+    record = students.write_student(output.staging, form, student, lessons)
+    output.commit(students.RECORD_FILE)
+    return Taught(output.folder, record, student)
 
 
 def _source(model: Model, scene: Scene | Place | None, wants_photos: bool) -> Source:
@@ -157,7 +148,13 @@ def _source(model: Model, scene: Scene | Place | None, wants_photos: bool) -> So
             )
     elif wants_photos and scene is not None:
         photos = _photos(scene, capture, record.shrink)
-    elif wants_photos and capture.scene and not capture.around:  # So few photos would leave most voxels unseen.
+    # A prior's few photos would leave most voxels unseen. A bake that did without photos may be of a cropped model.
+    elif (
+        wants_photos
+        and capture.scene
+        and not capture.around
+        and (isinstance(model, Run) or model.record.tuned_on == "photos")
+    ):
         try:
             photos = _photos(capture.scene, capture, record.shrink)
         except RayloomError as error:

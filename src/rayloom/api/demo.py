@@ -23,7 +23,10 @@ def demo(
     folder = Path(out).expanduser()
     job = Job(folder / "scene", folder / "scene", folder, "A loom", seconds, hold_out=8)
     tracing = Stage(
-        "scene", "Ray tracing a loom", f"scene/{TEST_FILE}", lambda job, _: write_blender(demo_scene(size), job.scene)
+        "scene",
+        "Ray tracing a loom",
+        lambda _, output: write_blender(demo_scene(size), output.staging / "scene"),
+        files=(f"scene/{TEST_FILE}",),
     )
     with computing(device, threads):
-        return carry_out(job, [tracing, *STAGES], f"the loom at {size} pixels", force=force)
+        return carry_out(job, [tracing, *STAGES], f"the loom at {size} pixels", [], force=force)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rayloom.api.machine import Device, computing
-from rayloom.api.models import Place, as_model, files_of, kind_of, load, own_method
+from rayloom.api.models import Place, as_model, files_of, inputs_of, load, own_method
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import check_vacant
+from rayloom.base.store import output_folder
 from rayloom.editing.changes import Changes, Crop
-from rayloom.editing.stored import RECORD_FILE, assembly_of, save_edit
+from rayloom.editing.stored import RECORD_FILE, assembly_of, write_edit
 from rayloom.rendering.model import Model
 from rayloom.training.runs import Run
 from rayloom.training.scoring import remove_scores
@@ -38,10 +38,8 @@ def edit(
     listed = [models] if isinstance(models, str) or not isinstance(models, Sequence) else list(models)
     if not listed:
         raise RayloomError("Name one model or more to edit.")
-    if (kind := kind_of(folder)) and kind.marker != RECORD_FILE:
-        raise RayloomError(f"{folder} holds a model that was not made by editing. Choose another folder.")
-    check_vacant(folder, force=force)
-    with computing(device, threads):
+    place = output_folder(folder, "edit", force=force, inputs=inputs_of(*listed), names=[RECORD_FILE])
+    with place as output, computing(device, threads):
         opened = list(map(as_model, listed))
         for run in (model for model in opened if isinstance(model, Run)):
             if run.method.light is not None or (run.method.moves and not run.period):
@@ -49,6 +47,7 @@ def edit(
         assembly = changes.applied_to(assembly_of(opened))
         assert assembly.space  # An edit that cannot be opened fails here, before anything is written.
         method = own_method(part.source for part in assembly.parts)
-        save_edit(folder, assembly, files_of)
+        write_edit(output.staging, assembly, files_of)
+        output.commit(RECORD_FILE)
     remove_scores(folder)
     return load(folder, method=method)

@@ -3,7 +3,9 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from torch import Tensor
 from rayloom.api.machine import Device, computing
 from rayloom.api.models import Place
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import check_unused, check_vacant, new_folder, write_atomically
+from rayloom.base.store import output_files, output_folder
 from rayloom.devices.seeding import check_seed
 from rayloom.fields.encodings import Encoding
 from rayloom.priors.adapting import adapted_network, suited
@@ -26,7 +28,7 @@ from rayloom.signals.network import CoordinateNetwork, Network
 from rayloom.signals.reading import read_ct, read_image
 from rayloom.signals.sessions import finished, fit_visibly, with_best_scale
 from rayloom.signals.shapes import read_shape, surface_file
-from rayloom.signals.stored import Fit, open_fit, save_fit
+from rayloom.signals.stored import RECORD_FILE, Fit, open_fit, write_fit
 from rayloom.signals.tasks import Kind, Pixels, Task
 from rayloom.training.budget import Budget, Tally
 
@@ -34,6 +36,7 @@ COMPARISON_FILE, SEARCH_FILE = "comparison.png", "bandwidth.png"
 
 _READERS: dict[str, Callable[..., Task]] = {"image": read_image, "shape": read_shape, "ct": read_ct, "mri": read_mri}
 _PICTURES, _MESHES = (".png", ".npy"), (".obj", ".ply", ".stl", ".glb", ".npy")
+_RESULTS = {"image": (".png",), "shape": (".obj",), "ct": _PICTURES, "mri": _PICTURES}
 _SHAPE_HOLD_OUT = 16
 _GENTLY = 0.3  # Of the usual learning rate, which would shake out what a prior knows.
 
@@ -75,9 +78,6 @@ def fit(
     are held out for the purpose. With a `prior`, fitting goes on from its network, once that has been adapted; `steps`
     may then be 0. The other keywords are the flags of `rayloom fit`.
     """
-    folder = None if out is None else Path(out).expanduser()
-    if folder:
-        check_vacant(folder, force=force)
     _check(kind, learning_rate, batch, seed)
     budget = Budget(
         seconds, defaults.STEPS[kind] if seconds is None and (steps is None or (prior and not steps)) else steps
@@ -93,7 +93,10 @@ def fit(
     if prior and (name := next((name for name, value in choices.items() if value is not None), None)):
         raise RayloomError(f"The prior has its own {name}. Leave out --{name}.")
     start = as_prior(prior) if prior else None
-    with computing(device, threads):
+    inputs = [Path(each).expanduser() for each in (source, angles, mask, prior) if isinstance(each, str | PathLike)]
+    names = [RECORD_FILE, COMPARISON_FILE, *(f"fit{suffix}" for suffix in _RESULTS[kind])]
+    place = out and output_folder(Path(out).expanduser(), "fit", force=force, inputs=inputs, names=names)
+    with place or nullcontext() as output, computing(device, threads):
         scan = {"angles": angles, "size": size, "projections": projections, "mask": mask, "acceleration": acceleration}
         task = _read(kind, source, origin=origin, points=points, downscale=downscale, **scan)
         seen, unseen = _split(suited(task, start) if start else task, hold_out, stride)
@@ -110,9 +113,9 @@ def fit(
         tally = Tally() if steps == 0 else fit_visibly(module, seen, schedule)
         times = {"steps": early.steps + tally.steps, "seconds": early.seconds + tally.seconds, "search_seconds": spent}
         result, signal = finished(module, seen, unseen, search=search, **times)
-        if folder:
-            with new_folder(folder) as partial:
-                _write(partial, result, seen, signal)
+        if output:
+            _write(output.staging, result, seen, signal)
+            output.commit(RECORD_FILE)
     return result
 
 
@@ -138,12 +141,11 @@ def sample(
         suffixes = _MESHES if result.record.kind == "shape" else _PICTURES
         if path.suffix.lower() not in suffixes:
             raise RayloomError(f"Cannot write this fit to {path}. End its name with {' or '.join(suffixes)}.")
-        check_unused([path], force=force)
-    with computing("cpu", threads):
+    with output_files(path, force=force) if path else nullcontext() as output, computing("cpu", threads):
         signal = result.on_grid(result.grid(size))
-    if path:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _write_signal(path, result, signal)
+        if path and output:
+            _write_signal(output.staging / path.name, result, signal)
+            output.commit()
     return result.as_array(signal)
 
 
@@ -181,19 +183,17 @@ def _write(folder: Path, result: Fit, task: Task, signal: Tensor) -> None:
     plots.draw_comparison(folder / COMPARISON_FILE, task, signal, f"{design}: {score} on {record.scored_on}")
     if record.search:
         plots.draw_search(folder / SEARCH_FILE, record.search, design.scale, metric)
-    else:
-        (folder / SEARCH_FILE).unlink(missing_ok=True)
-    for suffix in {"image": [".png"], "shape": [".obj"] * bool(signal.max() > 0)}.get(record.kind, _PICTURES):
+    for suffix in _RESULTS[record.kind] if record.kind != "shape" or signal.max() > 0 else ():
         _write_signal(folder / f"fit{suffix}", result, signal)
-    save_fit(folder, result)
+    write_fit(folder, result)
 
 
 def _write_signal(path: Path, result: Fit, signal: Tensor) -> None:
     record, suffix = result.record, path.suffix.lower()
     if suffix == ".npy":
-        write_atomically(path, npy_bytes(result.as_array(signal)))
+        path.write_bytes(npy_bytes(result.as_array(signal)))
     elif suffix == ".png":
         write_png(path, (255 * plots.plain_view(signal).clamp(0, 1)).round().byte().numpy())
     else:
         sides = record.length * np.array(record.design.extent)
-        write_atomically(path, surface_file(signal[..., 0].numpy(), np.array(record.origin), sides, suffix))
+        path.write_bytes(surface_file(signal[..., 0].numpy(), np.array(record.origin), sides, suffix))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rayloom.api.machine import Device, computing
-from rayloom.api.models import Place
+from rayloom.api.models import Place, inputs_of
 from rayloom.api.placing import assisted_method
 from rayloom.api.training import read_scene
 from rayloom.base.errors import RayloomError
@@ -28,6 +28,7 @@ from rayloom.training import runs
 from rayloom.training.budget import Budget, Tally
 from rayloom.training.metrics import ground_truth, psnr_of
 from rayloom.training.runs import Run, RunRecord
+from rayloom.training.sessions import commit_finished
 
 # The authors' code sends rays through pixels' corners. It is often run at half or quarter size.
 _SHIFTS = (0, 0.5, 1, 2)
@@ -47,24 +48,23 @@ def import_nerf(
 ) -> Run:
     """Make a run in the folder `out` from a classic NeRF's `weights`, and the `scene` that they were trained on."""
     folder, source = Path(out).expanduser(), Weights.read(Path(weights).expanduser())
-    runs.check_free_for_a_run(folder, force=force)
-    with computing(device, threads):
+    with runs.run_output(folder, force=force, inputs=inputs_of(scene)) as output, computing(device, threads):
         scene, capture = read_scene(scene, 1, hold_out)
         method = source.method(_space(scene))
         helped = assisted_method(method)  # It shares the occupancy grid.
         log.info("Finding where the field is empty.")
         helped.derive_occupancy()
         shift = _shift(method, scene)
-    record = RunRecord(
-        method="nerf",
-        settings=dataclasses.asdict(method.settings),
-        seed=0,
-        budget=Budget(steps=1),
-        tally=Tally(),
-        space=method.space,
-        capture=capture.shifted(shift),
-    )
-    runs.save_finished(run := Run(folder, record, method), force=force)
+        record = RunRecord(
+            method="nerf",
+            settings=dataclasses.asdict(method.settings),
+            seed=0,
+            budget=Budget(steps=1),
+            tally=Tally(),
+            space=method.space,
+            capture=capture.shifted(shift),
+        )
+        commit_finished(output, run := Run(folder, record, method))
     return run
 
 

@@ -1,47 +1,46 @@
 """`make`: the whole job, as a list of stages that can be left and taken up again."""
 
-import hashlib
-import os
+import shutil
 import time
-import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from rayloom.api.baking import bake
 from rayloom.api.editing import edit
+from rayloom.api.journal import JOURNAL_FILE, Entry, Journal, Journal1, fingerprint, read_journal
 from rayloom.api.machine import Device, computing
-from rayloom.api.meshing import mesh
-from rayloom.api.models import Place, load
+from rayloom.api.meshing import mesh_of
+from rayloom.api.models import Place, as_model, files_of, inputs_of, kind_of, load
 from rayloom.api.rendering import render
 from rayloom.api.scoring import evaluate
 from rayloom.api.training import train
 from rayloom.baking.snerg.baker import Recipe
 from rayloom.baking.snerg.pictures import CodecName
 from rayloom.base.errors import NoSurfaceError, RayloomError
-from rayloom.base.files import check_vacant
+from rayloom.base.files import digest
 from rayloom.base.progress import duration, log
-from rayloom.base.stored import read_record, write_record
-from rayloom.capture.estimate import estimate_poses
+from rayloom.base.records import BAKE_FILE, EDIT_FILE, RUN_FILE, write_record
+from rayloom.base.store import Output, is_vacant, output_folder
+from rayloom.capture.estimate import estimate_poses, originals_of
 from rayloom.capture.folder import TRANSFORMS
-from rayloom.editing import stored as edits
-from rayloom.editing.changes import SUBJECT, Crop, box_of
+from rayloom.editing.changes import Crop, box_of
+from rayloom.meshing.extraction import Detail
+from rayloom.meshing.formats import write_mesh
 from rayloom.scenes.layouts.llff import POSES_FILE
-from rayloom.scenes.readers import is_scene
+from rayloom.scenes.readers import is_scene, load_scene
 from rayloom.training import runs
 from rayloom.training.budget import Budget
 from rayloom.training.scoring import SCORES_FILE, Scores, remove_scores
 from rayloom.viewer.page import PAGE_FILE
 
-FORMAT = 1
-JOURNAL_FILE = "make.json"
-_FRUITLESS = ", without a product"  # In the journal: the stage is done, though its file is not there.
-_FILES_COMPARED = 50_000
 _TUNING_SECONDS = 20
-_MESH_FILE, _TOUR_FILE, _TOUR_SIDE = "mesh.glb", "tour.mp4", 960
+_MESH_FILE, _TOUR_FILE, _WEB_FILE, _TOUR_SIDE = "mesh.glb", "tour.mp4", f"web/{PAGE_FILE}", 960
+_KINDS = {"scene": "scene", "run": "run", "cropped": "edit", "baked": "bake", "eval": "scores"}  # Of the subfolders.
 
 
 @dataclass(frozen=True)
@@ -55,6 +54,7 @@ class Job:
     codec: CodecName = "png"
     max_mb: float | None = None
     crop: Crop | None = None
+    superseded: str | None = None  # As in the journal.
 
     @property
     def run(self) -> Path:
@@ -72,10 +72,20 @@ class Job:
 class Stage(NamedTuple):
     name: str
     title: str
-    product: str  # The file in the job's folder that shows the stage to be done.
-    work: Callable[[Job, bool], object]  # The flag says that an earlier call began this stage from the same inputs.
-    options: tuple[str, ...] = ()  # The job's fields on which the product depends.
+    work: Callable[[Job, Output], bool | None]  # It returns False if there is nothing to make.
+    reads: Callable[[Job], Path | None] = lambda _: None  # A scene or a model.
+    files: tuple[str, ...] = ()  # What it stages in the job's own folder.
+    inner: str | None = None  # The record that its command writes, in a subfolder that is an output of its own.
+    options: tuple[str, ...] = ()  # The job's fields on which the result depends.
     wanted: Callable[[Job], bool] = lambda _: True
+    check: Callable[[Job, bool], None] = lambda *_: None  # Before the work. It is told if the inputs are as before.
+
+    @property
+    def products(self) -> list[str]:
+        return [*self.files, *filter(None, [self.inner])]
+
+    def options_of(self, job: Job) -> str:
+        return ascii([getattr(job, name) for name in self.options])
 
 
 class Made(BaseModel):
@@ -90,78 +100,114 @@ class Made(BaseModel):
     views: int
 
 
-class _Journal(BaseModel):
-    format: Literal[1] = 1
-    source: str  # A fingerprint.
-    stages: dict[str, str | None] = {}  # The options that each was finished with, or a mark that it was only begun.
+def _run_id(job: Job) -> str | None:
+    return digest(job.run / RUN_FILE) if (job.run / RUN_FILE).is_file() else None
 
 
-def _train(job: Job, begun: bool) -> None:
-    same_views = (
-        begun and (job.run / runs.RECORD_FILE).exists() and runs.record_of(job.run).capture.hold_out == job.hold_out
-    )
-    train(job.scene, job.run, seconds=job.seconds, hold_out=job.hold_out, resume=same_views, force=True)
+def _has_run(job: Job) -> bool:
+    return _run_id(job) not in (None, job.superseded)
+
+
+def _check_run_goes_on(job: Job, same_scene: bool) -> None:
+    """Only --force gives up a trained run."""
+    if not _has_run(job):
+        return
+    afresh = "To train anew, move it away or pass --force."
+    if (before := runs.record_of(job.run).capture.hold_out) != job.hold_out:
+        how, remedy = (f"with --hold-out {before}", "Pass that") if before else ("without --hold-out", "Leave it out")
+        raise RayloomError(f"{job.run} was trained {how}. {remedy} to go on. {afresh}")
+    if not same_scene:
+        raise RayloomError(f"{job.scene} has changed since {job.run} was trained on it. {afresh}")
+
+
+def _train(job: Job, _: Output) -> None:
+    train(job.scene, job.run, seconds=job.seconds, hold_out=job.hold_out, resume=_has_run(job), force=True)
     remove_scores(job.folder)
 
 
-def _mesh(job: Job, _: bool) -> str:
+def _crop(job: Job, _: Output) -> None:
+    edit(job.run, job.cropped, crop=job.crop, force=True)
+
+
+def _mesh(job: Job, output: Output) -> bool:
     """Without a mesh there are still a page and a video. Only if it has no surface is it not worth another try."""
-    (job.folder / _MESH_FILE).unlink(missing_ok=True)
     # After only seconds a field is haze, which is slow to render and has no detail for fine voxels to find.
     resolution = round(24 + 16 * job.seconds) if job.seconds and job.seconds < 10 else None
     try:
-        mesh(job.run, job.folder / _MESH_FILE, crop=SUBJECT if job.crop is None else job.crop, resolution=resolution)
+        made = mesh_of(as_model(job.run), box_of(job.crop), Detail(resolution=resolution))
     except RayloomError as error:
         log.warning("Going on without a mesh. %s", error)
-        return _FRUITLESS * isinstance(error, NoSurfaceError)
-    return ""
+        output.remove([_MESH_FILE])
+        return not isinstance(error, NoSurfaceError)
+    write_mesh(output.staging / _MESH_FILE, made.without_location())
+    return True
 
 
-def _bake(job: Job, _: bool) -> None:
+def _shown(job: Job) -> Path:
+    return job.run if job.crop is None else job.cropped
+
+
+def _bake(job: Job, output: Output) -> None:
     """The page gets a folder to itself, which can be published whole: the baked model's holds cameras and a path."""
-    seconds = min(_TUNING_SECONDS, (job.seconds or 60) / 3)
-    model, scene = (job.run, job.scene) if job.crop is None else (job.cropped, None)
-    bake(
-        model, job.baked, scene=scene, codec=job.codec, max_mb=job.max_mb, seconds=seconds, title=job.title, force=True
-    )
-    (job.folder / "web").mkdir(exist_ok=True)
-    (job.baked / PAGE_FILE).replace(job.folder / "web" / PAGE_FILE)
+    seconds, scene = min(_TUNING_SECONDS, (job.seconds or 60) / 3), job.scene if job.crop is None else None
+    model, title = _shown(job), job.title
+    bake(model, job.baked, scene=scene, codec=job.codec, max_mb=job.max_mb, seconds=seconds, title=title, force=True)
+    (output.staging / _WEB_FILE).parent.mkdir()
+    shutil.copyfile(job.baked / PAGE_FILE, output.staging / _WEB_FILE)
+    with output_folder(job.baked, "bake", force=False, continuing=True) as baked:
+        baked.remove([PAGE_FILE])
 
 
-def _tour(job: Job, _: bool) -> None:
+def _tour(job: Job, output: Output) -> None:
     baked = load(job.baked)
     first = next(iter(baked.capture.train.values()))
     shown = first.downscaled(max(1, max(first.width, first.height) / _TOUR_SIDE))
-    render(baked, job.folder / _TOUR_FILE, cameras="tour", size=(shown.width, shown.height), force=True)
+    render(baked, output.staging / _TOUR_FILE, cameras="tour", size=(shown.width, shown.height))
 
 
-def _score(job: Job, _: bool) -> None:
+def _scored(job: Job) -> Path:
     """A cropped model cannot match the photos, so then the whole run is scored."""
-    evaluate(job.baked if job.crop is None else job.run, job.scene, out=job.folder / "eval", lpips=False, force=True)
+    return job.baked if job.crop is None else job.run
 
 
-POSES = Stage(
-    "poses",
-    "Finding the cameras",
-    f"scene/{TRANSFORMS}",
-    lambda job, _: log.info("%s", estimate_poses(job.source, job.scene, force=True)),
-    wanted=lambda job: job.scene != job.source,
-)
+def _score(job: Job, _: Output) -> None:
+    evaluate(_scored(job), job.scene, out=job.folder / "eval", lpips=False, force=True)
+
+
 STAGES = [
-    POSES,
-    Stage("train", "Training", f"run/{runs.RECORD_FILE}", _train, ("seconds", "hold_out")),
+    Stage(
+        "poses",
+        "Finding the cameras",
+        lambda job, _: log.info("%s", estimate_poses(job.source, job.scene, force=True)),
+        inner=f"scene/{TRANSFORMS}",
+        wanted=lambda job: job.scene != job.source,
+    ),
+    Stage(
+        "train",
+        "Training",
+        _train,
+        lambda job: job.scene,
+        inner=f"run/{RUN_FILE}",
+        options=("seconds", "hold_out"),
+        check=_check_run_goes_on,
+    ),
     Stage(
         "crop",
         "Cropping",
-        f"cropped/{edits.RECORD_FILE}",
-        lambda job, _: edit(job.run, job.cropped, crop=job.crop, force=True),
-        ("crop",),
+        _crop,
+        lambda job: job.run,
+        inner=f"cropped/{EDIT_FILE}",
+        options=("crop",),
         wanted=lambda job: job.crop is not None,
     ),
-    Stage("mesh", "Meshing", _MESH_FILE, _mesh, ("crop",)),
-    Stage("bake", "Baking the web page", f"web/{PAGE_FILE}", _bake, ("codec", "max_mb", "title")),
-    Stage("tour", "Filming a tour", _TOUR_FILE, _tour),
-    Stage("score", "Scoring", f"eval/{SCORES_FILE}", _score, wanted=lambda job: job.hold_out is not None),
+    Stage("mesh", "Meshing", _mesh, lambda job: job.run, (_MESH_FILE,), options=("crop",)),
+    Stage(
+        "bake", "Baking the web page", _bake, _shown, (_WEB_FILE,), f"baked/{BAKE_FILE}", ("codec", "max_mb", "title")
+    ),
+    Stage("tour", "Filming a tour", _tour, lambda job: job.baked, (_TOUR_FILE,)),
+    Stage(
+        "score", "Scoring", _score, _scored, inner=f"eval/{SCORES_FILE}", wanted=lambda job: job.hold_out is not None
+    ),
 ]
 
 
@@ -195,37 +241,54 @@ def make(
     title = (named.stem if named.is_file() else named.name) if title is None else title
     job = Job(source, source if posed else folder / "scene", folder, title, seconds, hold_out, codec, max_mb, crop)
     with computing(device, threads):
-        return carry_out(job, STAGES, _fingerprint(source, folder), force=force)
+        scene = load_scene(source) if posed else None
+        files = scene.inputs if scene else originals_of(source, job.scene)
+        return carry_out(job, STAGES, fingerprint(files), list(inputs_of(scene)) or files, force=force)
 
 
-def carry_out(job: Job, stages: Sequence[Stage], fingerprint: str, *, force: bool) -> Made:
-    """Do each wanted stage that is not done yet, and all after it. `fingerprint` tells this input from others."""
+def carry_out(job: Job, stages: Sequence[Stage], source: str, inputs: Sequence[Path], *, force: bool) -> Made:
+    """Do each wanted stage that is not done yet. `source` is a fingerprint that tells this input from others."""
     _check_options(job)
-    journal, is_new = _journal(job.folder, fingerprint, force), not job.folder.exists()
-    stages, seconds = [stage for stage in stages if stage.wanted(job)], {}
-    job.folder.mkdir(parents=True, exist_ok=True)
-    try:
+    stages, seconds, content = [stage for stage in stages if stage.wanted(job)], {}, cache(_content)
+    begun = (job.folder / JOURNAL_FILE).is_file()
+    with output_folder(
+        job.folder, "make", force=force, continuing=begun, inputs=inputs, names=[JOURNAL_FILE]
+    ) as output:
+        journal = _continued(job, source) if begun and not force else Journal(source=source, superseded=_run_id(job))
+        job = replace(job, superseded=journal.superseded)
+
+        def is_done(stage: Stage) -> bool:
+            entry = journal.stages.get(stage.name, Entry())
+            whole = entry.fruitless or all((job.folder / name).exists() for name in stage.products)
+            same = entry.done and entry.options == stage.options_of(job)
+            return whole and same and entry.inputs == content(stage.reads(job))
+
+        def note(stage: Stage, entry: Entry) -> None:
+            journal.stages[stage.name] = entry
+            write_record(output.staging / JOURNAL_FILE, journal)
+            output.commit(JOURNAL_FILE, keep=True)
+
+        _check_room(job, stages, is_done, output, inputs)
         for number, stage in enumerate(stages):
             heading = f"[{number + 1}/{len(stages)}] {stage.title}"
-            options = ascii([getattr(job, name) for name in stage.options])
-            product = job.folder / stage.product
-            if journal.stages.get(stage.name) == options + _FRUITLESS * (not product.exists()):
+            if is_done(stage):
                 log.info("%s: done before.", heading)
                 continue
+            entry, began = Entry(inputs=content(stage.reads(job)), options=stage.options_of(job)), time.monotonic()
+            stage.check(job, entry.inputs == journal.stages.get(stage.name, entry).inputs)
             log.info("%s", heading)
-            # Until the stage has replaced a product of other inputs, there is nothing to go on from.
-            stale = f"begun over {zlib.crc32(product.read_bytes()) if product.exists() else None}"
-            begun, began = journal.stages.get(stage.name, stale) != stale, time.monotonic()
-            earlier = {before.name: journal.stages[before.name] for before in stages[:number]}
-            _note(job.folder, journal, earlier | {stage.name: None if begun else stale})
-            fruitless = stage.work(job, begun) == _FRUITLESS
-            _note(job.folder, journal, earlier | {stage.name: options + _FRUITLESS * fruitless})
+            note(stage, entry)
+            try:
+                fruitless = stage.work(job, output) is False
+            except RayloomError:
+                if [path.name for path in job.folder.glob("[!.]*")] == [JOURNAL_FILE]:  # The input was refused.
+                    output.remove([JOURNAL_FILE])
+                raise
+            note(stage, entry.model_copy(update={"done": True, "fruitless": fruitless}))
+            content.cache_clear()
             seconds[stage.name] = time.monotonic() - began
             log.info("%s took %s.", stage.title, duration(seconds[stage.name]))
-    except RayloomError:
-        _tidy(job.folder, is_new)
-        raise
-    return _made(job, stages, seconds)
+    return _made(job, [stage for stage in stages if not journal.stages[stage.name].fruitless], seconds)
 
 
 def _check_options(job: Job) -> None:
@@ -238,50 +301,44 @@ def _check_options(job: Job) -> None:
         raise RayloomError(f"--hold-out must be 2 or more, not {job.hold_out}. The usual choice is 8.")
 
 
-def _journal(folder: Path, fingerprint: str, force: bool) -> _Journal:
-    if force or not (folder / JOURNAL_FILE).is_file():
-        check_vacant(folder, force=force)
-        return _Journal(source=fingerprint)
-    journal = read_record(folder / JOURNAL_FILE, _Journal, FORMAT)
-    if journal.source != fingerprint:
-        raise RayloomError(f"{folder} was made from other input. Choose another folder, or pass --force to overwrite.")
+def _content(place: Path | None) -> str:
+    """The fingerprint of a model or a scene. It is empty if there is none yet."""
+    if place and kind_of(place):
+        return fingerprint(files_of(place))
+    return fingerprint(load_scene(place).inputs) if place and (place.is_file() or is_scene(place)) else ""
+
+
+def _continued(job: Job, source: str) -> Journal:
+    journal = read_journal(job.folder)
+    if isinstance(journal, Journal1) and (journal.source == source or journal.is_of(job.source, job.folder)):
+        reads = {"scene": None} | {stage.name: stage.reads(job) for stage in STAGES}
+        journal = journal.upgraded(source, {name: _content(place) for name, place in reads.items()}, _run_id(job))
+    if isinstance(journal, Journal1) or journal.source != source:
+        raise RayloomError(
+            f"{job.folder} was made from other input, or the input has changed. "
+            "Choose another folder, or pass --force to start afresh."
+        )
     return journal
 
 
-def _note(folder: Path, journal: _Journal, stages: dict[str, str | None]) -> None:
-    journal.stages = stages
-    write_record(folder / JOURNAL_FILE, journal)
-
-
-def _tidy(folder: Path, is_new: bool) -> None:
-    """Input that was refused outright leaves nothing behind."""
-    if [path.name for path in folder.iterdir()] == [JOURNAL_FILE]:
-        (folder / JOURNAL_FILE).unlink()
-        if is_new:
-            folder.rmdir()
-
-
-def _fingerprint(source: Path, folder: Path) -> str:
-    """From the names and sizes of the input's files, so that it may be moved or copied between two calls."""
-    digest, results = hashlib.sha256(), folder.resolve()
-
-    def files(parent: Path) -> list[Path]:
-        found = []
-        for root, folders, names in os.walk(parent):
-            shown = (name for name in folders if not name.startswith("."))
-            folders[:] = sorted(name for name in shown if Path(root, name).resolve() != results)
-            found += [Path(root, name) for name in sorted(names) if not name.startswith(".")]
-            if len(found) > _FILES_COMPARED:
-                break
-        return found
-
-    for path in files(source) if source.is_dir() else [source]:
-        digest.update(ascii((path.name, path.stat().st_size if path.exists() else None)).encode())
-    return digest.hexdigest()[:16]
+def _check_room(
+    job: Job, stages: Sequence[Stage], is_done: Callable[[Stage], bool], output: Output, inputs: Sequence[Path]
+) -> None:
+    """Refuse before any work if a stage that is due could not replace its files. Its command is then forced."""
+    renewed: set[Path] = set()
+    for stage in stages:
+        if stage.reads(job) in renewed or not is_done(stage):
+            output.reserve(stage.files)
+            if stage.inner:
+                renewed.add(folder := (job.folder / stage.inner).parent)
+                if not is_vacant(folder):
+                    with output_folder(folder, _KINDS[folder.name], force=output.force, continuing=True) as inner:
+                        inner.protect(inputs)
+                        inner.reserve([Path(stage.inner).name, *inner.listed])
 
 
 def _made(job: Job, stages: Sequence[Stage], seconds: dict[str, float]) -> Made:
-    products = {stage.name: job.folder / stage.product for stage in stages}
+    products = {stage.name: job.folder / stage.products[0] for stage in stages}
     products = {name: path for name, path in products.items() if path.exists()}
     scores = Scores.model_validate_json(products["score"].read_bytes()) if "score" in products else None
     return Made(

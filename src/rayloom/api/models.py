@@ -1,6 +1,7 @@
 """Opening any kind of model by what lies in its folder."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,11 +11,14 @@ from rayloom.api.placing import placed
 from rayloom.baking.snerg import folder as bakes
 from rayloom.baking.students import folder as students
 from rayloom.base.errors import RayloomError
-from rayloom.base.stored import DAMAGED
+from rayloom.base.records import DAMAGED
+from rayloom.base.store import contents
 from rayloom.editing import stored as edits
 from rayloom.methods.base import Method
 from rayloom.methods.registry import BUILT_IN, name_of
 from rayloom.rendering.model import Model
+from rayloom.scenes.readers import load_scene
+from rayloom.scenes.scene import Scene
 from rayloom.training import runs
 
 Place = str | PathLike[str]
@@ -24,7 +28,7 @@ class ModelKind(NamedTuple):
     marker: str  # The file that gives it away.
     open: Callable[[Path, str | type[Method] | None], Model]
     describe: Callable[[Path], dict[str, Any]]
-    files: Callable[[Path], Iterable[Path]] = lambda _: ()  # What a copy of it inside an edit needs.
+    files: Callable[[Path], Iterable[Path]]  # Those that decide what it shows.
 
 
 def _open_edit(folder: Path, method: str | type[Method] | None) -> edits.Edited:
@@ -40,7 +44,12 @@ KINDS = (
     ModelKind(runs.RECORD_FILE, runs.open_run, runs.describe_run, runs.files_to_render),
     ModelKind(bakes.RECORD_FILE, bakes.open_baked, bakes.describe_baked, bakes.files_to_render),
     ModelKind(students.RECORD_FILE, students.open_student, students.describe_student, students.files_to_render),
-    ModelKind(edits.RECORD_FILE, _open_edit, lambda folder: edits.describe_edit(_open_edit(folder, None))),
+    ModelKind(
+        edits.RECORD_FILE,
+        _open_edit,
+        lambda folder: edits.describe_edit(_open_edit(folder, None)),
+        lambda folder: [folder / edits.RECORD_FILE],
+    ),
 )
 
 
@@ -113,6 +122,23 @@ def files_of(folder: Path) -> Iterable[Path]:
     if not (kind := kind_of(folder)):
         raise RayloomError(f"{folder} no longer holds a model. Load it again from where it is now.")
     return kind.files(folder)
+
+
+def inputs_of(*sources: Model | Scene | Place | None) -> Iterator[Path]:
+    """What must not be written over: the files of these models and scenes, and of the scenes that the models name.
+
+    A scene's folders count too, since a file that is added there may change how it is read.
+    """
+    for source in sources:
+        if isinstance(source, Scene):
+            yield from {*source.inputs, *(path.parent for path in source.inputs)}
+        elif isinstance(source, str | PathLike):
+            yield (path := Path(source).expanduser())
+            with suppress(RayloomError):  # A scene that has gone needs no protection.
+                yield from inputs_of(load(path) if kind_of(path) else load_scene(path))
+        elif source is not None:
+            yield from [source.folder, *(source.folder / name for name in contents(source.folder)[1])]
+            yield from inputs_of(source.capture.scene)
 
 
 def as_model(model: Model | Place, place: Callable[[Model], Model] = placed) -> Model:

@@ -4,21 +4,21 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any, Literal, get_args
 
 import numpy as np
 
 from rayloom.api.fitting import fit
 from rayloom.api.machine import Device, computing
-from rayloom.api.models import Place
+from rayloom.api.models import Place, inputs_of
 from rayloom.api.training import read_scene
 from rayloom.base.errors import RayloomError, explained
-from rayloom.base.files import check_unused, check_vacant, new_folder, write_atomically
 from rayloom.base.interrupts import deferred_interrupt
 from rayloom.base.progress import log, progress_bar
+from rayloom.base.store import Output, output_files, output_folder
 from rayloom.base.threads import in_parallel
 from rayloom.devices.choice import stay_on_the_cpu
 from rayloom.devices.seeding import check_seed
@@ -29,7 +29,7 @@ from rayloom.priors.latent import DESIGNS, LatentFamily, settings_of
 from rayloom.priors.members import Subject, find_members, read_pictures, read_scenes
 from rayloom.priors.meta import Kind, MetaTrainer, Recipe
 from rayloom.priors.pictures import PictureFamily
-from rayloom.priors.stored import Prior, PriorRecord, as_prior, save_prior
+from rayloom.priors.stored import Prior, PriorRecord, as_prior, write_prior
 from rayloom.rendering.model import Capture
 from rayloom.scenes import classes
 from rayloom.scenes.images import write_png
@@ -40,7 +40,7 @@ from rayloom.training import runs
 from rayloom.training.budget import Budget, effort
 from rayloom.training.ranks import together
 from rayloom.training.runs import Run
-from rayloom.training.sessions import write_preview
+from rayloom.training.sessions import commit_finished, write_preview
 
 ClassName = Literal["faces", "phantoms", "chairs", "lights"]
 
@@ -80,10 +80,10 @@ def train_prior(
     check_seed(seed)
     if kind is not None and kind not in get_args(Kind):
         raise RayloomError(f"--kind takes {', '.join(get_args(Kind))}, not {kind!r}.")
-    with computing(device, threads), together() as ranks:
-        if path and ranks.leads:
-            check_unused([path], force=force)
+    with computing(device, threads), together() as ranks, ExitStack() as stack:
         task, found = find_members(members, task)
+        inputs = inputs_of(*(each for each in found if isinstance(each, Scene | Path | str)))
+        output = stack.enter_context(output_files(path, force=force, inputs=inputs)) if path and ranks.leads else None
         kind = kind or ("maml" if task in ("image", "ct") else "reptile")
         settings = {"tasks": max(2, ranks.count), **settings}
         time = ranks.least(effort(budget) * (_EFFORT_A_STEP if steps else 1))
@@ -92,9 +92,6 @@ def train_prior(
         facts: dict[str, Any] = {"kind": kind, "members": len(family.members), "seed": seed, "recipe": family.recipe}
         facts |= {"format": 2, "coding": family.coding} if isinstance(family, LatentFamily) else {}
         prior = Prior(PriorRecord(tally=trainer.tally, start=family.description, **facts), family.start, path)
-        if path and ranks.leads:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            TemporaryFile(dir=path.parent).close()  # A folder that is read-only should not cost the whole budget.
         log.info(
             "Learning a prior for the task %s from %d members, by %s, for %s.", task, facts["members"], kind, budget
         )
@@ -107,9 +104,10 @@ def train_prior(
                 stop, spent = ranks.anyone(interrupted()), trainer.tally.seconds
                 if not errors and step.progress == 1:
                     raise RayloomError("Adapting diverged in every task. Try a lower --inner-rate.")
-                if path and ranks.leads and (stop or step.progress == 1 or spent - saved > _SAVE_EVERY_SECONDS):
+                if path and output and (stop or step.progress == 1 or spent - saved > _SAVE_EVERY_SECONDS):
                     saved = spent
-                    save_prior(path, prior)
+                    write_prior(output.staging / path.name, prior)
+                    output.commit()
                 if stop:
                     log.warning("Stopped at step %d. What was learnt so far is kept.", trainer.tally.steps)
                     break
@@ -205,15 +203,15 @@ def fit_prior(
         return fit(start.task, source, out, prior=opened, steps=0, **shared)
     if out is None:
         raise RayloomError("A scene's model needs a folder. Give `out`.")
-    runs.check_free_for_a_run(folder := Path(out).expanduser(), force=force)
-    with computing(device, threads):
+    with runs.run_output(folder := Path(out).expanduser(), force=force) as output, computing(device, threads):
         stay_on_the_cpu(_FOR_SCENES)
         scene, capture = _posed(source, start, views, 1 if downscale is None else downscale, hold_out)
         looks = None if appearance is None else _posed(appearance, start, None, downscale or 1, None)[0]
+        output.protect(inputs_of(scene, looks))
         run, _, uncertainty = adapted_run(opened, scene, capture, folder, seed, {}, looks=looks, sample=sample)
-        _save(run, force)
         if uncertainty:
-            write_png(folder / runs.UNCERTAINTY_FILE, uncertainty())
+            write_png(output.staging / runs.UNCERTAINTY_FILE, uncertainty())
+        _commit(output, run)
     return run
 
 
@@ -222,15 +220,14 @@ def sample_prior(
 ) -> Run:
     """Draw a new member from a NeRF-VAE or a ShaRF, as a model in the folder `out`. Each `seed` gives another."""
     check_seed(seed)
-    runs.check_free_for_a_run(folder := Path(out).expanduser(), force=force)
-    with computing("cpu", threads):
-        _save(run := imagined_run(as_prior(prior), folder, seed), force)
+    with runs.run_output(folder := Path(out).expanduser(), force=force) as output, computing("cpu", threads):
+        _commit(output, run := imagined_run(as_prior(prior), folder, seed))
     return run
 
 
-def _save(run: Run, force: bool) -> None:
-    runs.save_finished(run, force=force)
-    write_preview(run)
+def _commit(output: Output, run: Run) -> None:
+    write_preview(output.staging, run)
+    commit_finished(output, run)
 
 
 def _posed(
@@ -269,8 +266,9 @@ def generate_class(
     if not (1 <= count <= MAX_IMAGES and 16 <= size <= 1024 and 1 <= views <= 1000):
         raise RayloomError(f"--count takes 1 to {MAX_IMAGES:,}, --size 16 to 1,024, and --views 1 to 1,000.")
     check_seed(seed)
-    check_vacant(folder := Path(out).expanduser(), force=force)
-    with computing("cpu", threads), new_folder(folder) as target, progress_bar("Generating") as report:
+    place = output_folder(folder := Path(out).expanduser(), "class", force=force, names=[_NOTE_FILE])
+    with place as output, computing("cpu", threads), progress_bar("Generating") as report:
+        target = output.staging
 
         def write(number: int) -> None:
             rng, stem = np.random.default_rng([seed, number]), f"{name.removesuffix('s')}_{number:04}"
@@ -280,11 +278,12 @@ def generate_class(
                 case "chairs":
                     write_blender(classes.chair(rng, size, views), target / stem)
                     shapes = classes.chair_shapes(np.random.default_rng([seed, number]))  # The same ones again.
-                    write_atomically(target / stem / "mesh.ply", classes.mesh_file(shapes))
+                    (target / stem / "mesh.ply").write_bytes(classes.mesh_file(shapes))
                 case _:
                     write_png(target / f"{stem}.png", (classes.face if name == "faces" else classes.phantom)(rng, size))
             report(number / count)
 
         in_parallel(write, range(1 if name == "lights" else count))
-        write_atomically(target / _NOTE_FILE, f"Generated by `rayloom prior generate {name} --seed {seed}`.\n".encode())
+        (target / _NOTE_FILE).write_bytes(f"Generated by `rayloom prior generate {name} --seed {seed}`.\n".encode())
+        output.commit(_NOTE_FILE)
     return folder

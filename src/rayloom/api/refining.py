@@ -7,15 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from rayloom.api.machine import Device, computing
-from rayloom.api.models import Place, as_model
+from rayloom.api.models import Place, as_model, inputs_of
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import check_vacant
+from rayloom.base.store import output_folder
 from rayloom.geometry.alignment import aligning, differences
 from rayloom.geometry.cameras import same_place
 from rayloom.geometry.rigs import Rig
 from rayloom.geometry.space import transformed
 from rayloom.rendering.model import Model, at_time
 from rayloom.rendering.parallel import infer_in_parallel
+from rayloom.scenes.layouts.nerf_json import SINGLE_FILE
 from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene, View
 from rayloom.scenes.writers import write_nerfstudio
@@ -103,14 +104,12 @@ def export_poses(
     pose that suits the model best.
     """
     folder = Path(out).expanduser()
-    check_vacant(folder, force=force)
-    with computing(device, threads):
+    place = output_folder(folder, "scene", force=force, inputs=inputs_of(model, scene), names=[SINGLE_FILE])
+    with place as output, computing(device, threads):
         model = as_model(model)
         if not model.capture.given:
             raise RayloomError(f"{model.folder} has its scene's own poses. Train with --refine-poses to learn better.")
         scene, known = scene_of(model, scene, "Exporting", load_scene), model.capture.train
-        if scene.source and folder.resolve() in (scene.source.resolve(), scene.source.resolve().parent):
-            raise RayloomError(f"{folder} holds the scene itself, whose poses would be lost. Choose another folder.")
         if missing := sorted(known.keys() - {view.name for view in scene.train}):
             raise RayloomError(f"The scene lacks the view {missing[0]}. Name the model's own scene with --scene.")
         alignment, others = Alignment.of(model, scene), scene.test or [v for v in scene.train if v.name not in known]
@@ -120,5 +119,6 @@ def export_poses(
             test=infer_in_parallel(alignment.registered, map(alignment.carried, others)),
             points=None if scene.points is None else transformed(alignment.model_from_scene, scene.points),
         )
-        write_nerfstudio(scene, folder)
+        write_nerfstudio(scene, output.staging)
+        output.commit(SINGLE_FILE)
     return load_scene(folder)

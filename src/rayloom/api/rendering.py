@@ -1,20 +1,23 @@
 """`render` and `render_view`."""
 
 import json
+import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
+from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from rayloom.api.machine import Device, computing
-from rayloom.api.models import Place, as_model
+from rayloom.api.models import Place, as_model, inputs_of
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import check_unused, check_vacant, write_atomically
 from rayloom.base.memory import available_bytes
 from rayloom.base.progress import Report, log, progress_bar
+from rayloom.base.store import SIGNATURE, Output, output_files, output_folder
 from rayloom.base.threads import thread_count
 from rayloom.geometry.cameras import Camera
 from rayloom.rendering.frames import Frame, render_frame
@@ -49,20 +52,22 @@ class _Take:
         return normals_of(self.frame.depth, self.camera)
 
 
-class _Output(NamedTuple):
+class _Channel(NamedTuple):
     infix: str
     picture: Callable[[_Take], np.ndarray]
     floats: Callable[[_Take], np.ndarray] | None = None
 
 
 _OUTPUTS = {
-    "rgb": _Output("", lambda take: take.frame.rgb),
-    "rgba": _Output(".rgba", lambda take: take.frame.rgba(take.background)),
-    "alpha": _Output(".alpha", lambda take: np.rint(take.frame.alpha * 255).astype(np.uint8)),
-    "depth": _Output(".depth", lambda take: depth_picture(take.frame, *take.depths), lambda take: take.frame.depth),
-    "normal": _Output(".normal", lambda take: normal_picture(take.frame, take.normals), lambda take: take.normals),
+    "rgb": _Channel("", lambda take: take.frame.rgb),
+    "rgba": _Channel(".rgba", lambda take: take.frame.rgba(take.background)),
+    "alpha": _Channel(".alpha", lambda take: np.rint(take.frame.alpha * 255).astype(np.uint8)),
+    "depth": _Channel(".depth", lambda take: depth_picture(take.frame, *take.depths), lambda take: take.frame.depth),
+    "normal": _Channel(".normal", lambda take: normal_picture(take.frame, take.normals), lambda take: take.normals),
 }
-_NUMBERED = "[0-9]" * 5 + ".*"
+_NUMBERED = re.compile(r"[0-9]{5}\..*")
+_NAMED = ("train", "test", *PATHS)
+_COMMIT_EVERY_SECONDS = 5  # Pictures appear as they are made, and an interruption costs only the last few.
 _CAMERAS = "cameras"  # An output too, but one file for all frames.
 
 
@@ -96,31 +101,40 @@ def render(
     video = target.suffix.lower() == ".mp4"
     _check_request(target, outputs, video, fps)
     chosen = [_OUTPUTS[name] for name in dict.fromkeys(outputs) if name != _CAMERAS]
-    videos = [target.with_stem(target.stem + output.infix) for output in chosen if video]
     listing = [target.with_suffix(".json") if video else target / SINGLE_FILE] * (_CAMERAS in outputs)
-    with computing(device, threads), together() as ranks, progress_bar("Rendering") as report:
-        if ranks.leads and video:
-            check_unused([*videos, *listing], force=force)
-        elif ranks.leads:
-            check_vacant(target, force=force)
+    with computing(device, threads), together() as ranks, progress_bar("Rendering") as report, ExitStack() as stack:
         opened = as_model(model)
         named, own_fps, times = _named(opened, cameras, (180 if video else 60) if frames is None else frames)
         if video and not (fps or 0.01 <= (own_fps or 30) <= 1000):
             raise RayloomError(f"{cameras} asks for {own_fps:g} frames a second. Choose a rate with --fps.")
-        shots = _sized(named, size, video)
+        shots, output = _sized(named, size, video), None
+        inputs = inputs_of(opened, cameras if isinstance(cameras, str | PathLike) and cameras not in _NAMED else None)
+        if video:
+            files = [target.with_stem(target.stem + each.infix) for each in chosen]
+            place = output_files(target, files + listing, force=force, inputs=inputs)
+        else:
+            endings = [each.infix + kind for each in chosen for kind in (".png", ".npy")[: 1 + bool(each.floats)]]
+            files = [target / (name + ending) for name in shots for ending in endings]
+            names = [path.name for path in files + listing]
+            place = output_folder(target, "pictures", force=force, inputs=inputs, names=names)
+        if ranks.leads:
+            output = stack.enter_context(place)
         instants = _instants(opened, list(shots), times)
         at_once = _frames_at_once(shots, _BYTES_FOR_NORMALS if "normal" in outputs else _BYTES_A_PIXEL)
         depths = depth_range(opened, list(shots.values())) if "depth" in outputs else (1.0, 2.0)
         job = _Job(opened, shots, instants, chosen, depths, ranks.count * int(ranks.least(at_once)), ranks, report)
-        if ranks.leads:
-            (target.parent if video else target).mkdir(parents=True, exist_ok=True)
-        files = job.film(videos, fps or own_fps or 30) if video else job.photograph(target)
-        for path in listing * ranks.leads:
-            _write_cameras(path, shots, instants)
-    if not video and (old := [p for p in set(target.glob(_NUMBERED)) - set(files) if p.name[:5] not in shots]):
-        log.warning(
-            "%s also holds %d numbered files of an earlier flight, such as %s.", target, len(old), min(old).name
-        )
+        if video:
+            job.film([output.staging / path.name for path in files] if output else [], fps or own_fps or 30)
+        else:
+            job.photograph(output, [path.name for path in files])
+        if output:
+            for path in listing:
+                _write_cameras(output.staging / path.name, shots, instants)
+            output.commit(keep=True)
+            if old := [name for name in output.listed if _NUMBERED.fullmatch(name) and name[:5] not in shots]:
+                log.warning(
+                    "%s also holds %d numbered files of an earlier flight, such as %s.", target, len(old), old[0]
+                )
     return files + listing
 
 
@@ -128,35 +142,35 @@ class _Job(NamedTuple):
     model: Model
     shots: Mapping[str, Camera]
     instants: Mapping[str, float]
-    outputs: list[_Output]
+    outputs: list[_Channel]
     depths: tuple[float, float]
     at_once: int  # Frames in memory, on all ranks together.
     ranks: Ranks
     report: Report
 
-    def photograph(self, folder: Path) -> list[Path]:
+    def photograph(self, output: Output | None, names: Sequence[str]) -> None:
         def files(take: _Take) -> Iterator[bytes]:
             for _, picture, floats in self.outputs:
                 yield png_bytes(picture(take))
                 if floats:
                     yield npy_bytes(floats(take))
 
-        endings = [infix + kind for infix, _, floats in self.outputs for kind in (".png", ".npy")[: 1 + bool(floats)]]
-        paths = [folder / (name + ending) for name in self.shots for ending in endings]
-        for path, content in zip(paths, self._made(files), strict=True):
-            if self.ranks.leads:
-                write_atomically(path, content)
-        return paths
+        committed = time.monotonic()
+        for name, content in zip(names, self._made(files), strict=True):
+            if output:
+                (output.staging / name).write_bytes(content)
+                if time.monotonic() - committed > _COMMIT_EVERY_SECONDS:
+                    output.commit(keep=True)
+                    committed = time.monotonic()
 
-    def film(self, paths: list[Path], fps: float) -> list[Path]:
-        first, ours = next(iter(self.shots.values())), paths * self.ranks.leads
+    def film(self, paths: list[Path], fps: float) -> None:
+        first = next(iter(self.shots.values()))
         with ExitStack() as stack:
-            reels = [stack.enter_context(video_file(path, first.width, first.height, fps)) for path in ours]
+            reels = [stack.enter_context(video_file(path, first.width, first.height, fps)) for path in paths]
             pictures = self._made(lambda take: (output.picture(take).tobytes() for output in self.outputs))
             for number, pixels in enumerate(pictures):
                 if reels:
                     reels[number % len(reels)](np.frombuffer(pixels, np.uint8))
-        return paths
 
     def _made(self, make: Callable[[_Take], Iterator[bytes]]) -> Iterator[bytes]:
         """What is made of each frame, in order. A thread takes a frame, unless they are too few to go round."""
@@ -221,7 +235,7 @@ def _instants(model: Model, names: Sequence[str], times: Mapping[str, float | No
     if not (period := period_of(model)):
         return {}
     played = dict(zip(names, np.linspace(*period, len(names)).tolist(), strict=True))
-    return played | {name: time for name, time in times.items() if time is not None}
+    return played | {name: instant for name, instant in times.items() if instant is not None}
 
 
 def _sized(cameras: Mapping[str, Camera], size: tuple[int, int] | None, video: bool) -> Mapping[str, Camera]:
@@ -248,4 +262,4 @@ def _write_cameras(path: Path, cameras: Mapping[str, Camera], instants: Mapping[
         frame_entry(f"{name}.png", camera) | intrinsics_entry(camera) | ({"time": instants[name]} if instants else {})
         for name, camera in cameras.items()
     ]
-    write_atomically(path, json.dumps({"frames": frames}, indent=1).encode())
+    path.write_bytes(json.dumps({"comment": SIGNATURE, "frames": frames}, indent=1).encode())

@@ -1,7 +1,7 @@
 """`evaluate`."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from os import W_OK, access
@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Literal
 
 from rayloom.api.machine import Device, computing
-from rayloom.api.models import Place, as_model
+from rayloom.api.models import Place, as_model, inputs_of
 from rayloom.api.refining import Alignment, scene_of
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import check_vacant, new_folder
 from rayloom.base.progress import log
-from rayloom.base.stored import write_record
+from rayloom.base.records import write_record
+from rayloom.base.store import BusyError, Output, is_vacant, output_folder
 from rayloom.geometry.cameras import Camera, same_place
 from rayloom.rendering.model import Model, at_time, shifted
 from rayloom.rendering.rays import Renderer
@@ -24,7 +24,7 @@ from rayloom.training.lights import in_light_of
 from rayloom.training.lpips import load_lpips, lpips_installed
 from rayloom.training.ranks import together
 from rayloom.training.runs import Run
-from rayloom.training.scoring import SCORES_FILE, Distance, Scores, next_scores_folder, score
+from rayloom.training.scoring import SCORES_FILE, Distance, Scores, score, scores_folders
 
 
 def evaluate(
@@ -48,22 +48,25 @@ def evaluate(
     or with `refine_poses`, each test view is scored from the pose that suits the model best. With `fit_light`,
     a wild run takes each view's light from its left half, and only the right half is scored.
     """
-    with computing(device, threads), together() as ranks:
+    with computing(device, threads), together() as ranks, ExitStack() as stack:
         model = as_model(model)
         read = partial(load_scene, downscale=model.capture.downscale)
         alignment = Alignment.of(model, scene := scene_of(model, scene, "Scoring", read).holding_out(hold_out))
         views = _views(model, scene, split, alignment)
         refining = bool(model.capture.given) and split == "test" if refine_poses is None else refine_poses
-        folder = (Path(out).expanduser() if out else _unused_folder(model.folder)) if ranks.leads else None
-        if folder:
-            check_vacant(folder, force=force)
-        relight = _relighting(model) if fit_light else None
-        distance = _lpips(lpips)
-        with new_folder(folder) if folder else nullcontext() as pictures:
-            scores = score(model, views, distance, pictures, ranks, alignment.registered if refining else None, relight)
-            scores = scores.model_copy(update={"pictures": folder, "pose_errors": alignment.errors})
-            if pictures:
-                write_record(pictures / SCORES_FILE, scores)
+        output = None
+        if ranks.leads and out:
+            inputs, names = inputs_of(model, scene), [SCORES_FILE, *(f"{view.name}.png" for view in views)]
+            place = output_folder(Path(out).expanduser(), "scores", force=force, inputs=inputs, names=names)
+            output = stack.enter_context(place)
+        elif ranks.leads:
+            output = _unused_output(model.folder, stack)
+        refine, relight = alignment.registered if refining else None, _relighting(model) if fit_light else None
+        scores = score(model, views, _lpips(lpips), output.staging if output else None, ranks, refine, relight)
+        scores = scores.model_copy(update={"pictures": output and output.folder, "pose_errors": alignment.errors})
+        if output:
+            write_record(output.staging / SCORES_FILE, scores)
+            output.commit(SCORES_FILE)
     return scores
 
 
@@ -111,11 +114,13 @@ def _check_unseen(views: Sequence[View], alignment: Alignment) -> None:
         )
 
 
-def _unused_folder(parent: Path) -> Path | None:
-    if not access(parent, W_OK):
-        log.info("%s is read-only, so no pictures are kept. --out names a place for them.", parent)
-        return None
-    return next_scores_folder(parent)
+def _unused_output(model: Path, stack: ExitStack) -> Output | None:
+    if access(model, W_OK):
+        for folder in filter(is_vacant, scores_folders(model)):
+            with suppress(BusyError):
+                return stack.enter_context(output_folder(folder, "scores", force=False))
+    log.info("%s is read-only, so no pictures are kept. --out names a place for them.", model)
+    return None
 
 
 def _lpips(wanted: bool | None) -> Distance | None:

@@ -1,5 +1,6 @@
 """`ntk`."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from rayloom.api.machine import computing
 from rayloom.api.models import Place
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import check_vacant, new_folder, open_atomically
+from rayloom.base.store import output_folder
 from rayloom.devices.seeding import check_seed
 from rayloom.fields.encodings import Encoding
 from rayloom.signals.defaults import chosen_design
@@ -17,6 +18,8 @@ from rayloom.signals.tangents import Study, study
 
 _SCALES = {"positional": 32, "gaussian": 8, "hash": 64, "none": 30}
 _MOST_POINTS = 2048
+_PLOTS = {"kernel.png": draw_kernels, "spectrum.png": draw_spectra, "convergence.png": draw_convergence}
+_ARRAYS_FILE = "ntk.npz"
 
 
 def ntk(
@@ -38,9 +41,6 @@ def ntk(
 
     With `out`, the plots and `ntk.npz` are written there. The network is that of `fit`, but by default 512 wide.
     """
-    folder = None if out is None else Path(out).expanduser()
-    if folder:
-        check_vacant(folder, force=force)
     if not (8 <= points <= _MOST_POINTS and steps >= 1):
         raise RayloomError(f"--points must be between 8 and {_MOST_POINTS:,}, and --steps 1 or more.")
     check_seed(seed)
@@ -51,15 +51,15 @@ def ntk(
 
     given = {"encoding": encoding, "network": network, "scale": scale, "features": features, "width": width}
     design = chosen_design(usual, depth=depth, **given)
-    with computing("cpu", threads):
+    place = out and output_folder(Path(out).expanduser(), "ntk", force=force, names=[*_PLOTS, _ARRAYS_FILE])
+    with place or nullcontext() as output, computing("cpu", threads):
         result = study(design, points, steps, seed)
-    if folder:
-        with new_folder(folder) as partial:
-            draw_kernels(partial / "kernel.png", result)
-            draw_spectra(partial / "spectrum.png", result)
-            draw_convergence(partial / "convergence.png", result)
+        if output:
+            for name, draw in _PLOTS.items():
+                draw(output.staging / name, result)
             groups = {"kernel": result.kernels, "spectrum": result.spectra, "residuals": result.residuals}
             arrays = {f"{name}_{group}": array for group, each in groups.items() for name, array in each.items()}
-            with open_atomically(partial / "ntk.npz") as file:
-                np.savez(file, allow_pickle=False, steps=result.steps, cycles=result.cycles, **arrays)
+            path = output.staging / _ARRAYS_FILE
+            np.savez(path, allow_pickle=False, steps=result.steps, cycles=result.cycles, **arrays)
+            output.commit()
     return result

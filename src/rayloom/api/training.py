@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from rayloom.api.machine import Device, computing
-from rayloom.api.models import Place
+from rayloom.api.models import Place, inputs_of
 from rayloom.base.errors import RayloomError
 from rayloom.base.progress import log
 from rayloom.devices.seeding import check_seed
@@ -22,6 +22,7 @@ from rayloom.training import runs
 from rayloom.training.budget import Budget
 from rayloom.training.ranks import together
 from rayloom.training.runs import Run
+from rayloom.training.scoring import remove_scores
 from rayloom.training.sessions import OnStep, Session
 from rayloom.training.starting import Plan
 
@@ -70,32 +71,32 @@ def train(
         ranks = locks.enter_context(together())
         if not ranks.leads:
             session = Session.join(folder, method, lambda like: read_scene(scene, like.downscale, like.hold_out), ranks)
-            session.train(on_step)
+            session.train(None, on_step)
             return session.run
-        if resume and (folder / runs.RECORD_FILE).exists():
-            locks.enter_context(runs.sole_writer(folder))
+        resuming = resume and (folder / runs.RECORD_FILE).exists()
+        output = locks.enter_context(runs.run_output(folder, force=force, resuming=resuming))
+        if resuming:
             run = runs.open_run(folder, method)
             _check_unchanged(run, find_preset(type(run.method), preset)(run.space) | settings, seed, space)
             split = read_scene(scene, downscale or run.capture.downscale, hold_out or run.capture.hold_out)
             session = Session.resume(run, *split, budget, ranks)
+            output.reserve(runs.FILES)
         else:
-            runs.check_free_for_a_run(folder, force=force)
             if resume:
                 log.info("%s holds no run yet, so one is begun.", folder)
             plan = Plan(find_method(method or "hash"), settings, budget, int(seed or 0), space, preset)
             split = read_scene(scene, 1 if downscale is None else downscale, hold_out)
+            output.protect(inputs_of(split[0]))
             if prior is None:
                 session = Session.start(folder, *split, plan, ranks)
             else:
                 from rayloom.priors.adapting import session_from  # Slow to import.
 
                 session = session_from(prior, folder, *split, plan, ranks)
-            folder.mkdir(parents=True, exist_ok=True)
-            locks.enter_context(runs.sole_writer(folder))
-            runs.check_free_for_a_run(folder, force=force)  # Another process may have come first while photos loaded.
-            session.save_anew()
+            session.save(output)
+            remove_scores(folder)
         session.invite()
-        session.train(_watched(session.run, port, locks, on_step) if view else on_step)
+        session.train(output, _watched(session.run, port, locks, on_step) if view else on_step)
     return session.run
 
 
@@ -103,7 +104,7 @@ def _watched(run: Run, port: int, stack: ExitStack, on_step: OnStep | None) -> O
     from rayloom.viewer.live import LiveViewer, TrainingView  # Slow to import.
 
     viewer = stack.enter_context(LiveViewer(run, port))
-    log.info("Watch at %s.", viewer.url)
+    log.info("Watch at %s", viewer.url)
     view = TrainingView(viewer)
 
     def watch(run: Run) -> None:

@@ -16,12 +16,12 @@ def remembered(path: Path, kind: type[Value], compute: Callable[[], Value]) -> V
     """The value in the JSON file `path`, which `compute` makes if it is not there yet."""
     adapter = TypeAdapter(kind)
     if not path.exists():
-        write_atomically(path, adapter.dump_json(compute()), durable=True)
+        write_atomically(path, adapter.dump_json(compute()))
     return adapter.validate_json(path.read_bytes())
 
 
 def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    with open_atomically(path, durable=True) as file:
+    with open_atomically(path) as file:
         np.savez(file, allow_pickle=False, **arrays)
 
 

@@ -15,6 +15,7 @@ from rayloom.base.errors import RayloomError
 from rayloom.base.memory import require_memory
 from rayloom.base.processes import call_in_child
 from rayloom.base.progress import Report, log, progress_bar
+from rayloom.base.store import Output
 from rayloom.base.threads import using_threads
 from rayloom.capture import folder
 from rayloom.capture.advice import assess, why_hopeless
@@ -52,16 +53,16 @@ def estimate_poses(
     started, source, scene = time.perf_counter(), Path(input).expanduser(), Path(out).expanduser()
     with _file_errors_explained(scene), using_threads(threads):
         _check_settings(source, size, frames)
-        originals = _originals(source, scene)
+        originals = originals_of(source, scene)
         folder.check_originals_are_safe(source, originals, scene)
         _check_memory(source, frames or len(originals))
-        with folder.work_folder(scene, originals, (size, frames), force=force) as work:
+        with folder.scene_output(scene, originals, (size, frames), force=force) as (output, work):
             shots = remembered(work / "shots.json", list[Shot], lambda: _shots(source, originals, work, size, frames))
             solution = remembered(work / "solution.json", Solution, lambda: _solved(shots, work))
             if not solution.is_usable:
                 counts = f"only {len(solution.placements)} of {len(shots)} images could be registered"
                 raise folder.UnusableCaptureError(f"{source}: {counts}. {why_hopeless(solution)}")
-            return _write_scene(scene, work, shots, solution, started)
+            return _write_scene(output, work, shots, solution, started)
 
 
 @contextmanager
@@ -86,7 +87,9 @@ def _check_settings(source: Path, size: int, frames: int | None) -> None:
         raise RayloomError(f"--frames must be between {MIN_SHOTS} and {MAX_IMAGES:,}, not {frames}.")
 
 
-def _originals(source: Path, scene: Path) -> list[Path]:
+def originals_of(source: Path, scene: Path) -> list[Path]:
+    """The video, or the photos less the results among them."""
+
     def holds_copies(subfolder: Path) -> bool:
         places = subfolder, subfolder / "scene"  # `make` keeps its scene there, and other pictures beside it.
         return any(place.resolve() == scene.resolve() or folder.finished_report(place) for place in places)
@@ -135,7 +138,9 @@ def _stage_bars() -> Iterator[Callable[[Any], None]]:
         yield show
 
 
-def _write_scene(scene: Path, work: Path, shots: Sequence[Shot], solution: Solution, started: float) -> CaptureReport:
+def _write_scene(
+    output: Output, work: Path, shots: Sequence[Shot], solution: Solution, started: float
+) -> CaptureReport:
     found = {index: _camera(shots[index], placement) for index, placement in solution.placements.items()}
     upright = upright_from_world(list(found.values()), [placement.depth for placement in solution.placements.values()])
     cameras = {index: camera.moved(upright) for index, camera in found.items()}
@@ -146,7 +151,7 @@ def _write_scene(scene: Path, work: Path, shots: Sequence[Shot], solution: Solut
         folder.PICTURE: report_picture(report, list(cameras.values()), points, colours),
     }
     by_file = {f"{folder.IMAGES}/{shots[index].file}": camera for index, camera in cameras.items()}
-    folder.publish(scene, work, report, files, folder.transforms_json(by_file))
+    folder.publish(output, work, report, files | {folder.TRANSFORMS: folder.transforms_json(by_file)})
     return report
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from rayloom.base.files import write_atomically
 from rayloom.scenes.images import Size, jpeg_bytes, write_png
 
 MIN_SHOTS = 3
@@ -33,7 +32,7 @@ def write_shot(picture: Image.Image, folder: Path, name: str) -> str:
     if (pixels[..., 3:] < 255).any():
         write_png(folder / f"{name}.png", pixels * (pixels[..., 3:] > 0))  # What was cut away stays away.
         return f"{name}.png"
-    write_atomically(folder / f"{name}.jpg", jpeg_bytes(pixels[..., :3]))
+    (folder / f"{name}.jpg").write_bytes(jpeg_bytes(pixels[..., :3]))
     return f"{name}.jpg"
 
 

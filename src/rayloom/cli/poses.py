@@ -33,7 +33,7 @@ def poses(
     scene
         For a model: its photos, if they have moved.
     """
-    from rayloom.base.stored import MODEL_FILES
+    from rayloom.base.records import MODEL_FILES
     from rayloom.capture.folder import PICTURE
 
     if any((input.expanduser() / name).is_file() for name in MODEL_FILES):

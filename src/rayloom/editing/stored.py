@@ -1,10 +1,8 @@
 """The folder of an edited model.
 
 It holds a copy of each source in a folder of its own, and edit.json, which says how they are cropped and placed.
-edit.json is written last and the copies that it no longer names are deleted after it, so the folder is always whole.
 """
 
-import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterable
@@ -16,15 +14,14 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import AfterValidator, BaseModel, Field
 
-from rayloom.base.files import new_folder
-from rayloom.base.stored import EDIT_FILE, Stored, read_record, write_record
+from rayloom.base.records import EDIT_FILE, Stored, read_record, write_record
 from rayloom.editing.assembly import Assembly, Part
 from rayloom.editing.voxels import save_shown_voxels, voxels_of
 from rayloom.rendering.boxes import Box
 from rayloom.rendering.model import Capture, Model
 from rayloom.training.runs import Run
 
-FORMAT = 2  # 1 had no holes.
+FORMAT = 2
 RECORD_FILE = EDIT_FILE
 _COPY = r"part-[0-9a-f]{8}"
 
@@ -43,11 +40,11 @@ class _PartRecord(BaseModel):
     folder: Annotated[str, Field(pattern=f"^{_COPY}$")]
     world_from_source: Annotated[list[list[float]], AfterValidator(_similarity)]
     crops: list[Annotated[Box, Stored()]]
-    holes: list[Annotated[Box, Stored()]] = []
+    holes: list[Annotated[Box, Stored()]]
 
 
 class _EditRecord(BaseModel):
-    format: Literal[1, 2] = 2
+    format: Literal[2] = 2
     parts: Annotated[list[_PartRecord], Field(min_length=1)]
 
 
@@ -98,7 +95,7 @@ def describe_edit(model: Edited) -> dict[str, Any]:
     return {"kind": "edit", "format": FORMAT, "parts": parts, **views, **model.space.describe()}
 
 
-def save_edit(folder: Path, assembly: Assembly, files_of: Callable[[Path], Iterable[Path]]) -> None:
+def write_edit(folder: Path, assembly: Assembly, files_of: Callable[[Path], Iterable[Path]]) -> None:
     """`files_of` names the files in a source's folder that it needs to open."""
     copies = {part.source.folder: f"part-{secrets.token_hex(4)}" for part in assembly.parts}
     entries = [
@@ -110,14 +107,10 @@ def save_edit(folder: Path, assembly: Assembly, files_of: Callable[[Path], Itera
         )
         for part in assembly.parts
     ]
-    with new_folder(folder) as target:
-        for source, name in copies.items():
-            with new_folder(target / name) as copy:
-                _copy([part for part in assembly.parts if part.source.folder == source], files_of(source), copy)
-        write_record(target / RECORD_FILE, _EditRecord(parts=entries))
-    for path in folder.iterdir():
-        if re.fullmatch(_COPY, path.name) and path.name not in copies.values():
-            shutil.rmtree(path)
+    for source, name in copies.items():
+        (folder / name).mkdir()
+        _copy([part for part in assembly.parts if part.source.folder == source], files_of(source), folder / name)
+    write_record(folder / RECORD_FILE, _EditRecord(parts=entries))
 
 
 def _copy(parts: list[Part], files: Iterable[Path], folder: Path) -> None:

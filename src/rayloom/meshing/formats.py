@@ -11,7 +11,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import write_atomically
+from rayloom.base.store import SIGNATURE
 from rayloom.meshing.mesh import Mesh
 from rayloom.scenes.images import jpeg_bytes
 from rayloom.scenes.ply import ply_bytes
@@ -35,17 +35,18 @@ def files_for(path: Path) -> list[Path]:
 def write_mesh(path: Path, mesh: Mesh) -> None:
     match path.suffix.lower(), files_for(path):
         case ".glb", _:
-            write_atomically(path, _glb(mesh))
+            path.write_bytes(_glb(mesh))
         case ".ply", _:
-            write_atomically(path, ply_bytes(*mesh.coloured_vertices(), mesh.faces, doubles=mesh.is_far_out))
+            path.write_bytes(ply_bytes(*mesh.coloured_vertices(), mesh.faces, doubles=mesh.is_far_out))
         case _, [_, material, picture]:
-            write_atomically(picture, jpeg_bytes(mesh.texture))
-            write_atomically(material, f"newmtl capture\nKd 1 1 1\nKs 0 0 0\nillum 0\nmap_Kd {picture.name}\n".encode())
-            write_atomically(path, _obj(mesh, material.name))
+            picture.write_bytes(jpeg_bytes(mesh.texture, comment=SIGNATURE))
+            lines = f"# {SIGNATURE}\nnewmtl capture\nKd 1 1 1\nKs 0 0 0\nillum 0\nmap_Kd {picture.name}\n"
+            material.write_bytes(lines.encode())
+            path.write_bytes(_obj(mesh, material.name))
 
 
 def write_points(path: Path, mesh: Mesh, count: int) -> None:
-    write_atomically(path, ply_bytes(*mesh.scattered(count), doubles=mesh.is_far_out))
+    path.write_bytes(ply_bytes(*mesh.scattered(count), doubles=mesh.is_far_out))
 
 
 def _gltf_from_world(up: np.ndarray) -> np.ndarray:

@@ -1,12 +1,13 @@
 """A textured mesh, and coloured points on it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy.ndimage import map_coordinates
 
+from rayloom.geometry.rigs import frame_along
 from rayloom.meshing.surface import Surface, normalised
 
 
@@ -37,6 +38,16 @@ class Mesh:
     def is_far_out(self) -> bool:
         """Whether float32 would lose more than about a hundred-thousandth of the mesh's size."""
         return bool(abs(self.vertices).max() > 100 * np.ptp(self.vertices, axis=0).max())
+
+    def without_location(self) -> "Mesh":
+        """Upright about the origin, if it lies so far from there that its coordinates may be a place on Earth.
+
+        It is turned as well as moved, because in an Earth-centred frame "up" alone gives latitude and longitude.
+        """
+        centre = self.vertices.mean(0)
+        if np.linalg.norm(centre) <= 10 * np.ptp(self.vertices, axis=0).max():
+            return self
+        return replace(self, vertices=(self.vertices - centre) @ frame_along(self.up).T, up=np.array([0.0, 0, 1]))
 
     def coloured_vertices(self) -> Points:
         """Each has the mean colour of the corners of faces that meet there."""

@@ -18,7 +18,7 @@ from pydantic import BaseModel
 
 from rayloom.base.errors import RayloomError, explained
 from rayloom.base.progress import log, progress_bar
-from rayloom.base.stored import Stored
+from rayloom.base.records import Stored
 from rayloom.base.threads import in_parallel
 from rayloom.devices.seeding import SEEDING, seeded
 from rayloom.geometry.space import Space, Triple, transformed

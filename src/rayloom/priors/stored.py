@@ -11,8 +11,7 @@ from safetensors import numpy as tensor_files
 from torch import nn
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import write_atomically
-from rayloom.base.stored import DAMAGED, checksum, parsed_record
+from rayloom.base.records import DAMAGED, checksum, parsed_record
 from rayloom.priors.fields import FieldStart
 from rayloom.priors.latent import DESIGNS, Coding, blank_module
 from rayloom.priors.meta import Kind, Pacing, Recipe
@@ -81,10 +80,10 @@ class Prior:
         }
 
 
-def save_prior(path: Path, prior: Prior) -> None:
+def write_prior(path: Path, prior: Prior) -> None:
     tensors = dict(arrays_of(prior.module))
     record = prior.record.model_copy(update={"checksum": _checksum(tensors)})
-    write_atomically(path, tensor_files.save(tensors, {_RECORD_KEY: record.model_dump_json()}), durable=True)
+    path.write_bytes(tensor_files.save(tensors, {_RECORD_KEY: record.model_dump_json()}))
 
 
 def open_prior(path: Path) -> Prior:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Protocol, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat
 
-from rayloom.base.stored import Stored
+from rayloom.base.records import Stored
 from rayloom.geometry.cameras import Camera, same_place
 from rayloom.rendering.rays import Renderer
 from rayloom.scenes.scene import Scene, View, check_view_name, counting_order

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rayloom.base.files import new_file
+from rayloom.base.store import SIGNATURE
 from rayloom.base.threads import thread_count
 
 LONGEST_SIDE = 8192  # H.264's highest level ends here.
@@ -20,7 +20,8 @@ def video_file(path: Path, width: int, height: int, fps: float) -> Iterator[Call
     import av  # Pictures do without it.
     from av.video.reformatter import ColorRange, Colorspace
 
-    with new_file(path) as partial, av.open(partial, "w", "mp4", {"movflags": "+faststart"}) as container:
+    with av.open(path.absolute(), "w", "mp4", {"movflags": "+faststart"}) as container:
+        container.metadata["comment"] = SIGNATURE
         options = {"crf": "18", "preset": "veryfast", "threads": str(thread_count())} | _TAGS
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
         stream.width, stream.height, stream.pix_fmt = width + width % 2, height + height % 2, "yuv420p"

@@ -18,7 +18,6 @@ from numpy.typing import ArrayLike
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import write_atomically
 from rayloom.geometry.cameras import MAX_PIXELS
 
 Size = tuple[int, int]
@@ -142,9 +141,9 @@ def png_bytes(pixels: np.ndarray) -> bytes:
     return encoded(pixels, "PNG", compress_level=1, compress_type=zlib.Z_RLE)
 
 
-def jpeg_bytes(pixels: np.ndarray) -> bytes:
+def jpeg_bytes(pixels: np.ndarray, **options: object) -> bytes:
     """With colour at full resolution, or else small patches would trade theirs."""
-    return encoded(pixels, "JPEG", quality=95, subsampling=0)
+    return encoded(pixels, "JPEG", quality=95, subsampling=0, **options)
 
 
 def npy_bytes(array: np.ndarray) -> bytes:
@@ -154,7 +153,7 @@ def npy_bytes(array: np.ndarray) -> bytes:
 
 
 def write_png(path: Path, pixels: np.ndarray) -> None:
-    write_atomically(path, png_bytes(pixels))
+    path.write_bytes(png_bytes(pixels))
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from rayloom.base.errors import RayloomError
 from rayloom.geometry.cameras import Camera
 from rayloom.scenes.images import Size, as_rgba, image_size, read_rgba, resized
-from rayloom.scenes.masks import Mask
+from rayloom.scenes.masks import Mask, MaskImage
 
 MAX_IMAGES = 20_000
 _MAX_NAME_BYTES = 200  # File systems allow 255, and suffixes need room.
@@ -103,6 +103,7 @@ class Scene:
     _: KW_ONLY
     points: np.ndarray | None = None  # (n, 3) float64 points on surfaces, from structure from motion.
     layout: str | None = None
+    files: Sequence[Path] = ()  # Those that its cameras and points were read from.
     notes: Sequence[str] = ()  # Sentences about what the reader found and chose.
 
     def __post_init__(self) -> None:
@@ -137,6 +138,13 @@ class Scene:
     def has_times(self) -> bool:
         """Whether the training views say that they show different instants."""
         return len({view.time for view in self.train} - {None}) > 1
+
+    @property
+    def inputs(self) -> list[Path]:
+        """Every file that it is read from."""
+        views = (*self.train, *self.test)
+        masks = (mask.image for view in views for mask in view.masks if isinstance(mask, MaskImage))
+        return [path for path in (*self.files, *(view.image for view in views), *masks) if isinstance(path, Path)]
 
     def downscaled(self, factor: float) -> Self:
         """The same scene with every image `factor` times smaller each way."""

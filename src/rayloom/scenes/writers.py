@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from rayloom.base.files import new_folder, write_atomically
 from rayloom.base.threads import in_parallel
 from rayloom.scenes.images import write_png
 from rayloom.scenes.layouts.nerf_json import SINGLE_FILE
@@ -23,18 +22,17 @@ _Json = dict[str, Any]
 
 def write_blender(scene: Scene, folder: Path) -> None:
     """transforms_train.json and transforms_test.json, with images in train/ and test/."""
-    with new_folder(folder) as target:
-        # An empty test split is written too, so that an older one cannot outlive its scene.
-        for split, views in (("train", scene.train), ("test", scene.test)):
-            frames = _write_views(views, target, split)
-            for view, frame in zip(views, frames, strict=True):
-                if "." not in view.name:  # The suffix is left off by custom, unless part of the name could pass for it.
-                    frame["file_path"] = frame["file_path"].removesuffix(".png")
-                frame |= intrinsics_entry(view.camera)
-            first = (views or scene.train)[0].camera  # Other Blender loaders know only a shared angle.
-            shared = {"camera_angle_x": 2 * math.atan(first.width / 2 / first.fx)}
-            points = _write_points(scene, target) if split == "train" else {}
-            _write_json(target / f"transforms_{split}.json", shared | points | {"frames": frames})
+    # An empty test split is written too, so that an older one cannot outlive its scene.
+    for split, views in (("train", scene.train), ("test", scene.test)):
+        frames = _write_views(views, folder, split)
+        for view, frame in zip(views, frames, strict=True):
+            if "." not in view.name:  # The suffix is left off by custom, unless part of the name could pass for it.
+                frame["file_path"] = frame["file_path"].removesuffix(".png")
+            frame |= intrinsics_entry(view.camera)
+        first = (views or scene.train)[0].camera  # Other Blender loaders know only a shared angle.
+        shared = {"camera_angle_x": 2 * math.atan(first.width / 2 / first.fx)}
+        points = _write_points(scene, folder) if split == "train" else {}
+        _write_json(folder / f"transforms_{split}.json", shared | points | {"frames": frames})
 
 
 def write_nerfstudio(scene: Scene, folder: Path) -> None:
@@ -42,12 +40,11 @@ def write_nerfstudio(scene: Scene, folder: Path) -> None:
     lenses = [intrinsics_entry(view.camera) for view in (*scene.train, *scene.test)]
     # nerfstudio lets the top level hide the frames' intrinsics, and looks for camera_model nowhere else.
     shared = lenses[0] if all(lens == lenses[0] for lens in lenses) else {"camera_model": lenses[0]["camera_model"]}
-    with new_folder(folder) as target:
-        train, test = _write_views(scene.train, target, "images"), _write_views(scene.test, target, "test")
-        frames = [frame if lens == shared else frame | lens for frame, lens in zip(train + test, lenses, strict=True)]
-        splits = {"train": train, "val": test, "test": test} if test else {}
-        lists = {f"{split}_filenames": [frame["file_path"] for frame in listed] for split, listed in splits.items()}
-        _write_json(target / SINGLE_FILE, shared | _write_points(scene, target) | lists | {"frames": frames})
+    train, test = _write_views(scene.train, folder, "images"), _write_views(scene.test, folder, "test")
+    frames = [frame if lens == shared else frame | lens for frame, lens in zip(train + test, lenses, strict=True)]
+    splits = {"train": train, "val": test, "test": test} if test else {}
+    lists = {f"{split}_filenames": [frame["file_path"] for frame in listed] for split, listed in splits.items()}
+    _write_json(folder / SINGLE_FILE, shared | _write_points(scene, folder) | lists | {"frames": frames})
 
 
 def _write_views(views: Sequence[View], folder: Path, images: str) -> list[_Json]:
@@ -70,9 +67,9 @@ def _write_views(views: Sequence[View], folder: Path, images: str) -> list[_Json
 def _write_points(scene: Scene, folder: Path) -> _Json:
     if scene.points is None:
         return {}
-    write_atomically(folder / _POINTS_FILE, ply_bytes(scene.points, doubles=True))
+    (folder / _POINTS_FILE).write_bytes(ply_bytes(scene.points, doubles=True))
     return {"ply_file_path": _POINTS_FILE}
 
 
 def _write_json(path: Path, content: _Json) -> None:
-    write_atomically(path, json.dumps(content, indent=1).encode())
+    path.write_bytes(json.dumps(content, indent=1).encode())

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayloom.base.files import open_atomically
 from rayloom.signals.tangents import Study
 from rayloom.signals.tasks import Occupancy, Projections, Spectrum, Task
 
@@ -29,8 +28,7 @@ def panels(path: Path, count: int, size: tuple[float, float] = (5.2, 3.8), title
     if title:
         figure.suptitle(title)
     yield row
-    with open_atomically(path) as file:
-        figure.savefig(file, format="png", pil_kwargs={"compress_level": 1})
+    figure.savefig(path, format="png", pil_kwargs={"compress_level": 1})
 
 
 def draw_search(path: Path, scores: Mapping[float, float], chosen: float, metric: str) -> None:

@@ -12,8 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from torch import Tensor
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import remove_outdated
-from rayloom.base.stored import read_record, write_record
+from rayloom.base.records import read_record, write_record
 from rayloom.base.threads import spans
 from rayloom.signals.arrays import check_room
 from rayloom.signals.fitting import infer
@@ -23,7 +22,6 @@ from rayloom.training.weights import arrays_of, load_checked, read_tensors, writ
 
 FORMAT = 1
 RECORD_FILE = "fit.json"
-_WEIGHTS = "weights-{}.safetensors"
 _POINTS_AT_ONCE = 2**20
 _LAYOUTS = {"image": ([2], [1, 3]), "shape": ([3], [1]), "ct": ([2], [1]), "mri": ([2, 3], [1, 2])}  # Axes, channels.
 
@@ -47,7 +45,7 @@ class FitRecord(BaseModel):
     seconds: float = 0
     search: dict[float, float] = {}  # The score of each scale that was tried.
     search_seconds: float = 0
-    weights_file: Annotated[str, Field(pattern=r"^weights-[0-9a-f]{8}\.safetensors$")] = _WEIGHTS.format("0" * 8)
+    weights_file: Annotated[str, Field(pattern=r"^weights-[0-9a-f]{8}\.safetensors$")] = "weights-00000000.safetensors"
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -132,10 +130,9 @@ class Fit:
         return (torch.view_as_complex(values) if values.shape[-1] == 2 else values[..., 0]).numpy()
 
 
-def save_fit(folder: Path, fit: Fit) -> None:
+def write_fit(folder: Path, fit: Fit) -> None:
     fit.record.weights_file = write_tensors(folder, "weights", arrays_of(fit.network))
     write_record(folder / RECORD_FILE, fit.record)
-    remove_outdated(set(folder.glob(_WEIGHTS.format("[0-9a-f]" * 8))) - {folder / fit.record.weights_file})
 
 
 def open_fit(folder: Path) -> Fit:

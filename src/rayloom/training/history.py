@@ -5,7 +5,6 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from rayloom.base.files import open_atomically, write_atomically
 from rayloom.training.budget import Step, Tally
 from rayloom.training.metrics import psnr_of
 
@@ -44,7 +43,7 @@ class History:
             self._errors, self._due = [], min(1, step.progress + 1 / _ENTRIES)
 
     def write(self, path: Path) -> None:
-        write_atomically(path, "".join(json.dumps(entry.model_dump()) + "\n" for entry in self.entries).encode())
+        path.write_bytes("".join(json.dumps(entry.model_dump()) + "\n" for entry in self.entries).encode())
 
     def draw(self, path: Path) -> None:
         from matplotlib.figure import Figure  # Slow to import.
@@ -55,5 +54,4 @@ class History:
         axes.set(xlabel="seconds of training", ylabel="PSNR of training pixels (dB)", xlim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-        with open_atomically(path) as file:
-            figure.savefig(file, format="png")
+        figure.savefig(path, format="png")

@@ -1,10 +1,10 @@
 """The run folder.
 
-run.json is the commit point. It names two safetensors files, which carry their own checksums as names and are written
-before it; the pair before them is deleted after it. So whenever the process dies, the folder holds a whole run.
+run.json names two safetensors files, which carry their own checksums as names. It is committed after them, so whenever
+the process dies, the folder holds a whole run.
 """
 
-import re
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,8 +13,8 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import CLUTTER, PARTIAL_SUFFIX, check_vacant, held, remove_outdated
-from rayloom.base.stored import DAMAGED, RUN_FILE, Stored, read_record, write_record
+from rayloom.base.records import DAMAGED, RUN_FILE, Stored, read_record, write_record
+from rayloom.base.store import Output, contents, output_folder
 from rayloom.devices.seeding import seeded
 from rayloom.geometry.space import Space, Triple
 from rayloom.methods.base import Method
@@ -22,17 +22,14 @@ from rayloom.methods.registry import BUILT_IN, checked_settings, find_method, na
 from rayloom.methods.stored import StoredMethod
 from rayloom.rendering.model import Capture
 from rayloom.training.budget import Budget, Tally
-from rayloom.training.scoring import remove_scores
-from rayloom.training.weights import Arrays, arrays_of, load_checked, read_tensors, write_tensors
+from rayloom.training.weights import Arrays, load_checked, read_tensors, write_tensors
 
 FORMAT = 1
 RECORD_FILE, LOG_FILE, PREVIEW_FILE, CURVE_FILE = RUN_FILE, "metrics.jsonl", "preview.png", "curve.png"
 UNCERTAINTY_FILE = "uncertainty.png"  # Only a prior can tell it.
-_LOCK_FILE = ".lock"
-_TENSOR_FILE = r"(field|training)-[0-9a-f]{8}\.safetensors"
-_LEFTOVER = re.compile(rf"{_TENSOR_FILE}|\.({_TENSOR_FILE}|run\.json)\.[0-9a-f]+{re.escape(PARTIAL_SUFFIX)}")
+FILES = RECORD_FILE, LOG_FILE, PREVIEW_FILE, CURVE_FILE
 
-_TensorFile = Annotated[str, Field(pattern=f"^{_TENSOR_FILE}$")]
+_TensorFile = Annotated[str, Field(pattern=r"^(field|training)-[0-9a-f]{8}\.safetensors$")]
 
 
 class RunRecord(BaseModel):
@@ -128,41 +125,27 @@ def describe_run(folder: Path) -> dict[str, Any]:
     }
 
 
-def save_run(folder: Path, record: RunRecord, field: Arrays, training: Arrays | None) -> None:
-    """Write a run, and enter its files' names in `record`."""
+def run_output(
+    folder: Path, *, force: bool, resuming: bool = False, inputs: Iterable[Path] = ()
+) -> AbstractContextManager[Output]:
+    remedy, names = "pass --resume to go on, " * (folder / RECORD_FILE).exists(), () if resuming else FILES
+    continuing = resuming or _never_stepped(folder)
+    return output_folder(folder, "run", force=force, continuing=continuing, inputs=inputs, names=names, remedy=remedy)
+
+
+def _never_stepped(folder: Path) -> bool:
+    """A run that crashed before it had learnt anything is nobody's work, and must not stand in the way of a retry."""
+    try:
+        record = record_of(folder)
+    except RayloomError:
+        return not (folder / RECORD_FILE).exists() and contents(folder)[0] == "run"  # Killed in its first save.
+    return record.tally.steps == 0 and not record.imported
+
+
+def write_run(folder: Path, record: RunRecord, field: Arrays, training: Arrays | None) -> None:
+    """Write a run into a staging folder, and enter its files' names in `record`."""
     if not all(np.isfinite(array).all() for array in field.values()):
-        raise RayloomError(f"Training diverged, so {folder} keeps its last sound state. Try a lower --learning-rate.")
-    record.field_file = write_tensors(folder, "field", field, durable=True)
-    record.training_file = write_tensors(folder, "training", training, durable=True) if training else None
-    write_record(folder / RECORD_FILE, record, durable=True)
-    current = record.field_file, record.training_file
-    remove_outdated(path for path in folder.iterdir() if _LEFTOVER.fullmatch(path.name) and path.name not in current)
-
-
-def save_finished(run: Run, *, force: bool) -> None:
-    """Write a run that was not made by training, and so cannot be resumed."""
-    run.folder.mkdir(parents=True, exist_ok=True)
-    with sole_writer(run.folder):
-        check_free_for_a_run(run.folder, force=force)
-        save_run(run.folder, run.record, arrays_of(run.method), None)
-        remove_outdated([run.folder / LOG_FILE])
-        remove_reports(run.folder)
-
-
-def remove_reports(folder: Path) -> None:
-    """The pictures and the scores of a run that has been replaced, which would pass for the new one's."""
-    remove_outdated([folder / PREVIEW_FILE, folder / CURVE_FILE, folder / UNCERTAINTY_FILE])
-    remove_scores(folder)
-
-
-def check_free_for_a_run(folder: Path, *, force: bool) -> None:
-    """What a process left behind that died before its first save is nobody's work."""
-    if not (
-        folder.is_dir()
-        and all(path.name in (_LOCK_FILE, *CLUTTER) or _LEFTOVER.fullmatch(path.name) for path in folder.iterdir())
-    ):
-        check_vacant(folder, force=force, remedy="pass --resume to go on, " * (folder / RECORD_FILE).exists())
-
-
-def sole_writer(folder: Path) -> AbstractContextManager[None]:
-    return held(folder / _LOCK_FILE, folder)
+        raise RayloomError("Training diverged, so the run keeps its last sound state. Try a lower --learning-rate.")
+    record.field_file = write_tensors(folder, "field", field)
+    record.training_file = write_tensors(folder, "training", training) if training else None
+    write_record(folder / RECORD_FILE, record)

@@ -1,20 +1,18 @@
 """Scoring a model's pictures against photos."""
 
 import json
-import re
 import statistics
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import remove_outdated, write_atomically
 from rayloom.base.jit import working_seconds
 from rayloom.base.progress import progress_bar
+from rayloom.base.store import discard
 from rayloom.base.threads import in_parallel, thread_count
 from rayloom.rendering.frames import render_frame
 from rayloom.rendering.model import at_time
@@ -109,7 +107,7 @@ def score(
             for view, row, shown in zip(group, results[::2], results[1::2], strict=True):
                 rows.append(ViewScore(**json.loads(row)))
                 if pictures:
-                    write_atomically(pictures / f"{view.name}.png", shown)
+                    (pictures / f"{view.name}.png").write_bytes(shown)
             report(len(rows) / len(views))
     return Scores(
         psnr=statistics.fmean(row.psnr for row in rows),
@@ -126,19 +124,15 @@ def score(
     )
 
 
-def next_scores_folder(model: Path) -> Path:
-    """The first of eval, eval-2 and so on that the folder `model` does not have yet."""
-    return next(path for n in count(1) if not (path := model / ("eval" if n == 1 else f"eval-{n}")).exists())
+def scores_folders(model: Path) -> Iterator[Path]:
+    """Where the scores of the model in this folder go by default: eval, eval-2 and so on, without end."""
+    return (model / ("eval" if number == 1 else f"eval-{number}") for number in count(1))
 
 
 def remove_scores(model: Path) -> None:
-    """Those folders, once their model has been replaced. Files that scoring did not write are kept."""
-    for file in list(model.glob(f"eval*/{SCORES_FILE}")):
-        if re.fullmatch(r"eval(-\d+)?", file.parent.name):
-            with suppress(OSError, ValidationError):
-                names = {row.name for row in Scores.model_validate_json(file.read_bytes()).per_view}
-                remove_outdated([*(path for path in file.parent.glob("*.png") if path.stem in names), file])
-                file.parent.rmdir()
+    """The default scores of a model that has been replaced, which would pass for the new one's."""
+    for folder in [model / "eval", *model.glob("eval-[0-9]*")]:
+        discard(folder, "scores")
 
 
 def _error_picture(truth: np.ndarray, made: np.ndarray) -> np.ndarray:

@@ -11,7 +11,8 @@ from safetensors import numpy as tensor_files
 from rayloom.base.errors import RayloomError
 from rayloom.base.interrupts import deferred_interrupt
 from rayloom.base.progress import log, progress_bar
-from rayloom.base.stored import DAMAGED
+from rayloom.base.records import DAMAGED
+from rayloom.base.store import Output
 from rayloom.devices.tensors import CPU
 from rayloom.geometry.cameras import Camera, same_place
 from rayloom.methods.base import Method
@@ -27,6 +28,7 @@ from rayloom.training.loop import Trainer
 from rayloom.training.picker_gpu import picker_for
 from rayloom.training.ranks import ALONE, LostRankError, Ranks
 from rayloom.training.runs import Run, RunRecord
+from rayloom.training.scoring import remove_scores
 from rayloom.training.starting import Plan, move_to_gpu, new_run, photos_of
 from rayloom.training.weights import Arrays, arrays_of, check_tensors, read_tensors
 
@@ -116,29 +118,27 @@ class Session:
     def progress(self) -> float:
         return self.run.record.budget.progress(self.trainer.tally)
 
-    def save_anew(self) -> None:
-        self._save()
-        runs.remove_reports(self.run.folder)
-
-    def train(self, on_step: OnStep | None = None) -> None:
-        """Spend the budget. Ctrl-C ends the step, saves, and only then interrupts."""
+    def train(self, output: Output | None, on_step: OnStep | None = None) -> None:
+        """Spend the budget. Ctrl-C ends the step, saves, and only then interrupts. Only the leader has an `output`."""
         with deferred_interrupt() as interrupted:
             try:
-                self._spend(on_step, interrupted)
+                self._spend(output, on_step, interrupted)
             except LostRankError:  # That happens before the optimiser's step, or after it, but never during it.
-                self._save()
+                self.save(output)
                 raise
-            self._save()
+            self.save(output)
             if self.progress < 1:
                 steps = self.trainer.tally.steps
                 log.warning("Stopped at step %d, and saved in %s. --resume goes on.", steps, self.run.folder)
         self.trainer.release()
-        if self.trainer.ranks.leads:
-            self._illustrate()
+        if output:
+            write_preview(output.staging, self.run)
+            self.history.draw(output.staging / runs.CURVE_FILE)
+            output.commit(keep=True)
         if self.run.method.device != CPU:  # Where a run that is opened lies too.
             self.run.method.to(CPU)
 
-    def _spend(self, on_step: OnStep | None, interrupted: Callable[[], bool]) -> None:
+    def _spend(self, output: Output | None, on_step: OnStep | None, interrupted: Callable[[], bool]) -> None:
         saved = time.monotonic()
         ranks, on_cpu = self.trainer.ranks, self.run.method.device == CPU
         if ranks.anyone(on_cpu) & ranks.anyone(not on_cpu):  # The clock also starts only when all have their photos.
@@ -148,41 +148,44 @@ class Session:
                 self.history.note(step, self.trainer.tally)
                 report(step.progress, f"{self.history.entries[-1].psnr:.1f} dB")
                 if on_step:
-                    self._call(on_step)
+                    self._call(output, on_step)
                 if self.trainer.ranks.anyone(interrupted()):
                     break
                 if time.monotonic() - saved > _SAVE_EVERY_SECONDS and step.progress < 0.98:
                     saved = time.monotonic()
-                    self._save()
+                    self.save(output)
 
-    def _call(self, on_step: OnStep) -> None:
+    def _call(self, output: Output | None, on_step: OnStep) -> None:
         try:
             on_step(self.run)
         except Exception:
-            self._save()
+            self.save(output)
             raise
 
-    def _save(self) -> None:
+    def save(self, output: Output | None) -> None:
         record, poses = self.run.record, self.run.method.poses
         if poses is not None:
             record.capture = record.capture.refined(poses.applied_to(list(record.capture.train.values())))
-        if self.trainer.ranks.leads:
-            folder = self.run.folder
-            runs.save_run(folder, self.run.record, arrays_of(self.run.method), self.trainer.state())
-            self.history.write(folder / runs.LOG_FILE)
-
-    def _illustrate(self) -> None:
-        write_preview(self.run)
-        self.history.draw(self.run.folder / runs.CURVE_FILE)
+        if output:
+            runs.write_run(output.staging, record, arrays_of(self.run.method), self.trainer.state())
+            self.history.write(output.staging / runs.LOG_FILE)
+            output.commit(runs.RECORD_FILE)
 
 
-def write_preview(run: Run) -> None:
+def commit_finished(output: Output, run: Run) -> None:
+    """Store a run that was not made by training, and so cannot be resumed."""
+    runs.write_run(output.staging, run.record, arrays_of(run.method), None)
+    output.commit(runs.RECORD_FILE)
+    remove_scores(output.folder)
+
+
+def write_preview(folder: Path, run: Run) -> None:
     capture, method = run.capture, run.method
     camera = next(iter((capture.test or capture.train).values()))
     # A young field is haze, which is slow to render. So there are no more pixels than training has had rays.
     side = min(method.preview_size, max(_SMALLEST_PREVIEW, run.record.tally.rays**0.5))
     camera = camera.downscaled(max(1, max(camera.width, camera.height) / side))
-    write_png(run.folder / runs.PREVIEW_FILE, render_frame(method, camera).rgb)
+    write_png(folder / runs.PREVIEW_FILE, render_frame(method, camera).rgb)
 
 
 def _same_view(a: Camera, b: Camera) -> bool:

@@ -9,8 +9,7 @@ from safetensors import SafetensorError
 from safetensors import numpy as tensor_files
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import write_atomically
-from rayloom.base.stored import DAMAGED, checksum, read_checksummed
+from rayloom.base.records import DAMAGED, checksum, read_checksummed
 from rayloom.devices.tensors import on_host
 
 Arrays = Mapping[str, np.ndarray]
@@ -22,11 +21,11 @@ def arrays_of(method: torch.nn.Module) -> Arrays:
     return {name: on_host(value.float() if value.requires_grad else value) for name, value in tensors.items()}
 
 
-def write_tensors(folder: Path, role: str, arrays: Arrays, *, durable: bool = False) -> str:
+def write_tensors(folder: Path, role: str, arrays: Arrays) -> str:
     """Returns the file's name, which begins with `role`."""
     content = tensor_files.save(dict(arrays))
     name = f"{role}-{checksum(content)}.safetensors"
-    write_atomically(folder / name, content, durable=durable)
+    (folder / name).write_bytes(content)
     return name
 
 

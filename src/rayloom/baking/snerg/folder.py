@@ -1,11 +1,6 @@
-"""The baked folder.
-
-bake.json is the commit point. It names the pictures, which carry their own checksums in their names and are written
-before it; those of an earlier bake are deleted after it.
-"""
+"""The baked folder: bake.json, and the pictures that it names, which carry their checksums in their names."""
 
 import math
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -18,9 +13,8 @@ from rayloom.baking.snerg.model import Snerg
 from rayloom.baking.snerg.pictures import CODECS, CodecName
 from rayloom.baking.snerg.sheets import BLOCKS_A_SHEET, MOST_ROWS, WIDTH, from_sheet, picture_shape, runs
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import remove_outdated, write_atomically
 from rayloom.base.memory import require_memory
-from rayloom.base.stored import BAKE_FILE, DAMAGED, Stored, checksum, read_checksummed, read_record
+from rayloom.base.records import BAKE_FILE, DAMAGED, Stored, checksum, read_checksummed, read_record
 from rayloom.base.threads import in_parallel
 from rayloom.devices.seeding import seeded
 from rayloom.fields.networks import TinyNetwork
@@ -103,16 +97,13 @@ def picture_name(content: bytes, role: str, number: int, codec: str) -> str:
     return f"{role}-{number}-{checksum(content)}.{CODECS[codec].suffix}"
 
 
-def save_bake(folder: Path, bake: Bake) -> None:
-    for name, content in bake.pictures.items():
-        write_atomically(folder / name, content)
-    write_atomically(folder / RECORD_FILE, bake.record.model_dump_json().encode())
-    pictures = [path for path in folder.iterdir() if re.fullmatch(_PICTURE_FILE, path.name)]
-    remove_outdated(path for path in pictures if path.name not in bake.pictures)
+def write_bake(folder: Path, bake: Bake) -> None:
+    for name, content in {**bake.pictures, RECORD_FILE: bake.record.model_dump_json().encode()}.items():
+        (folder / name).write_bytes(content)
 
 
 def files_to_render(folder: Path) -> list[Path]:
-    return [folder / RECORD_FILE, *(path for path in folder.iterdir() if re.fullmatch(_PICTURE_FILE, path.name))]
+    return [folder / name for name in (RECORD_FILE, *read_record(folder / RECORD_FILE, BakeRecord, FORMAT).files)]
 
 
 def open_baked(folder: Path, _: object = None) -> Baked:

@@ -1,10 +1,5 @@
-"""The folder of a student.
+"""The folder of a student: student.json, and the safetensors file that it names."""
 
-student.json is the commit point. It names one safetensors file, which carries its checksum in its name and is written
-before it; the files of an earlier bake are deleted after it.
-"""
-
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,9 +10,8 @@ from rayloom.baking.students.fastnerf import FastNerf
 from rayloom.baking.students.kilonerf import KiloNerf
 from rayloom.baking.students.plenoctree import PlenOctree
 from rayloom.base.errors import RayloomError
-from rayloom.base.files import new_file, remove_outdated
 from rayloom.base.memory import require_memory
-from rayloom.base.stored import DAMAGED, STUDENT_FILE, Stored, read_record, write_record
+from rayloom.base.records import DAMAGED, STUDENT_FILE, Stored, read_record, write_record
 from rayloom.devices.seeding import seeded
 from rayloom.geometry.space import Space, Triple
 from rayloom.methods.registry import checked_settings
@@ -31,7 +25,6 @@ FORMS: dict[str, type[Student]] = {"plenoctree": PlenOctree, "kilonerf": KiloNer
 FORMAT = 1
 RECORD_FILE = STUDENT_FILE
 _TENSOR_FILE = r"student-[0-9a-f]{8}\.safetensors"
-_EXPORT = r"tree\.npz"
 
 
 class StudentRecord(BaseModel):
@@ -56,7 +49,7 @@ class Taught(StoredMethod[StudentRecord, Student]):
         return f"Taught({str(self.folder)!r}, form={self.record.form!r})"
 
 
-def save_student(folder: Path, form: str, student: Student, lessons: Lessons) -> StudentRecord:
+def write_student(folder: Path, form: str, student: Student, lessons: Lessons) -> StudentRecord:
     source, exports = lessons.source, student.exports()
     if not all(tensor.isfinite().all() for tensor in student.state_dict().values()):
         raise RayloomError("Training diverged, so nothing was written. Try a lower --learning-rate.")
@@ -74,16 +67,9 @@ def save_student(folder: Path, form: str, student: Student, lessons: Lessons) ->
         capture=source.capture,
     )
     for name, write in exports.items():
-        with new_file(folder / name) as partial:
-            write(partial)
+        write(folder / name)
     write_record(folder / RECORD_FILE, record)
-    remove_outdated(path for path in own_files(folder) if path.name not in (RECORD_FILE, record.field_file, *exports))
     return record
-
-
-def own_files(folder: Path) -> list[Path]:
-    others = (path for path in folder.iterdir() if re.fullmatch(f"{_TENSOR_FILE}|{_EXPORT}", path.name))
-    return [folder / RECORD_FILE, *others]
 
 
 def files_to_render(folder: Path) -> list[Path]:

@@ -57,7 +57,8 @@ def read_colmap(folder: Path) -> Scene:
             views.append(posed_view(name, camera, file, image_size(file), masks=_masks(image, mask_finder)))
     points, point_notes = _points(model.with_stem("points3D"))
     notes += lens_notes + point_notes + report_missing(folder, [image.name for image in images], files)
-    return Scene(views, source=folder, points=points, layout="COLMAP", notes=notes)
+    read = [path for path in (model, images_file, model.with_stem("points3D")) if path.is_file()]
+    return Scene(views, source=folder, points=points, layout="COLMAP", files=read, notes=notes)
 
 
 def _models(folder: Path) -> tuple[list[Path], list[Path]]:

@@ -29,7 +29,7 @@ def read_llff(path: Path) -> Scene:
         with about(f"{path}, row {index}"):
             views.append(_view(name, file, row))
     notes = [f"The rows of {path.name} are paired with the images in the order of their names."]
-    return Scene(views, source=path.parent, layout="LLFF", notes=notes)
+    return Scene(views, source=path.parent, layout="LLFF", files=[path], notes=notes)
 
 
 def _read_rows(path: Path) -> np.ndarray:

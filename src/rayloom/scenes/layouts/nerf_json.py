@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from rayloom.base.errors import RayloomError
 from rayloom.base.progress import log
 from rayloom.scenes.folders import FileFinder
@@ -91,7 +89,9 @@ def _scene(path: Path, train: Sequence[_Entry], test: Sequence[_Entry], layout: 
         )
     views = _views(train, files[: len(train)], finder), _views(test, files[len(train) :], finder)
     notes += report_missing(path.parent, listed, files)
-    return Scene(*views, path.parent, points=_points(train[0], finder), layout=layout, notes=notes)
+    ply = _points_file(train[0], finder)
+    read = list(filter(None, [path, test[0].path if test else None, ply]))
+    return Scene(*views, path.parent, points=read_points(ply) if ply else None, layout=layout, files=read, notes=notes)
 
 
 def _views(entries: Sequence[_Entry], files: Sequence[Path | None], finder: FileFinder) -> list[View]:
@@ -119,11 +119,11 @@ def _view(name: str, file: Path, entry: _Entry, finder: FileFinder) -> View:
     return posed_view(name, camera, file, stored, masks=masks, time=frame.time)
 
 
-def _points(entry: _Entry, finder: FileFinder) -> np.ndarray | None:
-    """They are in the frame of the poses already, whatever applied_transform says."""
+def _points_file(entry: _Entry, finder: FileFinder) -> Path | None:
+    """Its points are in the frame of the poses already, whatever applied_transform says."""
     if not (listed := entry.shared.ply_file_path):
         return None
     if file := finder.file(listed):
-        return read_points(file)
+        return file
     log.warning("%s: going on without sparse points, because %s is missing.", entry.path, listed)
     return None

@@ -40,15 +40,16 @@ def read_nsvf(folder: Path) -> Scene:
             raise NoImagesError(f"None of its {len(poses)} poses has an image. Pair pose/NAME.txt with rgb/NAME.png.")
     shared = _read_intrinsics(folder / INTRINSICS_FILE)
     found = [(pose, file) for pose, file in zip(poses, files, strict=True) if file]
-    views = []
+    views, read = [], [folder / INTRINSICS_FILE]
     for (pose, file), name in zip(found, view_names([file for _, file in found]), strict=True):
         own = finder.file(f"intrinsics/{pose.name}")
+        read += filter(None, [pose, own])
         views.append(_view(name, file, pose, shared._replace(pixels=_read_intrinsics(own).pixels) if own else shared))
     train, test, notes = _split(views)
     if unposed := len(set(files_in(found[0][1].parent)).difference(files)):
         notes.append(f"{unposed} images are left out, because they have no pose.")
     notes += report_missing(folder, listed, files)
-    return Scene(train, test, folder, layout="NSVF" if finder.file("bbox.txt") else "SRN", notes=notes)
+    return Scene(train, test, folder, layout="NSVF" if finder.file("bbox.txt") else "SRN", files=read, notes=notes)
 
 
 def _view(name: str, file: Path, pose: Path, intrinsics: _Intrinsics) -> View:

@@ -11,7 +11,6 @@ from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, create_model
 from pydantic_core import CoreSchema, core_schema
 
 from rayloom.base.errors import RayloomError, explained
-from rayloom.base.files import write_atomically
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -64,29 +63,31 @@ def read_checksummed(path: Path, remedy: str = DAMAGED) -> bytes:
     return content
 
 
-def write_record(path: Path, record: BaseModel, *, durable: bool = False) -> None:
-    write_atomically(path, record.model_dump_json(indent=1).encode(), durable=durable)
+def write_record(path: Path, record: BaseModel) -> None:
+    path.write_bytes(record.model_dump_json(indent=1).encode())
 
 
-def read_record(path: Path, kind: type[Record], newest_format: int) -> Record:
+def read_record(path: Path, kind: type[Record], newest_format: int, remedy: str = DAMAGED) -> Record:
     """Read and check a JSON record whose key `format` is its version."""
     try:
         text = path.read_bytes()
     except OSError as error:
         raise RayloomError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
-    return parsed_record(path, text, kind, newest_format)
+    return parsed_record(path, text, kind, newest_format, remedy)
 
 
-def parsed_record(path: Path, text: str | bytes, kind: type[Record], newest_format: int) -> Record:
+def parsed_record(
+    path: Path, text: str | bytes, kind: type[Record], newest_format: int, remedy: str = DAMAGED
+) -> Record:
     """`read_record`, for `text` that was found in the file `path`."""
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise RayloomError(f"{path} is not valid JSON: {error}. {DAMAGED}") from None
-    with explained(path, DAMAGED):
+        raise RayloomError(f"{path} is not valid JSON: {error}. {remedy}") from None
+    with explained(path, remedy):
         if (found := _Versioned.model_validate(content).format) > newest_format:
             raise RayloomError(f"{path} has format {found}, from a newer Rayloom. Upgrade Rayloom to open it.")
         try:
             return kind.model_validate(content)
         except RayloomError as error:
-            raise RayloomError(f"{path}: {error} {DAMAGED}") from None
+            raise RayloomError(f"{path}: {error} {remedy}") from None
