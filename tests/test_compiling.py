@@ -1,5 +1,6 @@
 """The kernels' cache, and other processors."""
 
+import ast
 import os
 import platform
 import shutil
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import rayloom
+from rayloom.base.jit import compiled_sources
 
 TESTS = Path(__file__).parent
 
@@ -41,6 +43,20 @@ def test_editing_a_device_function_in_another_file_never_leaves_a_stale_kernel(t
     lenses = package / "geometry" / "lenses.py"
     lenses.write_text(lenses.read_text().replace("scale = f32(1) / math.sqrt(", "scale = f32(2) / math.sqrt("))
     assert python("-c", AIM, **places) == ["compiled", "2.0"]
+
+
+def test_the_cache_is_named_after_all_compiled_source_and_its_constants():
+    package, named = Path(rayloom.__file__).parent, set(compiled_sources())
+    decorators = {"rayloom.base.jit": {"device", "stage", "kernel"}, "rayloom.kernels.items": {"per_item"}}
+    for source in package.rglob("*.py"):
+        nodes = ast.walk(ast.parse(source.read_bytes()))
+        imports = [(node.module, a.name) for node in nodes if isinstance(node, ast.ImportFrom) for a in node.names]
+        if any(name in decorators.get(module, ()) for module, name in imports):
+            assert source in named, "Compiled code belongs in a folder named kernels, or in a file named *kernels.py."
+            for module, name in imports:
+                if module.startswith("rayloom.") and not module.startswith("rayloom.base."):
+                    place = package.joinpath(*module.split(".")[1:])
+                    assert named & {place.with_suffix(".py"), place / f"{name}.py"}, f"{source} imports {module}"
 
 
 def test_kernels_run_where_no_cache_can_be_written(tmp_path):

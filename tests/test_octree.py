@@ -78,7 +78,7 @@ def test_traversal_agrees_with_dense_fine_marching(space, kind, monkeypatch):
     assert exact.nearness.sum().item() == pytest.approx(marched.nearness.sum().item(), rel=0.03)
 
 
-def test_a_segment_has_its_exact_length_even_along_a_face():
+def test_an_interval_has_its_exact_length_even_along_a_face():
     model = random_tree(SPACES["object"], densest=5)
     places, densities = model.octree.places(), model.densities.numpy()[1:]
     x, _, z = places[len(places) // 2]

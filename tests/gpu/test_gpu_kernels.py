@@ -26,7 +26,7 @@ from rayloom.fields.hashgrid import HashGrid
 from rayloom.fields.networks import TinyNetwork
 from rayloom.geometry.cameras import look_at
 from rayloom.geometry.lenses import project
-from rayloom.kernels.gpu_tracing import hash_scout
+from rayloom.kernels.gpu_hash import hash_pre_pass
 from rayloom.kernels.items import PerItem
 from rayloom.kernels.occupancy import spread_cell
 from rayloom.methods.base import Batch
@@ -235,7 +235,7 @@ def test_a_tensor_of_another_device_never_reaches_a_kernel(gpu):
 def test_the_tests_above_have_compiled_and_simulated_every_kernel():
     modules = [import_module(f"rayloom.kernels.{each.name}") for each in pkgutil.iter_modules(rayloom.kernels.__path__)]
     kernels = [value for module in modules for value in vars(module).values() if isinstance(value, PerItem)]
-    names = {kernel.name for kernel in [*kernels, hash_scout(SMALL.width)]}
+    names = {kernel.name for kernel in [*kernels, hash_pre_pass(SMALL.width)]}
     assert names - SIMULATED == names - set(HOST.ptx) == set()
     # Most cards take 64 times as long over float64. It is left only where a ray needs a little of it, once.
     assert {name for name in names if ".f64" in HOST.ptx[name]} <= {

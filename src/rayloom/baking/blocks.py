@@ -11,9 +11,9 @@ from functools import cached_property
 import numpy as np
 
 from rayloom.geometry.space import Space
+from rayloom.kernels.blocks import BLOCK, CORNERS, SIDE
 from rayloom.kernels.marching import Lattice
 from rayloom.kernels.occupancy import chessboard_distance
-from rayloom.kernels.voxels import BLOCK, CORNERS, SIDE
 
 VOXELS = BLOCK**3
 MOST_BLOCKS = 2_000_000  # Their corners fill 2 GB, and are numbered in 32 bits.

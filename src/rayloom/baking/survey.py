@@ -11,8 +11,8 @@ from rayloom.baking.blocks import Blocks, grid_shape
 from rayloom.baking.sightlines import Sightlines
 from rayloom.base.progress import Report
 from rayloom.geometry.space import Space
+from rayloom.kernels.blocks import BLOCK, CUTOFF, mark_blocks
 from rayloom.kernels.marching import Lattice
-from rayloom.kernels.voxels import BLOCK, CUTOFF, mark_blocks
 from rayloom.methods.base import Method
 from rayloom.rendering.compositing import composite, per_ray
 from rayloom.rendering.parallel import infer_in_parallel

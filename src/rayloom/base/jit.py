@@ -20,7 +20,8 @@ from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_COMPILED_SOURCES = ("base/jit.py", "geometry/*.py", "kernels/*.py")  # The import rules keep Numba out of all others.
+# All source that Numba compiles, or takes a constant from, lies in these places. A test holds that.
+_COMPILED_SOURCES = ("base/jit.py", "geometry/*.py", "**/kernels/**/*.py", "**/*kernels.py")
 _OPTIONS = {
     "fastmath": {"nsz", "arcp", "contract", "reassoc"},  # Not `nnan`: bounds checks must still reject a NaN.
     "error_model": "numpy",
@@ -51,13 +52,16 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
         numba.config.CACHE_DIR = users_folder
 
 
+def compiled_sources() -> list[Path]:
+    return sorted({source for pattern in _COMPILED_SOURCES for source in Path(__file__).parents[1].glob(pattern)})
+
+
 @cache
 def cache_folder() -> Path | None:
     """A folder named after all compiled source, since Numba by itself notices edits only in a kernel's own file."""
     digest = hashlib.sha256()
-    for pattern in _COMPILED_SOURCES:
-        for source in sorted(Path(__file__).parents[1].glob(pattern)):
-            digest.update(source.read_bytes())
+    for source in compiled_sources():
+        digest.update(source.read_bytes())
     root = os.environ.get("RAYLOOM_CACHE") or platformdirs.user_cache_dir("rayloom", appauthor=False)
     folder = Path(root) / "kernels" / digest.hexdigest()[:16]
     try:

@@ -2,10 +2,15 @@
 
 Kernels release the interpreter lock and run on this pool, not on Numba's threading layers: those differ between
 platforms, and the only one on macOS aborts when two threads launch at once.
+
+Laptops mix fast and slow cores, so work is cut into several pieces a thread, and each thread takes the next as it falls
+free. The cuts depend only on the amount of work and the number of threads, and results are combined in the order of
+the pieces, so they repeat bit for bit.
 """
 
 import math
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -20,6 +25,9 @@ from rayloom.base.launch import launch
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Folded = TypeVar("Folded")
+
+_HALVINGS = 3  # The last pieces are then an eighth of an equal share.
 
 
 def _usable_cores() -> int:
@@ -81,6 +89,24 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[R
     return [results[index] for index in range(len(tasks))]
 
 
+def fold_in_order(
+    work: Callable[[Item], Result], items: Iterable[Item], fold: Callable[[Result], Folded]
+) -> list[Folded]:
+    """`map(fold, in_parallel(work, items))`, but each result is folded and dropped as soon as those before it are."""
+    waiting: dict[int, Result] = {}
+    folded: list[Folded] = []
+    lock = threading.Lock()
+
+    def run(task: tuple[int, Item]) -> None:
+        waiting[task[0]] = work(task[1])
+        with lock:
+            while len(folded) in waiting:
+                folded.append(fold(waiting.pop(len(folded))))
+
+    in_parallel(run, enumerate(items))
+    return folded
+
+
 def spans(count: int, parts: int, multiple: int = 1) -> list[slice]:
     """Cut `range(count)` into at most `parts` nearly equal slices, each starting at a multiple of `multiple`."""
     blocks = -(-count // multiple)
@@ -93,6 +119,25 @@ def spans_up_to(count: int, most: int) -> list[slice]:
     return spans(count, -(-count // most) or 1)
 
 
+def pieces(count: int, multiple: int = 1, smallest: int = 1, largest: float = math.inf) -> list[slice]:
+    """Cut `range(count)` for the threads, at multiples of `multiple`: large pieces first, and ever smaller ones after.
+
+    Each round gives every thread an equal part of half of what is left. Equal cores then end together, and so does a
+    core of a third of the others' speed, with few pieces in all. The halving stops before pieces fall below `smallest`,
+    and parts that are longer than `largest` are cut further.
+    """
+    threads, edges = thread_count(), [0]
+    for _ in range(_HALVINGS if threads > 1 else 0):
+        half = (count - edges[-1]) // (2 * multiple) * multiple
+        if half >= threads * max(multiple, smallest):
+            edges.append(edges[-1] + half)
+    cuts: list[slice] = []
+    for low, high in pairwise([*edges, count]):
+        parts = threads * max(1, math.ceil((high - low) / (threads * largest)))
+        cuts += [slice(low + at.start, low + at.stop) for at in spans(high - low, parts, multiple)]
+    return cuts
+
+
 def over_spans(work: Callable[[slice], Result], count: int, smallest: int = 1024) -> list[Result]:
-    """Share `range(count)` among the threads. Fewer than `smallest` items are not worth waking one for."""
-    return in_parallel(work, spans(count, thread_count(), smallest))
+    """Share `range(count)` among the threads in `pieces`. Fewer than `smallest` items are not worth a call."""
+    return in_parallel(work, pieces(count, smallest))

@@ -33,13 +33,13 @@ class FourierFeatures(nn.Module):
         self.width = frequencies.shape[0] * with_input + 2 * frequencies.shape[1]
 
     def forward(self, values: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Only the result is rounded to `dtype`: an angle of 500 in bfloat16 is no angle at all."""
+        """Only the result is rounded to `dtype`: bfloat16 would round an angle of 500 by a whole radian."""
         angles = values @ self.frequencies
         waves = [wave if self.window is None else wave * self.window for wave in (angles.sin(), angles.cos())]
         return torch.cat([part.to(dtype) for part in [values] * self.with_input + waves], -1)
 
     def open_up(self, opening: float) -> None:
-        """BARF's window: the frequencies come in by their size."""
+        """BARF's window: the frequencies fade in from the lowest to the highest."""
         sizes, bands = self.frequencies.norm(dim=0).unique(return_inverse=True)
         self.window = window(opening, len(sizes)).to(bands.device)[bands] if opening < 1 else None
 

@@ -21,7 +21,8 @@ _PADDING = 16  # The last entry of a level needs a neighbour, and optimisers tak
 # Multiples of these two fractions of the table spread over it evenly (the R2 sequence), so near cells never collide.
 _HASH_Y, _HASH_Z = 0.7548776662466927, 0.5698402909980532
 
-Pull = tuple[np.ndarray, np.ndarray]  # Points (n, 3), and the gradient of their features (levels, n or more, 4).
+# A gradient of the table that is not scattered yet: points (n, 3), and that of their features (levels, n or more, 4).
+Pull = tuple[np.ndarray, np.ndarray]
 
 
 class HashGrid(nn.Module):
@@ -35,9 +36,9 @@ class HashGrid(nn.Module):
         self.table = nn.Parameter(torch.from_numpy(aligned_zeros(self.spans[-1].stop)))
         nn.init.uniform_(self.table, -1e-4, 1e-4)
         self.width = len(resolutions) * FEATURES
-        self.pending: list[Pull] | None = None  # An optimiser may ask for pulls here, instead of `table.grad`.
+        self.pending: list[Pull] | None = None  # An optimiser may collect gradients here, instead of `table.grad`.
         by_level = list(zip(*self.levels, strict=True))[: len(self.spans)]
-        self._alone = [Levels(*level)._replace(start=np.int32(0)) for level in by_level]
+        self._single_levels = [Levels(*level)._replace(start=np.int32(0)) for level in by_level]
         self._spares: list[np.ndarray] = []
 
     def forward(self, points: Tensor) -> Tensor:
@@ -54,20 +55,20 @@ class HashGrid(nn.Module):
             room = torch.from_numpy(aligned_zeros(len(self.table) * dtype.itemsize // 4)).view(dtype)
             self.table.data, self.table.grad_dtype = room.copy_(self.table.detach()), torch.float32
 
-    def back_propagate(self, pulls: Sequence[Pull]) -> None:
+    def back_propagate(self, partials: Sequence[Pull]) -> None:
         if self.pending is None:
-            self.scatter(gradient_array(self.table), pulls)
+            self.scatter(gradient_array(self.table), partials)
         else:
-            self.pending += pulls
+            self.pending += partials
 
-    def scatter_level(self, level: int, gradient: np.ndarray, pulls: Sequence[Pull]) -> None:
+    def scatter_level(self, level: int, gradient: np.ndarray, partials: Sequence[Pull]) -> None:
         """Add to the `gradient` of one level's span of the table."""
-        for points, d_features in pulls:
-            hashgrid.scatter(gradient, self._alone[level], points, d_features[level])
+        for points, d_features in partials:
+            hashgrid.scatter(gradient, self._single_levels[level], points, d_features[level])
 
-    def scatter(self, d_table: np.ndarray, pulls: Sequence[Pull]) -> None:
+    def scatter(self, d_table: np.ndarray, partials: Sequence[Pull]) -> None:
         """Add to the whole table's gradient. A task owns one level of one copy of it, so nothing needs atomics."""
-        groups = spans(len(pulls), -(-thread_count() // len(self.spans)))
+        groups = spans(len(partials), -(-thread_count() // len(self.spans)))
         self._spares += [aligned_zeros(len(d_table)) for _ in range(len(groups) - 1 - len(self._spares))]
         copies = [d_table, *self._spares][: len(groups)]
 
@@ -77,7 +78,7 @@ class HashGrid(nn.Module):
                 spare[span] = 0
 
         tasks = [
-            (level, copy[span], pulls[group])
+            (level, copy[span], partials[group])
             for level, span in enumerate(self.spans)
             for copy, group in zip(copies, groups, strict=True)
         ]
@@ -86,9 +87,9 @@ class HashGrid(nn.Module):
             over_spans(gather, len(d_table))
 
 
-def in_fixed_order(pulls: Sequence[Pull]) -> list[Pull]:
-    """Threads hand in their pulls in any order, and the order of a sum shows in its rounding."""
-    return sorted(pulls, key=lambda pull: pull[0][:8].tobytes())
+def in_fixed_order(partials: Sequence[Pull]) -> list[Pull]:
+    """Threads append their gradients in any order, and the order of a sum changes its rounding."""
+    return sorted(partials, key=lambda partial: partial[0][:8].tobytes())
 
 
 def _lay_out(extent: Triple, resolutions: Sequence[float], table_size: int) -> tuple[Levels, list[slice]]:
@@ -122,12 +123,12 @@ class _Encode(torch.autograd.Function):
         grid, levels, d_table, d_points = ctx.grid, ctx.grid.levels, None, None
         by_level = d_features.contiguous().view(len(points), len(grid.spans), FEATURES).numpy().transpose(1, 0, 2)
         if ctx.needs_input_grad[0]:
-            pulls = [(points[at], by_level[:, at]) for at in spans(len(points), thread_count())]
+            partials = [(points[at], by_level[:, at]) for at in spans(len(points), thread_count())]
             if grid.pending is None:
                 d_table = torch.from_numpy(aligned_zeros(len(table)))
-                grid.scatter(d_table.numpy(), pulls)
+                grid.scatter(d_table.numpy(), partials)
             else:
-                grid.pending += pulls
+                grid.pending += partials
         if ctx.needs_input_grad[1]:
             d_points = torch.zeros(len(points), 3)
             result = d_points.numpy()

@@ -14,7 +14,7 @@ from rayloom.base.threads import over_spans
 from rayloom.devices.tensors import fast_dtype
 from rayloom.kernels import network
 
-_ROWS_FOR_A_THREAD = 2048
+_FEWEST_ROWS = 2048
 
 
 class TinyNetwork(nn.Module):
@@ -54,24 +54,26 @@ class _Apply(torch.autograd.Function):
         over_spans(
             lambda at: network.apply(weights, network.new_values(weights, network.BLOCK), inputs[at], outputs[at]),
             len(inputs),
-            _ROWS_FOR_A_THREAD,
+            _FEWEST_ROWS,
         )
         return torch.from_numpy(outputs)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, pull: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
         inputs, *matrices = (tensor.detach().numpy() for tensor in ctx.saved_tensors)
         weights, transposed = tuple(matrices), tuple(matrix.T.copy() for matrix in matrices)
-        d_outputs, d_inputs = pull.contiguous().numpy(), np.empty_like(inputs)
+        d_outputs, d_inputs = gradient.contiguous().numpy(), np.empty_like(inputs)
 
         def learn(at: slice) -> network.Matrices:
             values, gradients = network.new_values(weights, network.BLOCK), tuple(map(np.zeros_like, weights))
             network.apply_backward(weights, transposed, values, gradients, inputs[at], d_outputs[at], d_inputs[at])
             return gradients
 
-        shares = over_spans(learn, len(inputs), _ROWS_FOR_A_THREAD) or [learn(slice(0))]
-        return tuple(map(torch.from_numpy, (d_inputs, *(np.sum(share, 0) for share in zip(*shares, strict=True)))))
+        partials = over_spans(learn, len(inputs), _FEWEST_ROWS) or [learn(slice(0))]
+        return tuple(
+            map(torch.from_numpy, (d_inputs, *(np.sum(partial, 0) for partial in zip(*partials, strict=True))))
+        )
 
 
 def gradient_array(parameter: Tensor) -> np.ndarray:

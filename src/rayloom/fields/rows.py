@@ -21,9 +21,9 @@ class Rows(nn.Parameter):
     """A matrix. `Method.prepare` may `replace` its rows, and the optimiser's state then follows them."""
 
     lean = False  # Whether to step only the touched rows, by RMSprop. The width must then be a multiple of 8.
-    origins: Tensor | None = None  # For each row, the one that it has come from since the optimiser last looked.
-    calm = 1.0  # And by how much its gradient is expected to have shrunk.
-    pending: list[RowPull] | None = None  # An optimiser may ask for pulls here, instead of `grad`.
+    origins: Tensor | None = None  # For each row, the one that it has come from since the optimiser's last step.
+    calm = 1.0  # The factor by which a new row's gradient is expected to be smaller than the old one's.
+    pending: list[RowPull] | None = None  # An optimiser may collect gradients here, instead of `grad`.
 
     def blend(self, rows: Tensor, weights: Tensor) -> Tensor:
         """The weighted sums of some rows. Both arguments are (n, k)."""
@@ -46,9 +46,9 @@ class Rows(nn.Parameter):
         self.data = torch.from_numpy(aligned_zeros(count, width)).to(self.device)
 
     def take_pulls(self) -> list[RowPull]:
-        """Threads hand them in in any order, and the order of a sum shows in its rounding. So they come sorted."""
-        pulls, self.pending = self.pending or [], []
-        return sorted(pulls, key=lambda pull: pull.weights[:4].tolist())
+        """Sorted, since threads append them in any order, and the order of a sum changes its rounding."""
+        partials, self.pending = self.pending or [], []
+        return sorted(partials, key=lambda partial: partial.weights[:4].tolist())
 
 
 class _Defer(torch.autograd.Function):

@@ -19,9 +19,9 @@ from rayloom.rendering.occupancy import Occupancy
 CORNERS = list(product((0, 1), repeat=3))
 
 
-def trilinear(shares: Tensor) -> Tensor:
+def trilinear(fractions: Tensor) -> Tensor:
     """The weights (n, 8) of a voxel's corners, at places (n, 3) in it that run from 0 to 1."""
-    x, y, z = torch.stack([1 - shares, shares], 2).unbind(1)
+    x, y, z = torch.stack([1 - fractions, fractions], 2).unbind(1)
     return (x[:, :, None, None] * y[:, None, :, None] * z[:, None, None, :]).flatten(1)
 
 
@@ -41,8 +41,8 @@ class SparseVoxels(Occupancy):
 
     def forward(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The embeddings at points of the grid, and whether each point lies in a voxel. If not, its embedding is 0."""
-        plainly = points.requires_grad or not points.is_cpu
-        rows, weights, inside = (self._locate_plainly if plainly else self._locate)(points * self.resolution)
+        in_torch = points.requires_grad or not points.is_cpu
+        rows, weights, inside = (self._locate_in_torch if in_torch else self._locate)(points * self.resolution)
         return self.embeddings.blend(rows, weights), inside
 
     @property
@@ -116,7 +116,7 @@ class SparseVoxels(Occupancy):
         over_spans(lambda at: locate_points(*grids, *(array[at] for array in arrays)), count)
         return tuple(map(torch.from_numpy, found))
 
-    def _locate_plainly(self, places: Tensor) -> tuple[Tensor, ...]:
+    def _locate_in_torch(self, places: Tensor) -> tuple[Tensor, ...]:
         """The same in PyTorch: on any device, and with a gradient for the places."""
         within = ((places >= 0) & (places < places.new_tensor(self.shape))).all(1)
         places = places.where(within[:, None], 0)

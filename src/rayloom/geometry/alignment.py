@@ -20,15 +20,15 @@ def aligning(cameras: Sequence[Camera], goals: Sequence[Camera]) -> np.ndarray:
     ours, theirs = Rig.of(cameras), Rig.of(goals)
     scalable = not (ours.is_one_point or theirs.is_one_point)
     axes = np.einsum("kni,knj->nij", theirs[:3], ours[:3])
-    trust, trust_in_axes = np.full(len(axes), (theirs.radius or 1) ** -2), np.ones(len(axes))
+    weights, axis_weights = np.full(len(axes), (theirs.radius or 1) ** -2), np.ones(len(axes))
     for _ in range(_ROUNDS):
-        centre, goal = (np.average(rig.positions, 0, trust) for rig in (ours, theirs))
+        centre, goal = (np.average(rig.positions, 0, weights) for rig in (ours, theirs))
         a, b = ours.positions - centre, theirs.positions - goal
-        scale = np.sqrt(trust @ np.sum(b * b, 1) / (trust @ np.sum(a * a, 1))) if scalable else 1
-        turn = _nearest_rotation(scalable * scale * (trust * b.T) @ a + np.tensordot(trust_in_axes, axes, 1) / 2)
-        trust = _trust(np.linalg.norm(scale * a @ turn.T - b, axis=1), 1e-9 * (theirs.radius or 1))
-        trust_in_axes = _trust(_angles(axes, turn), 1e-9)
-    return similarity(1, -goal) @ similarity(scale, centre, turn)
+        scale = np.sqrt(weights @ np.sum(b * b, 1) / (weights @ np.sum(a * a, 1))) if scalable else 1
+        rotation = _nearest_rotation(scalable * scale * (weights * b.T) @ a + np.tensordot(axis_weights, axes, 1) / 2)
+        weights = _cauchy_weights(np.linalg.norm(scale * a @ rotation.T - b, axis=1), 1e-9 * (theirs.radius or 1))
+        axis_weights = _cauchy_weights(_angles(axes, rotation), 1e-9)
+    return similarity(1, -goal) @ similarity(scale, centre, rotation)
 
 
 def differences(cameras: Sequence[Camera], others: Sequence[Camera]) -> tuple[np.ndarray, np.ndarray]:
@@ -42,9 +42,9 @@ def _angles(rotations: np.ndarray, other: np.ndarray) -> np.ndarray:
     return 2 * np.arcsin(np.minimum(1, np.linalg.norm(rotations - other, axis=(1, 2)) / 8**0.5))
 
 
-def _trust(misses: np.ndarray, least: float) -> np.ndarray:
-    """Cauchy's weights: the inverse of a variance, but less for a miss far beyond the usual."""
-    return 1 / (misses**2 + (2 * np.median(misses)) ** 2 + least**2)
+def _cauchy_weights(residuals: np.ndarray, least: float) -> np.ndarray:
+    """Cauchy's weights: the inverse of a variance, but less for a residual far beyond the usual."""
+    return 1 / (residuals**2 + (2 * np.median(residuals)) ** 2 + least**2)
 
 
 def _nearest_rotation(matrix: np.ndarray) -> np.ndarray:

@@ -77,19 +77,19 @@ def _distort(lens: Any, x: Any, y: Any) -> tuple[Any, Any]:
 def _undistort(lens: Any, goal_x: Any, goal_y: Any) -> tuple[Any, Any]:
     """Newton's method, halving any step that leaves the reach or does not help. With no inverse, it ends at the rim."""
     x, y, step_x, step_y = f32(0), f32(0), goal_x, goal_y
-    least_miss = goal_x * goal_x + goal_y * goal_y
+    least_error = goal_x * goal_x + goal_y * goal_y
     for _ in range(_NEWTON_STEPS):
         next_x, next_y = x + step_x, y + step_y
         at_x, at_y = _distort(lens, next_x, next_y)
-        miss_x, miss_y = goal_x - at_x, goal_y - at_y
-        miss = miss_x * miss_x + miss_y * miss_y
-        if miss < least_miss and next_x * next_x + next_y * next_y < lens.reach * lens.reach:
-            x, y, least_miss = next_x, next_y, miss
+        error_x, error_y = goal_x - at_x, goal_y - at_y
+        error = error_x * error_x + error_y * error_y
+        if error < least_error and next_x * next_x + next_y * next_y < lens.reach * lens.reach:
+            x, y, least_error = next_x, next_y, error
             a, c = _distort(lens, x + _NUDGE, y)
             b, d = _distort(lens, x, y + _NUDGE)
             a, b, c, d = a - at_x, b - at_x, c - at_y, d - at_y
             scale = _NUDGE / (a * d - b * c)
-            step_x, step_y = (d * miss_x - b * miss_y) * scale, (a * miss_y - c * miss_x) * scale
+            step_x, step_y = (d * error_x - b * error_y) * scale, (a * error_y - c * error_x) * scale
         else:
             step_x, step_y = step_x * f32(0.5), step_y * f32(0.5)
         if step_x * step_x + step_y * step_y < _SETTLED:
@@ -98,7 +98,7 @@ def _undistort(lens: Any, goal_x: Any, goal_y: Any) -> tuple[Any, Any]:
 
 
 @stage
-def _ray_through_glass(lens: Any, x: Any, y: Any) -> tuple[Any, Any, Any]:
+def _ray_through_lens(lens: Any, x: Any, y: Any) -> tuple[Any, Any, Any]:
     """A direction in the camera's axes, of any length. Called, not inlined, so that pinholes do not pay for it."""
     x, y = _undistort(lens, x, y)
     if not lens.fisheye:
@@ -109,8 +109,8 @@ def _ray_through_glass(lens: Any, x: Any, y: Any) -> tuple[Any, Any, Any]:
 
 
 @stage
-def _image_through_glass(lens: Any, x: Any, y: Any, z: Any) -> tuple[Any, Any, Any]:
-    """The inverse of `_ray_through_glass`, and the depth."""
+def _image_through_lens(lens: Any, x: Any, y: Any, z: Any) -> tuple[Any, Any, Any]:
+    """The inverse of `_ray_through_lens`, and the depth."""
     off_axis = math.sqrt(x * x + y * y) + _TINY
     if lens.fisheye:
         radius, depth = math.atan2(off_axis, z), math.sqrt(x * x + y * y + z * z)
@@ -127,7 +127,7 @@ def direction_through(lens: Any, u: Any, v: Any) -> tuple[Any, Any, Any]:
     """The unit direction of the ray through image position (u, v)."""
     x, y, z = (f32(u) - lens.cx) / lens.fx, (f32(v) - lens.cy) / lens.fy, f32(1)
     if not lens.pinhole:
-        x, y, z = _ray_through_glass(lens, x, y)
+        x, y, z = _ray_through_lens(lens, x, y)
     scale = f32(1) / math.sqrt(x * x + y * y + z * z)
     return (
         (x * lens.right[0] + y * lens.down[0] + z * lens.forward[0]) * scale,
@@ -149,5 +149,5 @@ def project(lens: Any, x: Any, y: Any, z: Any) -> tuple[Any, Any, Any]:
     if lens.pinhole:
         across, down = across / depth, down / depth
     else:
-        across, down, depth = _image_through_glass(lens, across, down, depth)
+        across, down, depth = _image_through_lens(lens, across, down, depth)
     return across * lens.fx + lens.cx, down * lens.fy + lens.cy, depth

@@ -43,7 +43,7 @@ class Space:
         matrix = np.array(self.field_from_world, float)
         object.__setattr__(self, "field_from_world", matrix)
         numbers = [*matrix.ravel(), *self.extent, self.pixel_size, self.near, *self.background, self.shell, *self.apex]
-        sound = (
+        valid = (
             matrix.shape == (4, 4)
             and np.isfinite(numbers).all()
             and np.linalg.det(matrix[:3, :3]) > 0
@@ -52,7 +52,7 @@ class Space:
             and min(self.pixel_size, self.near, -self.apex[2]) > 0
             and (self.shell >= THINNEST if self.kind == "unbounded" else self.shell == 0)
         )
-        if not sound:
+        if not valid:
             raise RayloomError("The scene's bounds are empty, flat or not finite.")
 
     @classmethod

@@ -1,1 +1,1 @@
-"""Numba code: device functions, and the CPU kernels composed from them."""
+"""Numba code: device functions, and the kernels composed from them. `d_x` is the gradient of the loss by x."""

@@ -1,8 +1,8 @@
 """The marcher of `marching.py` for a *bundle* of neighbouring rays, one in each lane of a vector.
 
 It takes the same samples. The rays of a bundle nearly always cross the same regions, so it marches those that are in
-one region to the ends of their legs, and then turns to the next.
-A *gate* is a vector that is positive in the lanes that it lets through. `min` of two gates means both.
+one region to the ends of their segments, and then goes on to the next region.
+A *mask* is a float vector that is positive in the lanes that it selects. `min` of two masks is their intersection.
 """
 
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ from rayloom.kernels.simd import (
 
 f32 = np.float32
 
-LANES = 32 if HAS_AVX512 else 16  # Two registers or more, since each step waits for the one before.
+LANES = 32 if HAS_AVX512 else 16  # Two registers or more, to hide the latency of each step's dependent loads.
 
 Triple = tuple[Vector, Vector, Vector]
 
@@ -41,12 +41,12 @@ class Bundle(NamedTuple):
     far: Vector
 
 
-class Legs(NamedTuple):
+class Segments(NamedTuple):
     """The fields of these names in `MARCHER`."""
 
     start: Triple
     stride: Triple
-    pace: Triple
+    inverse_stride: Triple
     begin: Vector
     end: Vector
     near: Vector
@@ -115,16 +115,18 @@ def _heading(bundle: Bundle, region: Any, axis: int, near: Vector, w: Vector, dw
 
 
 @device
-def _course(region: Any, axis: int, resolution: Any, start: Vector, stride: Vector, begin: Vector) -> tuple[Any, ...]:
-    """Along one axis: `start`, `stride` and `pace`, the steps to the region's face, and the region beyond that."""
+def _along_axis(
+    region: Any, axis: int, resolution: Any, start: Vector, stride: Vector, begin: Vector
+) -> tuple[Any, ...]:
+    """Along one axis: `start`, `stride` and its inverse, the steps to the region's face, and the region beyond."""
     low, high = region.low[axis] * resolution + MARGIN, region.high[axis] * resolution - MARGIN
     start, stride = min(max(start * resolution, low), high), _sloped(stride * resolution)
-    pace, beyond = 1 / stride, choose(stride, region.beyond[2 * axis + 1], region.beyond[2 * axis])
-    return start - begin * stride, stride, pace, (choose(stride, high, low) - start) * pace, beyond
+    inverse_stride, beyond = 1 / stride, choose(stride, region.beyond[2 * axis + 1], region.beyond[2 * axis])
+    return start - begin * stride, stride, inverse_stride, (choose(stride, high, low) - start) * inverse_stride, beyond
 
 
 @device
-def begin_legs(bundle: Bundle, region: Any, lattice: Lattice, near: Vector, begin: Vector) -> Legs:
+def begin_segments(bundle: Bundle, region: Any, lattice: Lattice, near: Vector, begin: Vector) -> Segments:
     w, dw = mapped(region, 3, bundle)
     w += near * dw
     x, dx = _heading(bundle, region, 0, near, w, dw)
@@ -132,37 +134,39 @@ def begin_legs(bundle: Bundle, region: Any, lattice: Lattice, near: Vector, begi
     z, dz = _heading(bundle, region, 2, near, w, dw)
     length = np.sqrt(dx * dx + dy * dy + dz * dz)
     scale = lattice.step / length
-    x, dx, pace_x, steps_x, beyond_x = _course(region, 0, lattice.resolution, x, dx * scale, begin)
-    y, dy, pace_y, steps_y, beyond_y = _course(region, 1, lattice.resolution, y, dy * scale, begin)
-    z, dz, pace_z, steps_z, beyond_z = _course(region, 2, lattice.resolution, z, dz * scale, begin)
+    x, dx, inverse_x, steps_x, beyond_x = _along_axis(region, 0, lattice.resolution, x, dx * scale, begin)
+    y, dy, inverse_y, steps_y, beyond_y = _along_axis(region, 1, lattice.resolution, y, dy * scale, begin)
+    z, dz, inverse_z, steps_z, beyond_z = _along_axis(region, 2, lattice.resolution, z, dz * scale, begin)
     steps, beyond = min(steps_x, steps_y), choose(steps_x - steps_y, beyond_y, beyond_x)
     steps, beyond = min(steps, steps_z), choose(steps - steps_z, beyond_z, beyond)
     rate, bend, left = w * scale, dw * scale, bundle.far - near
     slope = rate + left * bend
-    cut = choose(np.inf - left, steps * slope - left, 0)  # The window ends within this leg.
+    cut = choose(np.inf - left, steps * slope - left, 0)  # The window ends within this segment.
     steps, beyond = choose(cut, choose(left, left / slope, 0), steps), choose(cut, NOWHERE, beyond)
-    sound = length * scale  # Not positive if anything is zero, infinite or NaN.
-    end, beyond = begin + choose(sound, steps, 0), choose(sound, beyond, NOWHERE)
-    return Legs((x, y, z), (dx, dy, dz), (pace_x, pace_y, pace_z), begin, end, near, rate, bend, beyond)
+    valid = length * scale  # Not positive if anything is zero, infinite or NaN.
+    end, beyond = begin + choose(valid, steps, 0), choose(valid, beyond, NOWHERE)
+    return Segments((x, y, z), (dx, dy, dz), (inverse_x, inverse_y, inverse_z), begin, end, near, rate, bend, beyond)
 
 
 @device
-def leap(legs: Legs, x: Vector, y: Vector, z: Vector, gap: Vector) -> Vector:
-    """The steps to the next sample worth a look: one, or enough to leave the empty cube that `gap` measures."""
-    reach = gap - 0.5
-    steps = min(steps_to_face(x, legs.pace[0], reach), steps_to_face(y, legs.pace[1], reach))
-    return max(np.ceil(min(steps, steps_to_face(z, legs.pace[2], reach))), 1)
+def skip(segments: Segments, x: Vector, y: Vector, z: Vector, clearance: Vector) -> Vector:
+    """The steps to the next sample to test: one, or enough to skip the empty cube of radius `clearance`."""
+    reach = clearance - 0.5
+    steps = min(
+        steps_to_face(x, segments.inverse_stride[0], reach), steps_to_face(y, segments.inverse_stride[1], reach)
+    )
+    return max(np.ceil(min(steps, steps_to_face(z, segments.inverse_stride[2], reach))), 1)
 
 
 @device
-def place(legs: Legs, index: Vector, axis: int, cells: int) -> Vector:
+def place(segments: Segments, index: Vector, axis: int, cells: int) -> Vector:
     """Kept inside the grid, since lanes whose rays have ended are looked up as well."""
-    return min(max(coordinate(legs, index, axis), 0), f32(cells) - f32(1e-3))
+    return min(max(coordinate(segments, index, axis), 0), f32(cells) - f32(1e-3))
 
 
 @stage
 def _approach(lattice: Lattice, origins: Any, directions: Any, offsets: Any, skipped: np.ndarray) -> int:
-    """Leap a bundle over the empty start of its first leg. Returns a bit for each ray that may meet anything.
+    """Skip the empty start of a bundle's first segment. Returns a bit for each ray that may hit anything.
 
     Most rays meet nothing, and the others soon end, so this is the longest part of nearly every ray.
     """
@@ -171,33 +175,35 @@ def _approach(lattice: Lattice, origins: Any, directions: Any, offsets: Any, ski
     entered = positive_lanes(region - NOWHERE)
     store(skipped, (0, 0), region)
     number = skipped[0, lowest_lane(entered)] if entered else f32(0)
-    legs = begin_legs(bundle, lattice.regions[np.uint32(number)], lattice, near, -offset)
+    segments = begin_segments(bundle, lattice.regions[np.uint32(number)], lattice, near, -offset)
     here, index, (width, height, depth) = 0.5 - abs(region - number), splat(0, LANES), lattice.gaps.shape
-    going = min(here, legs.end)
+    going = min(here, segments.end)
     while positive_lanes(going):
-        x, y, z = place(legs, index, 0, width), place(legs, index, 1, height), place(legs, index, 2, depth)
-        gap = to_float32(gather(lattice.gaps, (to_int32(x) * height + to_int32(y)) * depth + to_int32(z)))
-        going = min(going, gap)
-        index += choose(going, leap(legs, x, y, z, gap), 0)
-        going = min(going, legs.end - index)
+        x, y, z = place(segments, index, 0, width), place(segments, index, 1, height), place(segments, index, 2, depth)
+        clearance = to_float32(gather(lattice.gaps, (to_int32(x) * height + to_int32(y)) * depth + to_int32(z)))
+        going = min(going, clearance)
+        index += choose(going, skip(segments, x, y, z, clearance), 0)
+        going = min(going, segments.end - index)
     store(skipped, (0, 0), index)
-    return entered & (positive_lanes(-here) | positive_lanes(legs.end - index) | positive_lanes(legs.next - NOWHERE))
+    return entered & (
+        positive_lanes(-here) | positive_lanes(segments.end - index) | positive_lanes(segments.next - NOWHERE)
+    )
 
 
 @stage
 def launch_bundles(
-    marchers: np.ndarray, lattice: Lattice, start: int, origins: Any, directions: Any, offsets: Any, lit: np.ndarray
+    marchers: np.ndarray, lattice: Lattice, start: int, origins: Any, directions: Any, offsets: Any, active: np.ndarray
 ) -> int:
-    """Launch the rays that may meet anything as `marchers` from `start` on, and list those in `lit`."""
+    """Launch the rays that may meet anything as `marchers` from `start` on, and list those in `active`."""
     count, skipped = 0, on_stack(1, LANES, np.float32)
     for first in range(0, len(origins), LANES):
         at = slice(first, first + LANES)
-        promising = _approach(lattice, origins[at], directions[at], offsets[at], skipped)
-        promising &= (1 << len(origins[at])) - 1
-        while promising:
-            lane, promising = i64(lowest_lane(promising)), promising & (promising - 1)
+        may_hit = _approach(lattice, origins[at], directions[at], offsets[at], skipped)
+        may_hit &= (1 << len(origins[at])) - 1
+        while may_hit:
+            lane, may_hit = i64(lowest_lane(may_hit)), may_hit & (may_hit - 1)
             ray, marcher = first + lane, marchers[start + first + lane]
             if launch(marcher, lattice, origins[ray], directions[ray], offsets[ray]):
-                marcher.index, lit[count] = max(marcher.index, skipped[0, lane]), start + ray
+                marcher.index, active[count] = max(marcher.index, skipped[0, lane]), start + ray
                 count += 1
     return count

@@ -1,6 +1,7 @@
 """Finding the corners of sparse voxels.
 
-gaps: (x, y, z) uint8, 0 where there is a voxel. numbers: (x + 1, y + 1, z + 1) int32, each corner's row in the table.
+distance_field: (x, y, z) uint8, 0 where there is a voxel.
+numbers: (x + 1, y + 1, z + 1) int32, each corner's row in the table.
 A voxel's eight corners are ordered by the bits x, y, z of their index, highest first.
 """
 
@@ -14,12 +15,13 @@ f32 = np.float32
 
 
 @device
-def locate(gaps: np.ndarray, numbers: np.ndarray, x: Any, y: Any, z: Any, rows: Any, weights: Any) -> bool:
+def locate(distance_field: np.ndarray, numbers: np.ndarray, x: Any, y: Any, z: Any, rows: Any, weights: Any) -> bool:
     """The rows and trilinear weights of a point that is given in voxels. Outside all voxels they are zero."""
-    within = 0 <= x < gaps.shape[0] and 0 <= y < gaps.shape[1] and 0 <= z < gaps.shape[2]  # A NaN is not.
+    width, height, depth = distance_field.shape
+    within = 0 <= x < width and 0 <= y < height and 0 <= z < depth  # False for a NaN.
     x, y, z = (x, y, z) if within else (f32(0), f32(0), f32(0))
     i, j, k = np.uint32(x), np.uint32(y), np.uint32(z)
-    inside = within & (gaps[i, j, k] == 0)
+    inside = within & (distance_field[i, j, k] == 0)
     x, y, z = x - f32(i), y - f32(j), z - f32(k)
     for corner in range(8):
         a, b, c = np.uint32(corner >> 2), np.uint32(corner >> 1 & 1), np.uint32(corner & 1)
@@ -30,7 +32,12 @@ def locate(gaps: np.ndarray, numbers: np.ndarray, x: Any, y: Any, z: Any, rows: 
 
 @kernel
 def locate_points(
-    gaps: np.ndarray, numbers: np.ndarray, places: np.ndarray, rows: np.ndarray, weights: np.ndarray, inside: np.ndarray
+    distance_field: np.ndarray,
+    numbers: np.ndarray,
+    places: np.ndarray,
+    rows: np.ndarray,
+    weights: np.ndarray,
+    inside: np.ndarray,
 ) -> None:
     for i in range(len(places)):
-        inside[i] = locate(gaps, numbers, places[i, 0], places[i, 1], places[i, 2], rows[i], weights[i])
+        inside[i] = locate(distance_field, numbers, places[i, 0], places[i, 1], places[i, 2], rows[i], weights[i])

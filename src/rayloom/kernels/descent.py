@@ -13,7 +13,7 @@ from rayloom.kernels.simd import load, narrowed, prefetch, rearranger, splat, st
 LANES = 16
 TABLE_LANES = LANES * FEATURES
 ROW_LANES = 8
-_AHEAD = 16  # Blocks that are asked of the memory before they are needed.
+_AHEAD = 16  # Blocks to prefetch ahead.
 
 _first, _second, _third, _fourth = (rearranger(range(feature, TABLE_LANES, FEATURES)) for feature in range(FEATURES))
 _for_each_feature = rearranger(lane // FEATURES for lane in range(TABLE_LANES))
@@ -28,16 +28,16 @@ class Descent(NamedTuple):
 
 
 @device
-def _pace(square: Any, step: Descent) -> Any:
+def _step_size(square: Any, step: Descent) -> Any:
     return step.rate / (np.sqrt(square) + step.epsilon)
 
 
 def _update(lanes: int) -> Callable[..., None]:
     @device
     def update(values: Any, gradient: Any, means: Any, squares: Any, step: Descent, at: int) -> None:
-        slope, mean, square = load(gradient, at, lanes), load(means, at, lanes), load(squares, at, lanes)
-        value, touched = load(values, at, lanes), slope * slope
-        mean += where_positive(touched, (slope - mean) * step.forget_mean)
+        grad, mean, square = load(gradient, at, lanes), load(means, at, lanes), load(squares, at, lanes)
+        value, touched = load(values, at, lanes), grad * grad
+        mean += where_positive(touched, (grad - mean) * step.forget_mean)
         square += where_positive(touched, (touched - square) * step.forget_square)
         move = mean * step.rate / (np.sqrt(square) + step.epsilon)
         store(values, at, value - where_positive(touched, move))
@@ -70,13 +70,13 @@ def table_rmsprop(values: np.ndarray, gradient: np.ndarray, squares: np.ndarray,
             prefetch(gradient, at + _AHEAD * TABLE_LANES + line)
             prefetch(values, at + _AHEAD * TABLE_LANES + line)
         prefetch(squares, (block + _AHEAD) * LANES)
-        slope, square = load(gradient, at, TABLE_LANES), load(squares, block * LANES, LANES)
-        each = slope * slope
+        grad, square = load(gradient, at, TABLE_LANES), load(squares, block * LANES, LANES)
+        each = grad * grad
         touched = (_first(each) + _second(each) + _third(each) + _fourth(each)) * (1 / FEATURES)
         square += where_positive(touched, (touched - square) * step.forget_square)
-        pace = _pace(square, step)
+        step_size = _step_size(square, step)
         value = widened(load(values, at, TABLE_LANES))
-        value -= slope * _for_each_feature(pace) + where_positive(each, value * step.shrink)
+        value -= grad * _for_each_feature(step_size) + where_positive(each, value * step.shrink)
         store(values, at, narrowed(value, values))
         store(squares, block * LANES, square)
         store(gradient, at, splat(0, TABLE_LANES))
@@ -93,8 +93,8 @@ def scatter_rows(
             if 0 <= row < len(gradient):
                 touched[row] = True
                 for column in range(0, gradient.shape[1], ROW_LANES):
-                    share = weights[i, k] * load(d_blends, (i, column), ROW_LANES)
-                    store(gradient, (row, column), load(gradient, (row, column), ROW_LANES) + share)
+                    amount = weights[i, k] * load(d_blends, (i, column), ROW_LANES)
+                    store(gradient, (row, column), load(gradient, (row, column), ROW_LANES) + amount)
 
 
 @kernel
@@ -107,10 +107,10 @@ def row_rmsprop(values: np.ndarray, gradient: np.ndarray, squares: np.ndarray, r
             each += load(gradient, (row, column), ROW_LANES) * load(gradient, (row, column), ROW_LANES)
         square = total(each) / np.float32(width)
         squares[row] += (square - squares[row]) * step.forget_square * np.float32(square > 0)
-        pace = step.rate / (np.sqrt(squares[row]) + step.epsilon)
+        step_size = step.rate / (np.sqrt(squares[row]) + step.epsilon)
         for column in range(0, width, ROW_LANES):
             at = row, column
-            store(values, at, load(values, at, ROW_LANES) - pace * load(gradient, at, ROW_LANES))
+            store(values, at, load(values, at, ROW_LANES) - step_size * load(gradient, at, ROW_LANES))
             store(gradient, at, splat(0, ROW_LANES))
 
 
@@ -119,11 +119,11 @@ def adam_value(
     at: int, values: np.ndarray, gradient: np.ndarray, means: np.ndarray, squares: np.ndarray, step: Descent
 ) -> None:
     """`adam` for a GPU, which drops a gradient whole instead of clearing it."""
-    slope = gradient[at]
-    if slope * slope > np.float32(0):
-        means[at] += (slope - means[at]) * step.forget_mean
-        squares[at] += (slope * slope - squares[at]) * step.forget_square
-        values[at] -= means[at] * _pace(squares[at], step)
+    grad = gradient[at]
+    if grad * grad > np.float32(0):
+        means[at] += (grad - means[at]) * step.forget_mean
+        squares[at] += (grad * grad - squares[at]) * step.forget_square
+        values[at] -= means[at] * _step_size(squares[at], step)
 
 
 @per_item
@@ -134,7 +134,7 @@ def rmsprop_row(row: int, values: np.ndarray, gradient: np.ndarray, squares: np.
         square += gradient[row, column] * gradient[row, column]
     if square > np.float32(0):
         squares[row] += (square / np.float32(width) - squares[row]) * step.forget_square
-        pace = _pace(squares[row], step)
+        step_size = _step_size(squares[row], step)
         for column in range(width):
             if gradient[row, column] != np.float32(0):
-                values[row, column] -= gradient[row, column] * pace + values[row, column] * step.shrink
+                values[row, column] -= gradient[row, column] * step_size + values[row, column] * step.shrink

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from rayloom.base.jit import device
-from rayloom.kernels.hashgrid import FEATURES, Levels, lerp, locate
+from rayloom.kernels.hashgrid import FEATURES, Levels, locate
 from rayloom.kernels.items import add_to, per_item
+from rayloom.kernels.simd import lerp
 
 f32 = np.float32
 
@@ -31,8 +32,8 @@ def _across(ends: tuple[Any, ...], y: Any, z: Any) -> Any:
 
 
 @device
-def interpolated(table: np.ndarray, edges: tuple[Any, ...], shares: tuple[Any, ...], feature: Any) -> Any:
-    x, y, z = shares
+def interpolated(table: np.ndarray, edges: tuple[Any, ...], fractions: tuple[Any, ...], feature: Any) -> Any:
+    x, y, z = fractions
     return lerp(_across(_ends(table, edges, feature), y, z), _across(_ends(table, edges, FEATURES + feature), y, z), x)
 
 
@@ -45,8 +46,8 @@ def _row_and_column(item: int, matrix: np.ndarray) -> tuple[Any, Any]:
 @per_item
 def encode(item: int, table: np.ndarray, levels: Levels, points: np.ndarray, features: np.ndarray) -> None:
     row, column = _row_and_column(item, features)
-    edges, shares = cell_of(levels, column // FEATURES, points[row, 0], points[row, 1], points[row, 2])
-    features[row, column] = interpolated(table, edges, shares, column % FEATURES)
+    edges, fractions = cell_of(levels, column // FEATURES, points[row, 0], points[row, 1], points[row, 2])
+    features[row, column] = interpolated(table, edges, fractions, column % FEATURES)
 
 
 @device
@@ -58,10 +59,10 @@ def _add_along(d_table: np.ndarray, at: Any, amount: Any, x: Any) -> None:
 @per_item
 def scatter(item: int, d_table: np.ndarray, levels: Levels, points: np.ndarray, d_features: np.ndarray) -> None:
     row, column = _row_and_column(item, d_features)
-    pull, feature = d_features[row, column], column % FEATURES
-    if pull != f32(0):  # Rows that only pad a batch would all wait for the same cell.
+    d_feature, feature = d_features[row, column], column % FEATURES
+    if d_feature != f32(0):  # Rows that only pad a batch would all contend for the same cell's atomics.
         edges, (x, y, z) = cell_of(levels, column // FEATURES, points[row, 0], points[row, 1], points[row, 2])
-        low, high = pull - pull * z, pull * z
+        low, high = d_feature - d_feature * z, d_feature * z
         _add_along(d_table, edges[0] + feature, low - low * y, x)
         _add_along(d_table, edges[1] + feature, low * y, x)
         _add_along(d_table, edges[2] + feature, high - high * y, x)
@@ -76,11 +77,11 @@ def position_gradient(
     for level in range(d_features.shape[1] // FEATURES):
         edges, (x, y, z) = cell_of(levels, level, points[row, 0], points[row, 1], points[row, 2])
         for feature in range(FEATURES):
-            pull = d_features[row, level * FEATURES + feature] * levels.scale[level]
+            d_feature = d_features[row, level * FEATURES + feature] * levels.scale[level]
             left, right = _ends(table, edges, feature), _ends(table, edges, FEATURES + feature)
             a, b = lerp(left[0], right[0], x), lerp(left[1], right[1], x)
             c, d = lerp(left[2], right[2], x), lerp(left[3], right[3], x)
-            d_x += pull * (_across(right, y, z) - _across(left, y, z))
-            d_y += pull * lerp(b - a, d - c, z)
-            d_z += pull * lerp(c - a, d - b, y)
+            d_x += d_feature * (_across(right, y, z) - _across(left, y, z))
+            d_y += d_feature * lerp(b - a, d - c, z)
+            d_z += d_feature * lerp(c - a, d - b, y)
     d_points[row, 0], d_points[row, 1], d_points[row, 2] = d_x, d_y, d_z

@@ -9,17 +9,17 @@ from rayloom.base.jit import device
 from rayloom.geometry.harmonics import HARMONICS, harmonics
 from rayloom.kernels.compositing import absorb
 from rayloom.kernels.fused import LOGIT_LIMIT
-from rayloom.kernels.hashgrid import lerp
 from rayloom.kernels.items import local, per_item
 from rayloom.kernels.marching import MARCHER, coordinate, distance, launch, turn
 from rayloom.kernels.octree import CUBE, NUDGE, SHORTCUT, UNIT, Tree, place_in_table
+from rayloom.kernels.simd import lerp
 
 f32 = np.float32
 
 
 @per_item
 def fill_bases(ray: int, table: np.ndarray, directions: np.ndarray, bases: np.ndarray) -> None:
-    """Times `UNIT`."""
+    """Each ray's basis functions, times `UNIT`."""
     x, y, z = directions[ray, 0], directions[ray, 1], directions[ray, 2]
     if not len(table):
         terms = harmonics(x, y, z)
@@ -34,7 +34,7 @@ def fill_bases(ray: int, table: np.ndarray, directions: np.ndarray, bases: np.nd
 
 @device
 def _leaf_at(tree: Tree, i: int, j: int, k: int) -> tuple[int, int, int]:
-    """The leaf with these whole coordinates. If it is void: the side of its empty node, and how many more are clear."""
+    """The leaf with these whole coordinates. If it is empty: the side of its node, and how many more are empty."""
     entry = tree.entries[i >> SHORTCUT, j >> SHORTCUT, k >> SHORTCUT]
     node, level = max(int(entry), 0), SHORTCUT
     while node and level:
@@ -52,7 +52,7 @@ def _whole(marcher: Any, at: Any, axis: int, cubes: int) -> int:
 @device
 def _exit(marcher: Any, axis: int, whole: int, side: int, clear: int) -> Any:
     face = (whole & -side) + (clear + 1 if marcher.stride[axis] > f32(0) else -clear) * side
-    return (f32(face) - marcher.start[axis]) * marcher.pace[axis]
+    return (f32(face) - marcher.start[axis]) * marcher.inverse_stride[axis]
 
 
 @device
@@ -65,27 +65,27 @@ def _colour(tree: Tree, leaf: int, channel: int, basis: np.ndarray) -> Any:
 
 @per_item
 def render_leaves(ray: int, tree: Tree, rays: Any, bases: np.ndarray, rendered: Any) -> None:
-    (origins, directions, _), (rgb, alpha, nearness), (width, height, depth) = rays, rendered, tree.entries.shape
-    marcher, sums, light, near = local(1, MARCHER)[0], local(3, f32), f32(1), f32(0)
+    (origins, directions, _), (rgb, alpha, disparity), (width, height, depth) = rays, rendered, tree.entries.shape
+    marcher, sums, transmittance, inverse_depth = local(1, MARCHER)[0], local(3, f32), f32(1), f32(0)
     for channel in range(3):
         sums[channel] = f32(0)
     going: Any = launch(marcher, tree.lattice, origins[ray], directions[ray], f32(0))
     while going:
         at = marcher.begin
-        while at < marcher.end and light > tree.cutoff:
+        while at < marcher.end and transmittance > tree.cutoff:
             i, j, k = _whole(marcher, at, 0, width), _whole(marcher, at, 1, height), _whole(marcher, at, 2, depth)
             leaf, side, clear = _leaf_at(tree, i, j, k)
             out = min(_exit(marcher, 0, i, side, clear), _exit(marcher, 1, j, side, clear))
             out = min(max(min(out, _exit(marcher, 2, k, side, clear)), at + f32(NUDGE)), marcher.end)
             if leaf:
-                thickness = tree.density[leaf] * (out - at) * tree.lattice.step
-                weight, light = absorb(light, min(thickness, f32(LOGIT_LIMIT)))
-                near += weight / distance(marcher, (at + out) * f32(0.5))
+                optical_depth = tree.density[leaf] * (out - at) * tree.lattice.step
+                weight, transmittance = absorb(transmittance, min(optical_depth, f32(LOGIT_LIMIT)))
+                inverse_depth += weight / distance(marcher, (at + out) * f32(0.5))
                 for channel in range(3):
                     sums[channel] += weight * _colour(tree, leaf, channel, bases[ray])
             at = out
-        going = light > tree.cutoff and turn(marcher, tree.lattice)
-    gain = f32(1) / (f32(1) - light) if light <= tree.cutoff else f32(1)
-    alpha[ray], nearness[ray] = gain * (f32(1) - light), gain * near
+        going = transmittance > tree.cutoff and turn(marcher, tree.lattice)
+    gain = f32(1) / (f32(1) - transmittance) if transmittance <= tree.cutoff else f32(1)
+    alpha[ray], disparity[ray] = gain * (f32(1) - transmittance), gain * inverse_depth
     for channel in range(3):
         rgb[ray, channel] = gain * sums[channel]

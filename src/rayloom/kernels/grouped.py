@@ -19,7 +19,7 @@ from rayloom.base.memory import aligned_zeros
 from rayloom.kernels.descent import Descent, adam
 from rayloom.kernels.fused import CHANNELS, activate
 from rayloom.kernels.network import ADD, BLOCK, RELU, REPLACE, WHERE_ACTIVE, Matrices, multiply
-from rayloom.kernels.simd import Vector, choose, load, splat, store, total, where_positive, with_first
+from rayloom.kernels.simd import Vector, choose, load, sin_turns, splat, store, total, where_positive, with_first
 
 f32 = np.float32
 
@@ -30,8 +30,8 @@ HEADS = 4
 QUERY = 8
 LANES = 16  # Of an encoding, at a time.
 AIR = 0  # The network of all the cells that have none of their own. It is never trained.
-NOBODY = -1
-UNIT, LEAK, LEAST = f32(2), f32(0.01), f32(1e-7)  # Of a rectified density, for which the grid is 2 long, as in NeRF.
+END = -1
+UNIT, LEAK, LEAST = f32(2), f32(0.01), f32(1e-7)  # Of a ReLU density. NeRF's scene is 2 long, and the grid 1.
 
 
 class Networks(NamedTuple):
@@ -45,13 +45,13 @@ class Networks(NamedTuple):
 
 
 class Queues(NamedTuple):
-    """Linked lists of numbers, which end with `NOBODY`."""
+    """Linked lists of numbers, which end with `END`."""
 
     first: np.ndarray  # For each network.
     after: np.ndarray  # For each number.
 
 
-class Bench(NamedTuple):
+class BlockWorkspace(NamedTuple):
     """One thread's scratch memory for a block."""
 
     chosen: np.ndarray  # The numbers of its queries.
@@ -71,15 +71,17 @@ def encoding_table(frequencies: np.ndarray) -> np.ndarray:
 
 
 def new_queues(networks: Networks, numbers: int) -> Queues:
-    return Queues(np.full(len(networks.weights), NOBODY, np.int32), np.empty(numbers, np.int32))
+    return Queues(np.full(len(networks.weights), END, np.int32), np.empty(numbers, np.int32))
 
 
-def new_bench(networks: Networks) -> Bench:
+def new_bench(networks: Networks) -> BlockWorkspace:
     widths = networks.position.shape[1], *[WIDTH + networks.direction.shape[1]] * MOST_LAYERS
     values = tuple(aligned_zeros(BLOCK, width) for width in widths)
     values[1][:, WIDTH] = values[TRUNK][:, WIDTH] = 1
     local, outputs = aligned_zeros(BLOCK, QUERY), aligned_zeros(BLOCK, CHANNELS)
-    return Bench(np.zeros(BLOCK, np.uint32), local, values, outputs, aligned_zeros(MOST_LAYERS, WIDTH + 1, WIDTH))
+    return BlockWorkspace(
+        np.zeros(BLOCK, np.uint32), local, values, outputs, aligned_zeros(MOST_LAYERS, WIDTH + 1, WIDTH)
+    )
 
 
 # Grouping.
@@ -98,7 +100,7 @@ def join_queue(networks: Networks, queues: Queues, number: Any, point: np.ndarra
 @device
 def take_block(queues: Queues, network: int, chosen: np.ndarray) -> int:
     count, number = 0, queues.first[network]
-    while number != NOBODY and count < BLOCK:
+    while number != END and count < BLOCK:
         chosen[count], number = number, queues.after[np.uint32(number)]
         count += 1
     queues.first[network] = number
@@ -115,35 +117,27 @@ def line_up(networks: Networks, queues: Queues, queries: np.ndarray, start: int,
 
 
 @device
-def _sine(turns: Vector) -> Vector:
-    """A least-squares fit that is good to 7e-6."""
-    t = turns - np.floor(turns + 0.5)
-    s = t * t
-    return t * (0.25 - s) * (25.132170 + s * (-64.792863 + s * (66.241029 + s * -32.618011)))
-
-
-@device
 def _encode(table: np.ndarray, vectors: np.ndarray, axis: int, count: int, into: np.ndarray, column: int) -> None:
     for at in range(0, table.shape[1], LANES):
         x, y, z = load(table, (0, at), LANES), load(table, (1, at), LANES), load(table, (2, at), LANES)
         constant, is_wave = load(table, (3, at), LANES), load(table, (4, at), LANES)
         for row in range(count):
             line = constant + vectors[row, axis] * x + vectors[row, axis + 1] * y + vectors[row, axis + 2] * z
-            store(into, (row, column + at), choose(is_wave, _sine(line), line))
+            store(into, (row, column + at), choose(is_wave, sin_turns(line), line))
 
 
 @stage
-def forward(networks: Networks, network: int, bench: Bench, queries: np.ndarray, count: int) -> None:
-    """Run the first `count` chosen queries. `bench.outputs` gets what the heads give."""
-    weights, edges, values, layers = networks.weights[network], networks.edges, bench.values, len(networks.edges) - 1
+def forward(networks: Networks, network: int, work: BlockWorkspace, queries: np.ndarray, count: int) -> None:
+    """Run the first `count` chosen queries. `work.outputs` gets what the heads give."""
+    weights, edges, values, layers = networks.weights[network], networks.edges, work.values, len(networks.edges) - 1
     for row in range(count):
-        query = load(queries, (bench.chosen[row], 0), QUERY)
+        query = load(queries, (work.chosen[row], 0), QUERY)
         cells = query * networks.resolution
-        store(bench.local, (row, 0), 2 * (cells - np.floor(cells)) - 1)
+        store(work.local, (row, 0), 2 * (cells - np.floor(cells)) - 1)
         for axis in range(3, 6):
-            bench.local[row, axis] = queries[bench.chosen[row], axis]
-    _encode(networks.position, bench.local, 0, count, values[0], 0)
-    _encode(networks.direction, bench.local, 3, count, values[layers - 1], WIDTH)
+            work.local[row, axis] = queries[work.chosen[row], axis]
+    _encode(networks.position, work.local, 0, count, values[0], 0)
+    _encode(networks.direction, work.local, 3, count, values[layers - 1], WIDTH)
     for layer in range(layers):
         mode = REPLACE if TRUNK <= layer < layers - 1 else RELU
         multiply(values[layer][:count], weights[edges[layer] : edges[layer + 1]], values[layer + 1][:, :WIDTH], mode)
@@ -152,42 +146,42 @@ def forward(networks: Networks, network: int, bench: Bench, queries: np.ndarray,
         trunk, shaded = load(values[TRUNK], (row, 0), WIDTH), load(last, (row, 0), WIDTH)
         for head in range(HEADS):
             inputs = shaded if head else trunk
-            bench.outputs[row, head] = total(inputs * load(heads, (head, 0), WIDTH)) + heads[HEADS, head]
+            work.outputs[row, head] = total(inputs * load(heads, (head, 0), WIDTH)) + heads[HEADS, head]
 
 
 @device
-def output(networks: Networks, bench: Bench, row: int) -> Vector:
-    given = load(bench.outputs, (row, 0), CHANNELS)
-    return with_first(given, math.log(max(UNIT * bench.outputs[row, 0], LEAST))) if networks.rectified else given
+def output(networks: Networks, work: BlockWorkspace, row: int) -> Vector:
+    given = load(work.outputs, (row, 0), CHANNELS)
+    return with_first(given, math.log(max(UNIT * work.outputs[row, 0], LEAST))) if networks.rectified else given
 
 
 @stage
-def _transpose(networks: Networks, network: int, bench: Bench) -> None:
+def _transpose(networks: Networks, network: int, work: BlockWorkspace) -> None:
     weights, edges = networks.weights[network], networks.edges
     for layer in range(1, len(edges) - 1):
-        square, turned = weights[edges[layer] :], bench.transposed[layer]
+        square, transposed = weights[edges[layer] :], work.transposed[layer]
         for i in range(WIDTH):
             for j in range(WIDTH):
-                turned[j, i] = square[i, j]
-    store(bench.transposed, (TRUNK, WIDTH, 0), load(weights, (edges[-1], 0), WIDTH))  # Density's head.
+                transposed[j, i] = square[i, j]
+    store(work.transposed, (TRUNK, WIDTH, 0), load(weights, (edges[-1], 0), WIDTH))  # Density's head.
 
 
 @stage
-def _backward(networks: Networks, network: int, bench: Bench, count: int, gradient: np.ndarray) -> None:
+def _backward(networks: Networks, network: int, work: BlockWorkspace, count: int, gradient: np.ndarray) -> None:
     """After `_transpose` and `forward`, with the outputs replaced by their gradient, add to the network's."""
-    edges, values, pulls, layers = networks.edges, bench.values, bench.outputs, len(networks.edges) - 1
+    edges, values, d_results, layers = networks.edges, work.values, work.outputs, len(networks.edges) - 1
     heads, d_heads, last = networks.weights[network, edges[layers] :], gradient[edges[layers] :], values[layers]
     for head in range(HEADS):
         inputs, d_head, d_bias = values[layers if head else TRUNK], load(d_heads, (head, 0), WIDTH), f32(0)
         for row in range(count):
-            d_head += pulls[row, head] * load(inputs, (row, 0), WIDTH)
-            d_bias += pulls[row, head]
+            d_head += d_results[row, head] * load(inputs, (row, 0), WIDTH)
+            d_bias += d_results[row, head]
         store(d_heads, (head, 0), d_head)
         d_heads[HEADS, head] += d_bias
     for row in range(count):
         d_shaded = splat(0, WIDTH)
         for head in range(1, HEADS):
-            d_shaded += pulls[row, head] * load(heads, (head, 0), WIDTH)
+            d_shaded += d_results[row, head] * load(heads, (head, 0), WIDTH)
         store(last, (row, 0), where_positive(load(last, (row, 0), WIDTH), d_shaded))
     for layer in range(layers - 1, -1, -1):
         inputs, d_outputs, rows = values[layer], values[layer + 1][:count], edges[layer + 1] - edges[layer]
@@ -195,9 +189,9 @@ def _backward(networks: Networks, network: int, bench: Bench, count: int, gradie
         multiply(inputs[:count, :rows].T, d_outputs[:, :WIDTH], gradient[edges[layer] :], i64(ADD))
         if layer == TRUNK:  # Density is one more output of these inputs.
             for row in range(count):
-                d_outputs[row, WIDTH] = pulls[row, 0]
+                d_outputs[row, WIDTH] = d_results[row, 0]
         if layer > 0:
-            back = bench.transposed[layer, : WIDTH + (layer == TRUNK)]
+            back = work.transposed[layer, : WIDTH + (layer == TRUNK)]
             multiply(d_outputs, back, inputs[:, :WIDTH], REPLACE if layer > TRUNK else WHERE_ACTIVE)
 
 
@@ -206,21 +200,27 @@ def _backward(networks: Networks, network: int, bench: Bench, count: int, gradie
 
 @kernel
 def evaluate(
-    networks: Networks, queues: Queues, bench: Bench, start: int, stop: int, queries: np.ndarray, outputs: np.ndarray
+    networks: Networks,
+    queues: Queues,
+    work: BlockWorkspace,
+    start: int,
+    stop: int,
+    queries: np.ndarray,
+    outputs: np.ndarray,
 ) -> None:
     for network in range(start, stop):
-        while queues.first[network] != NOBODY:
-            count = take_block(queues, network, bench.chosen)
-            forward(networks, network, bench, queries, count)
+        while queues.first[network] != END:
+            count = take_block(queues, network, work.chosen)
+            forward(networks, network, work, queries, count)
             for row in range(count):
-                store(outputs, (bench.chosen[row], 0), output(networks, bench, row))
+                store(outputs, (work.chosen[row], 0), output(networks, work, row))
 
 
 @kernel
 def back_propagate(
     networks: Networks,
     queues: Queues,
-    bench: Bench,
+    work: BlockWorkspace,
     start: int,
     stop: int,
     queries: np.ndarray,
@@ -229,61 +229,63 @@ def back_propagate(
 ) -> None:
     """The hidden layers are computed again, which is quicker than fetching them from memory."""
     for network in range(max(start, AIR + 1), stop):
-        if queues.first[network] != NOBODY:
-            _transpose(networks, network, bench)
-        while queues.first[network] != NOBODY:
-            count = take_block(queues, network, bench.chosen)
-            forward(networks, network, bench, queries, count)
+        if queues.first[network] != END:
+            _transpose(networks, network, work)
+        while queues.first[network] != END:
+            count = take_block(queues, network, work.chosen)
+            forward(networks, network, work, queries, count)
             for row in range(count):
-                given, pull = bench.outputs[row, 0], load(d_outputs, (bench.chosen[row], 0), CHANNELS)
+                given, d_output = work.outputs[row, 0], load(d_outputs, (work.chosen[row], 0), CHANNELS)
                 if networks.rectified:
-                    pull = with_first(pull, d_outputs[bench.chosen[row], 0] / given if UNIT * given > LEAST else f32(0))
-                store(bench.outputs, (row, 0), pull)
-            _backward(networks, network, bench, count, gradients[network])
+                    d_output = with_first(
+                        d_output, d_outputs[work.chosen[row], 0] / given if UNIT * given > LEAST else f32(0)
+                    )
+                store(work.outputs, (row, 0), d_output)
+            _backward(networks, network, work, count, gradients[network])
 
 
 # Distillation.
 
 
 class Lesson(NamedTuple):
-    """What one network is to learn, and how."""
+    """The examples and the schedule on which one network is distilled."""
 
     queries: np.ndarray  # In random order, and used in turn.
     targets: np.ndarray  # A row of 8 for each: the teacher's opacity and colour, and last how much that colour counts.
-    length: np.float32  # Of the stretch whose opacity is meant.
+    length: np.float32  # Of the step over which density becomes that opacity.
     batch: int
     rates: np.ndarray  # Adam's for each step, with its bias corrections.
     descent: Descent
 
 
 @device
-def _compare(networks: Networks, bench: Bench, lesson: Lesson, row: int) -> None:
+def _compare(networks: Networks, work: BlockWorkspace, plan: Lesson, row: int) -> None:
     """Replace an output by the gradient of the squared errors in opacity and colour."""
-    example, given = bench.chosen[row], bench.outputs[row, 0]
-    density, colour = activate(load(bench.outputs, (row, 0), CHANNELS))
+    example, given = work.chosen[row], work.outputs[row, 0]
+    density, colour = activate(load(work.outputs, (row, 0), CHANNELS))
     slope = density
     if networks.rectified:  # Leaky, so that a network that has dropped below zero can come back.
         slope = UNIT if given > 0 else UNIT * LEAK
         density = slope * given
-    passed = math.exp(-lesson.length * density)
-    d_density = (f32(1) - passed - lesson.targets[example, 0]) * passed * lesson.length
-    d_colour = (colour - load(lesson.targets, (example, 0), CHANNELS)) * lesson.targets[example, CHANNELS - 1]
-    store(bench.outputs, (row, 0), with_first(d_colour * colour * (1 - colour), d_density * slope))
+    transmitted = math.exp(-plan.length * density)
+    d_density = (f32(1) - transmitted - plan.targets[example, 0]) * transmitted * plan.length
+    d_colour = (colour - load(plan.targets, (example, 0), CHANNELS)) * plan.targets[example, CHANNELS - 1]
+    store(work.outputs, (row, 0), with_first(d_colour * colour * (1 - colour), d_density * slope))
 
 
 @kernel
-def distil(networks: Networks, network: int, bench: Bench, lesson: Lesson, state: np.ndarray) -> None:
+def distil(networks: Networks, network: int, work: BlockWorkspace, plan: Lesson, state: np.ndarray) -> None:
     """Take all of one network's steps at once, while it is in the cache. `state` is (3, rows, 32) zeros."""
-    size, example, (_, forget_mean, forget_square, epsilon, shrink) = state[0].size, 0, lesson.descent
+    size, example, (_, mean_rate, square_rate, epsilon, shrink) = state[0].size, 0, plan.descent
     weights, flat = networks.weights[network].reshape(size), state.reshape(3, size)
-    for rate in lesson.rates:
-        _transpose(networks, network, bench)
-        for done in range(0, lesson.batch, BLOCK):
-            count = min(BLOCK, lesson.batch - done)
+    for rate in plan.rates:
+        _transpose(networks, network, work)
+        for done in range(0, plan.batch, BLOCK):
+            count = min(BLOCK, plan.batch - done)
             for row in range(count):
-                bench.chosen[row], example = example, example + 1 if example + 1 < len(lesson.queries) else 0
-            forward(networks, network, bench, lesson.queries, count)
+                work.chosen[row], example = example, example + 1 if example + 1 < len(plan.queries) else 0
+            forward(networks, network, work, plan.queries, count)
             for row in range(count):
-                _compare(networks, bench, lesson, row)
-            _backward(networks, network, bench, count, state[0])
-        adam(weights, flat[0], flat[1], flat[2], Descent(rate, forget_mean, forget_square, epsilon, shrink))
+                _compare(networks, work, plan, row)
+            _backward(networks, network, work, count, state[0])
+        adam(weights, flat[0], flat[1], flat[2], Descent(rate, mean_rate, square_rate, epsilon, shrink))

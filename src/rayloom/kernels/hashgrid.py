@@ -10,7 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rayloom.base.jit import device, i64, kernel, stage
-from rayloom.kernels.simd import Vector, halves, join, load, on_stack, prefetch, splat, store, to_int32, total, widened
+from rayloom.kernels.simd import (
+    Vector,
+    halves,
+    join,
+    lerp,
+    load,
+    on_stack,
+    prefetch,
+    splat,
+    store,
+    to_int32,
+    total,
+    widened,
+)
 
 FEATURES = 4
 EDGE = 2 * FEATURES
@@ -45,26 +58,21 @@ def locate(level: Levels, x: Any, y: Any, z: Any) -> tuple[tuple[Any, ...], tupl
 
 
 @device
-def lerp(low: Any, high: Any, share: Any) -> Any:
-    return low + (high - low) * share
-
-
-@device
-def _note_cells(level: Levels, x: Any, y: Any, z: Any, edges: np.ndarray, shares: np.ndarray, column: int) -> None:
-    at, share = locate(level, x, y, z)
+def _store_cells(level: Levels, x: Any, y: Any, z: Any, edges: np.ndarray, fractions: np.ndarray, column: int) -> None:
+    at, fraction = locate(level, x, y, z)
     for edge in range(4):
         store(edges, (edge, column), at[edge])
     for axis in range(3):
-        store(shares, (axis, column), share[axis])
+        store(fractions, (axis, column), fraction[axis])
 
 
 @device
-def _note_all_levels(levels: Levels, count: int, points: np.ndarray, edges: np.ndarray, shares: np.ndarray) -> None:
+def _store_all_levels(levels: Levels, count: int, points: np.ndarray, edges: np.ndarray, fractions: np.ndarray) -> None:
     """Column point * count + level. The spare lanes of one point are overwritten by the next."""
     scale, step_y, step_z = load(levels.scale, 0, LANES), load(levels.step_y, 0, LANES), load(levels.step_z, 0, LANES)
     lanes = Levels(scale, step_y, step_z, load(levels.mask, 0, LANES), load(levels.start, 0, LANES))
     for i in range(len(points)):
-        _note_cells(lanes, points[i, 0], points[i, 1], points[i, 2], edges, shares, i * count)
+        _store_cells(lanes, points[i, 0], points[i, 1], points[i, 2], edges, fractions, i * count)
 
 
 @device
@@ -82,8 +90,8 @@ _ROWS_AHEAD = 6
 
 
 @device
-def _ask_for(table: np.ndarray, edges: np.ndarray, i: int) -> None:
-    """A processor that waits for loads keeps only a dozen under way. It has room for several times as many of these."""
+def _prefetch_cell(table: np.ndarray, edges: np.ndarray, i: int) -> None:
+    """A core keeps only a dozen loads in flight, but several times as many prefetches."""
     for edge in range(4):
         prefetch(table, edges[edge, np.uint64(i)])
 
@@ -91,21 +99,23 @@ def _ask_for(table: np.ndarray, edges: np.ndarray, i: int) -> None:
 @stage
 def look_up(table: np.ndarray, levels: Levels, points: np.ndarray, features: np.ndarray) -> None:
     """Interpolate every level at every point, into `features` (n, 4 levels)."""
-    edges, shares = on_stack(4, _COLUMNS, np.int32), on_stack(3, _COLUMNS, np.float32)
+    edges, fractions = on_stack(4, _COLUMNS, np.int32), on_stack(3, _COLUMNS, np.float32)
     count = features.shape[1] // FEATURES
     for start in range(0, len(points), BLOCK):
         block = points[start : start + BLOCK]
-        _note_all_levels(levels, count, block, edges, shares)
+        _store_all_levels(levels, count, block, edges, fractions)
         for row in range(len(block) + _ROWS_AHEAD):
             if row < len(block):
-                for level in range(count // 4, count):  # Coarse levels stay in the cache.
-                    _ask_for(table, edges, row * count + level)
+                for level in range(count // 4, count):  # The coarse levels are in the cache already.
+                    _prefetch_cell(table, edges, row * count + level)
             if row >= _ROWS_AHEAD:
                 for level in range(count):
                     i = np.uint64((row - _ROWS_AHEAD) * count + level)
                     a, b, c, d = _load_edges(table, edges, i)
-                    left, right = halves(lerp(lerp(a, b, shares[1, i]), lerp(c, d, shares[1, i]), shares[2, i]))
-                    store(features, (start, i64(i) * FEATURES), lerp(left, right, shares[0, i]))
+                    left, right = halves(
+                        lerp(lerp(a, b, fractions[1, i]), lerp(c, d, fractions[1, i]), fractions[2, i])
+                    )
+                    store(features, (start, i64(i) * FEATURES), lerp(left, right, fractions[0, i]))
 
 
 @kernel
@@ -123,26 +133,26 @@ _RUN, _POINTS_AHEAD = 256, 16
 
 @kernel
 def scatter(d_table: np.ndarray, level: Levels, points: np.ndarray, d_features: np.ndarray) -> None:
-    """Add one level's share of the table's gradient, given that of its features (n, 4)."""
+    """Add one level's part of the table's gradient, given that of its features (n, 4)."""
     edges = on_stack(4, _RUN, np.int32)
-    axes, shares = on_stack(3, _RUN, np.float32), on_stack(3, _RUN, np.float32)
+    axes, fractions = on_stack(3, _RUN, np.float32), on_stack(3, _RUN, np.float32)
     for start in range(0, len(points), _RUN):
         block = points[start : start + _RUN]
         for i in range(len(block)):
             axes[0, i], axes[1, i], axes[2, i] = block[i, 0], block[i, 1], block[i, 2]
         for i in range(0, len(block), LANES):
             x, y, z = load(axes, (0, i), LANES), load(axes, (1, i), LANES), load(axes, (2, i), LANES)
-            _note_cells(level, x, y, z, edges, shares, i)
+            _store_cells(level, x, y, z, edges, fractions, i)
         for i in range(min(_POINTS_AHEAD, len(block))):
-            _ask_for(d_table, edges, i)
+            _prefetch_cell(d_table, edges, i)
         for i in range(len(block)):
-            _ask_for(d_table, edges, min(i + _POINTS_AHEAD, len(block) - 1))
+            _prefetch_cell(d_table, edges, min(i + _POINTS_AHEAD, len(block) - 1))
             whole = load(d_features, (start + i, 0), FEATURES)
-            right = whole * shares[0, i]
+            right = whole * fractions[0, i]
             pair = join(whole - right, right)
-            high = pair * shares[2, i]
+            high = pair * fractions[2, i]
             low = pair - high
-            low_far, high_far = low * shares[1, i], high * shares[1, i]
+            low_far, high_far = low * fractions[1, i], high * fractions[1, i]
             _add(d_table, edges[0, i], low - low_far)
             _add(d_table, edges[1, i], low_far)
             _add(d_table, edges[2, i], high - high_far)
@@ -154,21 +164,21 @@ def position_gradient(
     table: np.ndarray, levels: Levels, points: np.ndarray, d_features: np.ndarray, d_points: np.ndarray
 ) -> None:
     """Add the gradient of the points, given that of their features (levels, n or more, 4)."""
-    edges, shares = on_stack(4, _COLUMNS, np.int32), on_stack(3, _COLUMNS, np.float32)
+    edges, fractions = on_stack(4, _COLUMNS, np.int32), on_stack(3, _COLUMNS, np.float32)
     count = len(d_features)
     for start in range(0, len(points), BLOCK):
         block = points[start : start + BLOCK]
-        _note_all_levels(levels, count, block, edges, shares)
+        _store_all_levels(levels, count, block, edges, fractions)
         for row in range(len(block)):
             d_x = d_y = d_z = splat(0, EDGE)
             for level in range(count):
                 i = row * count + level
                 a, b, c, d = _load_edges(table, edges, i)
-                x, y, z = shares[0, i], shares[1, i], shares[2, i]
-                pull = load(d_features, (level, start + row, 0), FEATURES) * levels.scale[level]
-                along_edge = join(pull - pull * x, pull * x)
+                x, y, z = fractions[0, i], fractions[1, i], fractions[2, i]
+                d_feature = load(d_features, (level, start + row, 0), FEATURES) * levels.scale[level]
+                along_edge = join(d_feature - d_feature * x, d_feature * x)
                 low, high = lerp(a, b, y), lerp(c, d, y)
-                d_x += lerp(low, high, z) * join(-pull, pull)
+                d_x += lerp(low, high, z) * join(-d_feature, d_feature)
                 d_y += lerp(b - a, d - c, z) * along_edge
                 d_z += (high - low) * along_edge
             d_points[start + row, 0] += total(d_x)

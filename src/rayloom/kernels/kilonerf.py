@@ -11,8 +11,10 @@ import numpy as np
 
 from rayloom.base.jit import device, kernel, stage
 from rayloom.base.memory import aligned_zeros
+from rayloom.kernels.compositing import huber_gradient
 from rayloom.kernels.fused import (
     CHANNELS,
+    OVERFLOW,
     RAY,
     SAMPLE,
     Loss,
@@ -22,9 +24,9 @@ from rayloom.kernels.fused import (
     launch_packet,
 )
 from rayloom.kernels.grouped import (
-    NOBODY,
+    END,
     QUERY,
-    Bench,
+    BlockWorkspace,
     Networks,
     Queues,
     forward,
@@ -36,15 +38,9 @@ from rayloom.kernels.grouped import (
 )
 from rayloom.kernels.marching import MARCHER, Lattice
 from rayloom.kernels.network import BLOCK, Matrices
-from rayloom.kernels.simd import (
-    load,
-    splat,
-    store,
-)
+from rayloom.kernels.simd import load, splat, store
 
 f32 = np.float32
-
-OVERFLOW = -1
 
 
 class Workspace(NamedTuple):
@@ -60,10 +56,10 @@ class Workspace(NamedTuple):
     queries: np.ndarray
     decoder: Matrices  # Only the outputs.
     # For a block.
-    lit: np.ndarray
+    active: np.ndarray
     found: np.ndarray
     points: np.ndarray
-    bench: Bench
+    block: BlockWorkspace
     queues: Queues
 
 
@@ -77,18 +73,18 @@ def new_workspace(networks: Networks, rays: int, queries: np.ndarray, outputs: n
         samples=np.empty(len(queries), SAMPLE),
         queries=queries,
         decoder=(outputs,),
-        lit=np.zeros(BLOCK, np.uint32),
+        active=np.zeros(BLOCK, np.uint32),
         found=np.zeros(BLOCK + 1, SAMPLE),
         points=aligned_zeros(BLOCK, 3),
-        bench=new_bench(networks),
+        block=new_bench(networks),
         queues=new_queues(networks, rays),
     )
 
 
 @stage
-def _move_on(networks: Networks, work: Workspace, lattice: Lattice, lit: int) -> int:
-    """Queue the first `lit` rays for their next samples. Returns how many had one."""
-    found, _ = find_samples(work, lattice, lit, work.found, work.points, 0.0)
+def _move_on(networks: Networks, work: Workspace, lattice: Lattice, active: int) -> int:
+    """Queue the first `active` rays for their next samples. Returns how many had one."""
+    found, _ = find_samples(work, lattice, active, work.found, work.points, 0.0)
     for i in range(found):
         ray = work.found[i].ray
         for axis in range(3):
@@ -100,23 +96,23 @@ def _move_on(networks: Networks, work: Workspace, lattice: Lattice, lit: int) ->
 @device
 def _launch_block(work: Workspace, lattice: Lattice, start: int, origins: Any, directions: Any, offsets: Any) -> int:
     at = slice(start, start + BLOCK)
-    lit = launch_packet(work, lattice, start, origins[at], directions[at], offsets[at])
-    for ray in work.lit[:lit]:
+    active = launch_packet(work, lattice, start, origins[at], directions[at], offsets[at])
+    for ray in work.active[:active]:
         for axis in range(3):
             work.pending[ray, 3 + axis] = directions[ray, axis]
-    return lit
+    return active
 
 
 @device
 def _evaluate_block(networks: Networks, network: int, work: Workspace, start: int) -> int:
     """Take rays from the network's queue, and fill in rows from `start` on with their samples. Returns how many."""
-    count = take_block(work.queues, network, work.bench.chosen)
-    forward(networks, network, work.bench, work.pending, count)
+    count = take_block(work.queues, network, work.block.chosen)
+    forward(networks, network, work.block, work.pending, count)
     for i in range(count):
-        ray, row = work.bench.chosen[i], np.uint64(start + i)
+        ray, row = work.block.chosen[i], np.uint64(start + i)
         work.samples[row].ray, work.samples[row].index = ray, work.marchers[ray].index - f32(1)
         store(work.queries, (row, 0), load(work.pending, (ray, 0), QUERY))
-        store(work.decoder[0], (row, 0), output(networks, work.bench, i))
+        store(work.decoder[0], (row, 0), output(networks, work.block, i))
     return count
 
 
@@ -140,26 +136,26 @@ def trace(
         waiting += _move_on(networks, work, lattice, _launch_block(work, lattice, start, origins, directions, offsets))
     while waiting:
         for turn in range(len(networks.weights)):
-            network = len(networks.weights) - 1 - turn if sweeps % 2 else turn  # One way or the other follows each ray.
-            while work.queues.first[network] != NOBODY:
+            network = len(networks.weights) - 1 - turn if sweeps % 2 else turn  # Alternate, to follow rays both ways.
+            while work.queues.first[network] != END:
                 start = taken if training else 0
                 if start + BLOCK > len(work.samples):
                     return OVERFLOW
                 count = _evaluate_block(networks, network, work, start)
                 rows = slice(start, start + count)
-                lit = absorb_samples(
-                    work, lattice, cutoff, training, work.samples[rows], work.decoder[0][rows], work.lit
+                active = absorb_samples(
+                    work, lattice, cutoff, training, work.samples[rows], work.decoder[0][rows], work.active
                 )
-                waiting += _move_on(networks, work, lattice, lit) - count
+                waiting += _move_on(networks, work, lattice, active) - count
                 taken += count
         sweeps += 1
     return taken
 
 
 @kernel
-def collect(work: Workspace, rgb: np.ndarray, alpha: np.ndarray, nearness: np.ndarray) -> None:
+def collect(work: Workspace, rgb: np.ndarray, alpha: np.ndarray, disparity: np.ndarray) -> None:
     for ray in range(len(rgb)):
-        alpha[ray], nearness[ray] = work.sums[ray, 0], work.rays[ray].moment
+        alpha[ray], disparity[ray] = work.sums[ray, 0], work.rays[ray].moment
         for colour in range(3):
             rgb[ray, colour] = work.sums[ray, 1 + colour]
 
@@ -175,11 +171,11 @@ def trace_backward(
             colours[ray, colour] = work.sums[ray, 1 + colour] + (f32(1) - alpha) * backgrounds[ray, colour]
         store(work.sums, (ray, 0), splat(0, CHANNELS))
         for colour in range(3):
-            d_colour = min(max(colours[ray, colour] - targets[ray, colour], -loss.huber), loss.huber)
+            d_colour = huber_gradient(colours[ray, colour] - targets[ray, colour], loss.huber)
             work.sums[ray, 1 + colour] = d_colour
             d_alpha -= d_colour * backgrounds[ray, colour]
         work.sums[ray, 0] = d_alpha
     composite_backward(work, lattice, loss, rows)
     for row in range(rows):
         if not work.samples[row].weight > loss.negligible:
-            work.queries[row, 0] = -1  # Outside the grid, where nothing learns.
+            work.queries[row, 0] = -1  # Outside the grid, so it goes to the untrained `AIR` network.

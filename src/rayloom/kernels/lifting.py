@@ -1,4 +1,4 @@
-"""Lifting photos into space: what they show, taken together, of each of some points."""
+"""Unprojecting photos: the visual hull at some points, and statistics of the pixels that see them."""
 
 import math
 from typing import Any
@@ -55,11 +55,11 @@ def lift(
             if hull == 0:
                 break
             x, y, z = point[0] - lens.position[0], point[1] - lens.position[1], point[2] - lens.position[2]
-            nearness = f32(1) / math.sqrt(x * x + y * y + z * z)
+            inverse_distance = f32(1) / math.sqrt(x * x + y * y + z * z)
             for axis in range(3):
                 colour = f32(pixel[axis]) / f32(127.5) - f32(1)
                 row[1 + axis] += colour
-                row[4 + axis] += (point[axis] - lens.position[axis]) * nearness
+                row[4 + axis] += (point[axis] - lens.position[axis]) * inverse_distance
                 row[7] += colour * colour
         share = f32(1) / max(seen, f32(1))
         scatter = row[7] - (row[1] * row[1] + row[2] * row[2] + row[3] * row[3]) * share

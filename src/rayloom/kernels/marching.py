@@ -1,11 +1,11 @@
 """Stepping along rays through the regions of a space and its occupancy grid.
 
-In the grid a ray is a few straight *legs*, one for each region that it crosses. Its samples lie a `step` apart along
-them, and are numbered by `index`. Leaps over empty space land on a whole index again, so skipping changes which
-samples are taken, but never where they are.
+In the grid a ray is a few straight *segments*, one for each region that it crosses. Its samples lie a `step` apart
+along them, and are numbered by `index`, so t = index * step. Skipping empty space lands on a whole index again, so it
+changes which samples are taken, but never where they are.
 
-gaps: (x, y, z) uint8, the chessboard distance from each cell to the nearest occupied one; 0 is occupied.
-The grid's corner is the origin, and `resolution` cells make one unit.
+The *distance field* is (x, y, z) uint8: the chessboard distance from each cell to the nearest occupied one.
+clearance: one value of it; 0 is occupied. The grid's corner is the origin, and `resolution` cells make one unit.
 """
 
 import math
@@ -21,31 +21,33 @@ f32 = np.float32
 
 MARCHER = np.dtype(
     [
-        ("start", "f4", 3),  # Where index 0 would lie on the present leg, in cells.
+        ("start", "f4", 3),  # Where index 0 would lie on the present segment, in cells.
         ("stride", "f4", 3),  # One step, in cells.
-        ("pace", "f4", 3),  # Steps for a cell: 1 / stride.
+        ("inverse_stride", "f4", 3),
         ("index", "f4"),  # The next sample to look at.
-        ("begin", "f4"),  # The leg's first index and its last, both fractional.
+        ("begin", "f4"),  # The segment's first index and its last, both fractional.
         ("end", "f4"),
-        ("near", "f4"),  # k steps into the leg, the ray has gone near + k * rate / (1 - k * bend) in the field.
+        ("near", "f4"),  # k steps into the segment, the distance in the field is near + k * rate / (1 - k * bend).
         ("rate", "f4"),
         ("bend", "f4"),
         ("origin", "f4", 3),
         ("direction", "f4", 3),
         ("far", "f4"),  # The distance at which the ray is cut off.
-        ("next", "i4"),  # The region after this leg.
-        ("legs", "i4"),
+        ("next", "i4"),  # The region after this segment.
+        ("segments", "i4"),  # How many it has begun.
     ],
     align=True,
 )
 MARGIN = f32(5e-3)  # Cells kept clear of a region's faces, so that rounding never carries a point outside.
 LEAST_SLOPE = f32(1e-9)  # Stands in for a direction's zero component.
-MOST_LEGS = 8  # Rounding could pass a ray to and fro along a border for ever.
+MOST_SEGMENTS = 8  # Rounding could pass a ray to and fro along a border for ever.
 
 
 class Lattice(NamedTuple):
+    """The march grid: all that decides where a ray is sampled."""
+
     regions: np.ndarray
-    gaps: np.ndarray
+    gaps: np.ndarray  # The distance field.
     resolution: np.float32
     step: np.float32
     near: np.float32
@@ -78,7 +80,7 @@ def _crossing(region: Any, marcher: Any, near: Any) -> tuple[Any, Any]:
 
 
 @stage
-def _begin_leg(marcher: Any, region: Any, resolution: Any, step: Any, near: Any, begin: Any) -> None:
+def _begin_segment(marcher: Any, region: Any, resolution: Any, step: Any, near: Any, begin: Any) -> None:
     w, dw = mapped(region, 3, marcher)
     w += near * dw
     squares = f32(0)
@@ -87,9 +89,9 @@ def _begin_leg(marcher: Any, region: Any, resolution: Any, step: Any, near: Any,
         marcher.start[axis] = (a + near * b) / w
         marcher.stride[axis] = b - marcher.start[axis] * dw
         squares += marcher.stride[axis] * marcher.stride[axis]
-    marcher.legs += 1
+    marcher.segments += 1
     marcher.index, marcher.begin, marcher.end, marcher.next = max(f32(0), np.ceil(begin)), begin, begin, NOWHERE
-    if not (0 < squares < np.inf and marcher.legs <= MOST_LEGS):  # A NaN anywhere ends up here.
+    if not (0 < squares < np.inf and marcher.segments <= MOST_SEGMENTS):  # A NaN anywhere ends up here.
         return
     scale, steps = step / math.sqrt(squares), f32(np.inf)
     marcher.near, marcher.rate, marcher.bend = near, w * scale, dw * scale
@@ -97,9 +99,13 @@ def _begin_leg(marcher: Any, region: Any, resolution: Any, step: Any, near: Any,
         low, high = region.low[axis] * resolution + MARGIN, region.high[axis] * resolution - MARGIN
         start, stride = min(max(low, marcher.start[axis] * resolution), high), marcher.stride[axis] * scale * resolution
         stride = stride if abs(stride) > LEAST_SLOPE else LEAST_SLOPE
-        pace = f32(1) / stride
-        marcher.start[axis], marcher.stride[axis], marcher.pace[axis] = start - begin * stride, stride, pace
-        to_face = ((high if stride > 0 else low) - start) * pace
+        inverse_stride = f32(1) / stride
+        marcher.start[axis], marcher.stride[axis], marcher.inverse_stride[axis] = (
+            start - begin * stride,
+            stride,
+            inverse_stride,
+        )
+        to_face = ((high if stride > 0 else low) - start) * inverse_stride
         if to_face < steps:
             steps, marcher.next = to_face, region.beyond[2 * axis + (stride > 0)]
     marcher.end = begin + steps
@@ -120,7 +126,7 @@ def launch(marcher: Any, lattice: Lattice, origin: np.ndarray, direction: np.nda
         closest, marcher.far = max(closest, origin[3]), origin[4]
     for axis in range(3):
         marcher.origin[axis], marcher.direction[axis] = origin[axis], direction[axis]
-    marcher.index, marcher.end, marcher.next, marcher.legs = 0, 0, NOWHERE, 0
+    marcher.index, marcher.end, marcher.next, marcher.segments = 0, 0, NOWHERE, 0
     first, nearest = NOWHERE, marcher.far
     for region in range(len(lattice.regions)):
         near, far = _crossing(lattice.regions[region], marcher, closest)
@@ -129,13 +135,13 @@ def launch(marcher: Any, lattice: Lattice, origin: np.ndarray, direction: np.nda
         if nearest == closest:
             break
     if first != NOWHERE:
-        _begin_leg(marcher, lattice.regions[first], lattice.resolution, lattice.step, nearest, -offset)
+        _begin_segment(marcher, lattice.regions[first], lattice.resolution, lattice.step, nearest, -offset)
     return first != NOWHERE
 
 
 @device
 def distance(marcher: Any, index: Any) -> Any:
-    """How far a point of the present leg is from the ray's origin, in the field."""
+    """How far a point of the present segment is from the ray's origin, in the field."""
     steps = index - marcher.begin
     return marcher.near + steps * marcher.rate / max(f32(1) - steps * marcher.bend, f32(1e-6))  # 0 is infinity.
 
@@ -145,13 +151,13 @@ def turn(marcher: Any, lattice: Lattice) -> bool:
     if marcher.next == NOWHERE:
         return False
     near = distance(marcher, marcher.end)
-    _begin_leg(marcher, lattice.regions[marcher.next], lattice.resolution, lattice.step, near, marcher.end)
+    _begin_segment(marcher, lattice.regions[marcher.next], lattice.resolution, lattice.step, near, marcher.end)
     return True
 
 
 @device
-def go_on(marcher: Any, lattice: Lattice) -> bool:
-    """Turn into the next leg if this one is over. False once the ray has left the grid."""
+def stay_in_grid(marcher: Any, lattice: Lattice) -> bool:
+    """Enter the next segment if this one is over. False once the ray has left the grid."""
     while not marcher.index < marcher.end:
         if not turn(marcher, lattice):
             return False
@@ -160,13 +166,13 @@ def go_on(marcher: Any, lattice: Lattice) -> bool:
 
 @device
 def coordinate(marcher: Any, index: Any, axis: int) -> Any:
-    """Where a point of the present leg lies along one axis, in cells."""
+    """Where a point of the present segment lies along one axis, in cells."""
     return marcher.start[axis] + index * marcher.stride[axis]
 
 
 @device
-def steps_to_face(place: Any, pace: Any, reach: Any) -> Any:
-    return (np.floor(place) + f32(0.5) - place) * pace + reach * abs(pace)
+def steps_to_face(place: Any, inverse_stride: Any, reach: Any) -> Any:
+    return (np.floor(place) + f32(0.5) - place) * inverse_stride + reach * abs(inverse_stride)
 
 
 @device
@@ -182,24 +188,24 @@ def cell_of(marcher: Any) -> tuple[Any, Any, Any]:
 
 
 @device
-def leap_on(marcher: Any, gap: Any) -> None:
-    """Leave the empty cube that `gap` measures round the present sample, or move on by one step if that is 0."""
+def skip_ahead(marcher: Any, clearance: Any) -> None:
+    """Skip the empty cube of radius `clearance` round the present sample, or move on by one step if that is 0."""
     x, y, z = _place(marcher)
-    reach = f32(gap) - f32(0.5)  # Negative in an occupied cell, which makes the leap zero without a branch.
-    leap = min(
-        steps_to_face(x, marcher.pace[0], reach),
-        steps_to_face(y, marcher.pace[1], reach),
-        steps_to_face(z, marcher.pace[2], reach),
+    reach = f32(clearance) - f32(0.5)  # Negative in an occupied cell, which makes the skip zero without a branch.
+    skip = min(
+        steps_to_face(x, marcher.inverse_stride[0], reach),
+        steps_to_face(y, marcher.inverse_stride[1], reach),
+        steps_to_face(z, marcher.inverse_stride[2], reach),
     )
-    marcher.index += max(f32(1), np.ceil(leap))
+    marcher.index += max(f32(1), np.ceil(skip))
 
 
 @device
-def advance(marcher: Any, gaps: np.ndarray) -> bool:
+def advance(marcher: Any, distance_field: np.ndarray) -> bool:
     """Move on from the present sample, and say whether it is occupied."""
-    gap = gaps[cell_of(marcher)]
-    leap_on(marcher, gap)
-    return gap == 0
+    clearance = distance_field[cell_of(marcher)]
+    skip_ahead(marcher, clearance)
+    return clearance == 0
 
 
 @device
@@ -212,13 +218,13 @@ def _record(marcher: Any, lattice: Lattice, index: Any, row: int, points: np.nda
 @device
 def take(marcher: Any, lattice: Lattice, ray: int, row: int, full: int, columns: Any, recording: bool) -> int:
     """Put a ray's next samples into the rows from `row` on, up to `full` at most. Returns the row after its last."""
-    owners, points, distances, paths = columns
-    while row < full and go_on(marcher, lattice):
+    ray_indices, points, distances, t = columns
+    while row < full and stay_in_grid(marcher, lattice):
         index = marcher.index
         if advance(marcher, lattice.gaps):
             if recording:
                 _record(marcher, lattice, index, row, points, distances)
-                owners[row], paths[row] = ray, index * lattice.step
+                ray_indices[row], t[row] = ray, index * lattice.step
             row += 1
     return row
 
@@ -244,7 +250,7 @@ def march_rays(
 
 @per_item
 def measure_rays(ray: int, marchers: np.ndarray, lattice: Lattice, lengths: np.ndarray) -> None:
-    """The length in the grid of a freshly launched ray, which is used up."""
+    """The length in the grid of a freshly launched ray. Its marcher cannot be used again."""
     while turn(marchers[ray], lattice):
         pass
     lengths[ray] = marchers[ray].end * lattice.step
@@ -252,12 +258,12 @@ def measure_rays(ray: int, marchers: np.ndarray, lattice: Lattice, lengths: np.n
 
 @per_item
 def place_samples(
-    ray: int, marchers: np.ndarray, lattice: Lattice, paths: np.ndarray, points: np.ndarray, distances: np.ndarray
+    ray: int, marchers: np.ndarray, lattice: Lattice, t: np.ndarray, points: np.ndarray, distances: np.ndarray
 ) -> None:
-    """Find the points that lie at the sorted `paths` (rays, n) along a freshly launched ray, which is used up."""
+    """Find the points at the sorted `t` (rays, n) of a freshly launched ray. Its marcher cannot be used again."""
     marcher = marchers[ray]
-    for i in range(paths.shape[1]):
-        index = paths[ray, i] / lattice.step
+    for i in range(t.shape[1]):
+        index = t[ray, i] / lattice.step
         while index > marcher.end and turn(marcher, lattice):
             pass
-        _record(marcher, lattice, index, ray * paths.shape[1] + i, points, distances)
+        _record(marcher, lattice, index, ray * t.shape[1] + i, points, distances)

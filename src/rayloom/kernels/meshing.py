@@ -40,9 +40,9 @@ def _blocks_near(place: Any, reach: Any, count: int) -> range:
 def fuse_depth(
     lenses: np.ndarray, depth: np.ndarray, corners: np.ndarray, band: Any, behind: Any, sums: np.ndarray
 ) -> None:
-    """Add a pinhole's votes to `sums` (blocks, voxels, 2): weight * signed distance / band, and weight.
+    """Add a pinhole's depth map to the TSDF `sums` (blocks, voxels, 2): weight * signed distance / band, and weight.
 
-    `depth` is infinite where a ray meets nothing. Behind a surface a vote fades out, within `behind`.
+    `depth` is infinite where a ray meets nothing. Behind a surface the weight fades out, within `behind`.
     """
     lens = lenses[0]
     for block in range(len(corners)):
@@ -63,7 +63,7 @@ def _dot(a: Any, b: Any) -> Any:
 
 
 @stage
-def _lay_face(flat: np.ndarray, chart: int, owners: np.ndarray, heights: np.ndarray, apart: Any, keep: bool) -> bool:
+def _lay_face(flat: np.ndarray, chart: int, chart_map: np.ndarray, heights: np.ndarray, apart: Any, keep: bool) -> bool:
     """Is a face, with corners `flat` (3, 3), clear of the other layers of its chart? `keep` enters it in the map."""
     longest = f32(0)
     for axis in range(2):
@@ -74,12 +74,12 @@ def _lay_face(flat: np.ndarray, chart: int, owners: np.ndarray, heights: np.ndar
         for j in range(parts + 1 - i):
             s, t = f32(i / parts), f32(j / parts)
             x, y, height = _mixed(flat, 0, s, t), _mixed(flat, 1, s, t), _mixed(flat, 2, s, t)
-            if not (0 <= x < len(owners) and 0 <= y < len(owners)):
+            if not (0 <= x < len(chart_map) and 0 <= y < len(chart_map)):
                 return False
             cell = int(x), int(y)
             if keep:
-                owners[cell], heights[cell] = chart, height
-            elif owners[cell] == chart and abs(heights[cell] - height) > apart:
+                chart_map[cell], heights[cell] = chart, height
+            elif chart_map[cell] == chart and abs(heights[cell] - height) > apart:
                 return False
     return True
 
@@ -98,7 +98,7 @@ def grow_charts(
     seeds: np.ndarray,
     limits: tuple[Any, Any],
     queue: np.ndarray,
-    owners: np.ndarray,
+    chart_map: np.ndarray,
     heights: np.ndarray,
     charts: np.ndarray,
     flat: np.ndarray,
@@ -106,10 +106,10 @@ def grow_charts(
     """Name each face's chart after its first face, and give its `corners` (faces, 3, 3) in that one's frame: `flat`.
 
     A chart spreads over the faces that turn towards its frame's z by the least cosine in `limits`, stay on the square
-    map of `owners` and `heights`, and do not pass over a part of it by more than the height in `limits`.
+    map of `chart_map` and `heights`, and do not pass over a part of it by more than the height in `limits`.
     """
     least_cosine, apart = limits
-    middle = f32(len(owners) / 2)
+    middle = f32(len(chart_map) / 2)
     for seed in seeds:
         frame, taken, queued = frames[seed], 0, 1
         queue[0] = seed
@@ -121,8 +121,8 @@ def grow_charts(
                 for axis in range(3):
                     offset = _dot(corners[face, corner], frame[axis]) - _dot(corners[seed, 0], frame[axis])
                     flat[face, corner, axis] = middle + offset
-            if _lay_face(flat[face], seed, owners, heights, apart, taken < 0) or face == seed:
-                _lay_face(flat[face], seed, owners, heights, apart, taken > 0)
+            if _lay_face(flat[face], seed, chart_map, heights, apart, taken < 0) or face == seed:
+                _lay_face(flat[face], seed, chart_map, heights, apart, taken > 0)
                 charts[face] = seed
                 for neighbour in neighbours[face]:
                     if neighbour != NONE and charts[neighbour] == NONE:
@@ -144,7 +144,7 @@ def _pixels_between(a: Any, b: Any, c: Any, count: int) -> range:
 
 
 @kernel
-def rasterise(screen: np.ndarray, faces: np.ndarray, nearness: np.ndarray, seen: np.ndarray, at: np.ndarray) -> None:
+def rasterise(screen: np.ndarray, faces: np.ndarray, disparity: np.ndarray, seen: np.ndarray, at: np.ndarray) -> None:
     """The nearest face at each pixel's centre, its 1 / depth, and the weights there of its second and third corner."""
     for face in range(len(faces)):
         a, b, c = screen[faces[face, 0]], screen[faces[face, 1]], screen[faces[face, 2]]
@@ -156,10 +156,10 @@ def rasterise(screen: np.ndarray, faces: np.ndarray, nearness: np.ndarray, seen:
             for column in _pixels_between(a[0], b[0], c[0], seen.shape[1]):
                 x, y = f32(column) + f32(0.5) - a[0], f32(row) + f32(0.5) - a[1]
                 s, t = (x * cy - y * cx) / area, (bx * y - by * x) / area
-                near = a[2] + s * (b[2] - a[2]) + t * (c[2] - a[2])
-                if (s >= 0) & (t >= 0) & (s + t <= 1) & (near > nearness[row, column]):
-                    nearness[row, column], seen[row, column] = near, face
-                    at[row, column, 0], at[row, column, 1] = s * b[2] / near, t * c[2] / near
+                inverse_depth = a[2] + s * (b[2] - a[2]) + t * (c[2] - a[2])
+                if (s >= 0) & (t >= 0) & (s + t <= 1) & (inverse_depth > disparity[row, column]):
+                    disparity[row, column], seen[row, column] = inverse_depth, face
+                    at[row, column, 0], at[row, column, 1] = s * b[2] / inverse_depth, t * c[2] / inverse_depth
 
 
 @device
@@ -187,23 +187,25 @@ def spread_errors(texture: np.ndarray, spots: np.ndarray, colours: np.ndarray, s
 
 
 @device
-def _inherit(texture: np.ndarray, gaps: np.ndarray, row: int, column: int, other_row: int, other_column: int) -> None:
-    if gaps[other_row, other_column] + 1 < gaps[row, column]:
-        gaps[row, column] = gaps[other_row, other_column] + 1
+def _inherit(
+    texture: np.ndarray, distances: np.ndarray, row: int, column: int, other_row: int, other_column: int
+) -> None:
+    if distances[other_row, other_column] + 1 < distances[row, column]:
+        distances[row, column] = distances[other_row, other_column] + 1
         for channel in range(3):
             texture[row, column, channel] = texture[other_row, other_column, channel]
 
 
 @kernel
-def fill_gaps(places: np.ndarray, texture: np.ndarray, gaps: np.ndarray) -> None:
-    """Give each texel the colour of the nearest whose `gaps` is 0, within its own place: left, top, width, height."""
+def fill_gaps(places: np.ndarray, texture: np.ndarray, distances: np.ndarray) -> None:
+    """Copy into each texel the nearest with a 0 in `distances`, within its own place: left, top, width, height."""
     for place in places:
         left, top, right, bottom = place[0], place[1], place[0] + place[2] - 1, place[1] + place[3] - 1
         for row in range(top, bottom + 1):
             for column in range(left, right + 1):
-                _inherit(texture, gaps, row, column, max(top, row - 1), column)
-                _inherit(texture, gaps, row, column, row, max(left, column - 1))
+                _inherit(texture, distances, row, column, max(top, row - 1), column)
+                _inherit(texture, distances, row, column, row, max(left, column - 1))
         for row in range(bottom, top - 1, -1):
             for column in range(right, left - 1, -1):
-                _inherit(texture, gaps, row, column, min(bottom, row + 1), column)
-                _inherit(texture, gaps, row, column, row, min(right, column + 1))
+                _inherit(texture, distances, row, column, min(bottom, row + 1), column)
+                _inherit(texture, distances, row, column, row, min(right, column + 1))

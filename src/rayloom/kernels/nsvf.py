@@ -11,7 +11,7 @@ import numpy as np
 from rayloom.base.jit import device, i64, kernel, stage
 from rayloom.kernels import network
 from rayloom.kernels.network import BLOCK, NARROW, Matrices
-from rayloom.kernels.simd import Vector, exp, load, splat, store
+from rayloom.kernels.simd import cos_turns, exp, load, sin_turns, splat, store
 
 f32 = np.float32
 
@@ -23,16 +23,6 @@ class Layers(NamedTuple):
     colour: Matrices
 
 
-@device
-def sin_cos(half_turns: Vector) -> tuple[Vector, Vector]:
-    """Of pi times `half_turns`, to a few parts in a million: series for half the angle, which is then doubled."""
-    x = (half_turns * 0.5 - np.floor(half_turns * 0.5 + 0.5)) * np.pi
-    xx = x * x
-    sin = x * (1 - xx * (1 / 6 - xx * (1 / 120 - xx * (1 / 5040 - xx * (1 / 362880 - xx * (1 / 39916800))))))
-    cos = 1 - xx * (1 / 2 - xx * (1 / 24 - xx * (1 / 720 - xx * (1 / 40320 - xx * (1 / 3628800)))))
-    return 2 * sin * cos, 1 - 2 * sin * sin
-
-
 @stage
 def _forward(weights: Layers, values: Layers, embeddings: np.ndarray, views: np.ndarray) -> None:
     """One block. The last of `values.colour` ends as colour, not as its logits."""
@@ -40,13 +30,13 @@ def _forward(weights: Layers, values: Layers, embeddings: np.ndarray, views: np.
     waves = (encoded.shape[1] - width) // 2
     for row in range(rows):
         for column in range(0, width, NARROW):
-            angle = load(embeddings, (row, column), NARROW)
-            store(encoded, (row, column), angle)
+            embedding = load(embeddings, (row, column), NARROW)
+            store(encoded, (row, column), embedding)
+            turns = embedding * 0.5  # The lowest frequency is pi.
             for at in range(width + column, width + waves, width):
-                sin, cos = sin_cos(angle)
-                store(encoded, (row, at), sin)
-                store(encoded, (row, at + waves), cos)
-                angle += angle
+                store(encoded, (row, at), sin_turns(turns))
+                store(encoded, (row, at + waves), cos_turns(turns))
+                turns += turns
     network.forward(weights.trunk, values.trunk, i64(0), rows)
     features, inputs, logits = values.trunk[-1], values.colour[0], values.colour[-1]
     for row in range(len(views)):
@@ -77,14 +67,13 @@ def _encoding_backward(embeddings: np.ndarray, d_encoded: np.ndarray, d_embeddin
     waves = (d_encoded.shape[1] - width) // 2
     for row in range(rows):
         for column in range(0, width, NARROW):
-            angle, frequency = load(embeddings, (row, column), NARROW), splat(np.pi, NARROW)
-            slope = load(d_encoded, (row, column), NARROW)
+            turns, frequency = load(embeddings, (row, column), NARROW) * 0.5, splat(np.pi, NARROW)
+            d_embedding = load(d_encoded, (row, column), NARROW)
             for at in range(width + column, width + waves, width):
-                sin, cos = sin_cos(angle)
                 d_sin, d_cos = load(d_encoded, (row, at), NARROW), load(d_encoded, (row, at + waves), NARROW)
-                slope += frequency * (d_sin * cos - d_cos * sin)
-                angle, frequency = angle + angle, frequency + frequency
-            store(d_embeddings, (row, column), slope)
+                d_embedding += frequency * (d_sin * cos_turns(turns) - d_cos * sin_turns(turns))
+                turns, frequency = turns + turns, frequency + frequency
+            store(d_embeddings, (row, column), d_embedding)
 
 
 @kernel
@@ -101,15 +90,17 @@ def apply_backward(
     """Add to `gradients`, and fill in `d_embeddings`. The block is computed again, and so stays in the cache."""
     features, inputs, colours = values.trunk[-1], values.colour[0], values.colour[-1]
     for start in range(0, len(embeddings), BLOCK):
-        block, pull = embeddings[start : start + BLOCK], d_outputs[start : start + BLOCK]
+        block, d_block = embeddings[start : start + BLOCK], d_outputs[start : start + BLOCK]
         _forward(weights, values, block, views[start : start + BLOCK])
         for row in range(len(block)):
             for channel in range(NARROW):
                 colour = colours[row, channel]
-                colours[row, channel] = colour * (f32(1) - colour) * pull[row, 1 + channel] if channel < 3 else f32(0)
+                colours[row, channel] = (
+                    colour * (f32(1) - colour) * d_block[row, 1 + channel] if channel < 3 else f32(0)
+                )
         network.backward(transposed.colour, values.colour, gradients.colour, i64(0), len(block))
         for row in range(len(block)):
-            inputs[row, 0] += pull[row, 0]
+            inputs[row, 0] += d_block[row, 0]
         for row in range(len(block)):
             for column in range(0, features.shape[1], NARROW):
                 store(features, (row, column), load(inputs, (row, column), NARROW))

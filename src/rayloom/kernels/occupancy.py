@@ -1,4 +1,7 @@
-"""Keeping an occupancy grid: where to probe the field, and how far each cell is from an occupied one."""
+"""Keeping an occupancy grid: where to probe the field, and its distance field (see `marching.py`).
+
+peaks: the greatest density that was lately found in each cell, or -1 where nothing may ever be.
+"""
 
 from typing import Any
 
@@ -17,28 +20,28 @@ def chessboard_distance(occupied: np.ndarray) -> np.ndarray:
 
     Rows wrap into each other, which can shorten a distance near the border but never lengthens one.
     """
-    gaps = ((~occupied).view(np.uint8) * np.uint8(LONGEST_GAP)).ravel()
+    distance_field = ((~occupied).view(np.uint8) * np.uint8(LONGEST_GAP)).ravel()
     for axis in range(occupied.ndim):
-        gaps = _spread_along(gaps, int(np.prod(occupied.shape[axis + 1 :])))
-    return gaps.reshape(occupied.shape)
+        distance_field = _spread_along(distance_field, int(np.prod(occupied.shape[axis + 1 :])))
+    return distance_field.reshape(occupied.shape)
 
 
-def _spread_along(gaps: np.ndarray, stride: int) -> np.ndarray:
-    padded, result = np.pad(gaps, LONGEST_GAP * stride, constant_values=LONGEST_GAP), gaps.copy()
-    over_spans(lambda span: _spread(padded[span.start :], stride, result[span]), len(gaps), 16 * _CHUNK)
+def _spread_along(distance_field: np.ndarray, stride: int) -> np.ndarray:
+    padded, result = np.pad(distance_field, LONGEST_GAP * stride, constant_values=LONGEST_GAP), distance_field.copy()
+    over_spans(lambda span: _spread(padded[span.start :], stride, result[span]), len(distance_field), 16 * _CHUNK)
     return result
 
 
 @device
-def _closer(gap: Any, before: Any, after: Any, shift: int) -> Any:
-    """A cell's gap, given those of the two cells that lie `shift` away along one axis."""
-    return min(gap, max(min(before, after), np.uint8(shift)))
+def _closer(clearance: Any, before: Any, after: Any, shift: int) -> Any:
+    """A cell's clearance, given those of the two cells that lie `shift` away along one axis."""
+    return min(clearance, max(min(before, after), np.uint8(shift)))
 
 
 @kernel
-def _spread(padded: np.ndarray, stride: int, gaps: np.ndarray) -> None:
-    for start in range(0, len(gaps), _CHUNK):
-        chunk, centre = gaps[start : start + _CHUNK], start + LONGEST_GAP * stride
+def _spread(padded: np.ndarray, stride: int, distance_field: np.ndarray) -> None:
+    for start in range(0, len(distance_field), _CHUNK):
+        chunk, centre = distance_field[start : start + _CHUNK], start + LONGEST_GAP * stride
         for shift in range(1, LONGEST_GAP):
             before, after = padded[centre - shift * stride :], padded[centre + shift * stride :]
             for i in range(len(chunk)):
@@ -46,24 +49,31 @@ def _spread(padded: np.ndarray, stride: int, gaps: np.ndarray) -> None:
 
 
 @per_item
-def spread_cell(cell: int, gaps: np.ndarray, stride: int, result: np.ndarray) -> None:
+def spread_cell(cell: int, distance_field: np.ndarray, stride: int, result: np.ndarray) -> None:
     """One axis of `chessboard_distance`, for a GPU."""
-    gap = gaps[cell]
+    clearance = distance_field[cell]
     for shift in range(1, LONGEST_GAP):
         before, after = cell - shift * stride, cell + shift * stride
-        gap = _closer(gap, gaps[before] if before >= 0 else gap, gaps[after] if after < len(gaps) else gap, shift)
-    result[cell] = gap
+        clearance = _closer(
+            clearance,
+            distance_field[before] if before >= 0 else clearance,
+            distance_field[after] if after < len(distance_field) else clearance,
+            shift,
+        )
+    result[cell] = clearance
 
 
 @kernel
-def fade(peaks: np.ndarray, gaps: np.ndarray, keep: Any, threshold: Any, faint: np.ndarray) -> tuple[int, int, float]:
+def fade(
+    peaks: np.ndarray, distance_field: np.ndarray, keep: Any, threshold: Any, faint: np.ndarray
+) -> tuple[int, int, float]:
     """Scale the peaks in and beside occupied cells by `keep`, and list in `faint` those now under the threshold.
 
     Returns how many those are, how many cells faded, and the sum of the others' peaks.
     """
     count, faded, total = 0, 0, 0.0
     for cell in range(len(peaks)):
-        if gaps[cell] <= 1 and peaks[cell] >= 0:
+        if distance_field[cell] <= 1 and peaks[cell] >= 0:
             peaks[cell] = peak = peaks[cell] * keep
             faint[count] = cell
             count, faded, total = count + (peak < threshold), faded + 1, total + peak * (peak >= threshold)

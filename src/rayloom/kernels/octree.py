@@ -1,11 +1,12 @@
 """Rendering and tuning an octree whose leaves hold density and colour coefficients (Yu et al. 2021).
 
-A ray is cut into *segments*, one for each leaf that it crosses, of exactly the length that it runs there. All leaves
+A ray is cut into *intervals*, one for each leaf that it crosses, of exactly the length that it runs there. All leaves
 that hold anything lie at the deepest level. Lengths and places count in leaves.
 
 children: (nodes + 1, 8) int32. The number of each octant's node, or at the last level of its leaf; 0 if it is empty.
-Node 0 is the void, whose children are all empty, and node 1 is the root. Leaf 0 is the void too, and has no density.
-entries: int32, a shortcut past the upper levels. For each cube of `CUBE` leaves a side, its node, or minus its gap.
+Node 0 stands for all empty nodes, and node 1 is the root. Leaf 0 stands for all empty leaves, and has no density.
+entries: int32, a shortcut past the upper levels. For each cube of `CUBE` leaves a side, its node, or minus its
+distance in cubes from the nearest one that has a node.
 coefficients: (leaves + 1, 3, components) int16, in units of `UNIT`. `components` is a multiple of 8.
 A leaf's colour is the sigmoid of their product with the ray's *basis*: its harmonics, or what `table` holds for it.
 """
@@ -19,17 +20,17 @@ from rayloom.base.jit import device, i64, kernel, stage
 from rayloom.base.memory import aligned_zeros
 from rayloom.geometry.harmonics import HARMONICS, harmonics
 from rayloom.geometry.space import NOWHERE
-from rayloom.kernels.bundles import LANES, Legs, begin_legs, bundled, enter
-from rayloom.kernels.compositing import absorb, absorb_backward
+from rayloom.kernels.bundles import LANES, Segments, begin_segments, bundled, enter
+from rayloom.kernels.compositing import absorb, absorb_backward, huber_gradient
 from rayloom.kernels.fused import LOGIT_LIMIT, THICKEST
-from rayloom.kernels.hashgrid import lerp
 from rayloom.kernels.items import per_item
-from rayloom.kernels.marching import MOST_LEGS, Lattice, coordinate, distance
+from rayloom.kernels.marching import MOST_SEGMENTS, Lattice, coordinate, distance
 from rayloom.kernels.simd import (
     Vector,
     choose,
     exp,
     gather,
+    lerp,
     load,
     lowest_lane,
     on_stack,
@@ -53,10 +54,10 @@ DENSEST = math.exp(LOGIT_LIMIT)
 
 NUDGE = 2.0**-9  # A ray on a face is in the leaf that it is heading for. No length is added.
 _CHUNK = 8  # Components at a time.
-_MOST_SEGMENTS = 4 * MOST_RESOLUTION * LANES
-_THICKNESS, _WEIGHT, _PASSED = range(3)
+_MOST_INTERVALS = 4 * MOST_RESOLUTION * LANES
+_OPTICAL_DEPTH, _WEIGHT, _TRANSMITTED = range(3)
 
-SEGMENT = np.dtype([("lane", "u4"), ("leaf", "u4"), ("thickness", "f4"), ("weight", "f4"), ("passed", "f4")])
+INTERVAL = np.dtype([("lane", "u4"), ("leaf", "u4"), ("optical_depth", "f4"), ("weight", "f4"), ("transmitted", "f4")])
 
 
 class Tree(NamedTuple):
@@ -73,12 +74,12 @@ class Tree(NamedTuple):
 class Workspace(NamedTuple):
     """One thread's scratch memory, for a bundle."""
 
-    segments: np.ndarray  # Each ray's are front to back.
-    colours: np.ndarray  # (segments, 4)
+    intervals: np.ndarray  # Each ray's are front to back.
+    colours: np.ndarray  # (intervals, 4)
     bases: np.ndarray  # (lanes, components), times `UNIT`.
     sums: np.ndarray  # (lanes, 4): colour and alpha. Later their gradient.
-    nearness: np.ndarray
-    light: np.ndarray
+    disparity: np.ndarray
+    transmittance: np.ndarray
 
 
 class Rates(NamedTuple):
@@ -89,12 +90,12 @@ class Rates(NamedTuple):
 
 def new_workspace(components: int) -> Workspace:
     return Workspace(
-        segments=np.zeros(_MOST_SEGMENTS + LANES, SEGMENT),
-        colours=aligned_zeros(_MOST_SEGMENTS + 2 * LANES, 4),
+        intervals=np.zeros(_MOST_INTERVALS + LANES, INTERVAL),
+        colours=aligned_zeros(_MOST_INTERVALS + 2 * LANES, 4),
         bases=aligned_zeros(LANES, components),
         sums=aligned_zeros(LANES, 4),
-        nearness=aligned_zeros(LANES),
-        light=aligned_zeros(LANES),
+        disparity=aligned_zeros(LANES),
+        transmittance=aligned_zeros(LANES),
     )
 
 
@@ -102,9 +103,9 @@ def new_workspace(components: int) -> Workspace:
 
 
 @device
-def _place(legs: Legs, at: Vector, axis: int, cubes: int) -> Vector:
+def _place(segments: Segments, at: Vector, axis: int, cubes: int) -> Vector:
     """In cubes. It is kept inside the tree, since lanes whose rays have ended are looked up as well."""
-    place = coordinate(legs, at, axis) + choose(legs.stride[axis], NUDGE, -NUDGE)
+    place = coordinate(segments, at, axis) + choose(segments.stride[axis], NUDGE, -NUDGE)
     return min(max(place * (1 / CUBE), 0), f32(cubes) - f32(1e-4))
 
 
@@ -116,7 +117,7 @@ def _half(place: Vector, cells: Any) -> Vector:
 
 @device
 def _descend(tree: Tree, going: Vector, x: Vector, y: Vector, z: Vector) -> tuple[Vector, Vector, Vector]:
-    """Each place's leaf, how many of its size make a cube, and how many of them are clear on either side."""
+    """Each place's leaf, how many nodes of its size span a cube, and how many of them are empty on either side."""
     _, height, depth = tree.entries.shape
     entry = to_float32(gather(tree.entries, (to_int32(x) * height + to_int32(y)) * depth + to_int32(z)))
     node, cells, finest = to_int32(choose(going, max(entry, 0), 0)), splat(1, LANES), f32(1)
@@ -131,77 +132,79 @@ def _descend(tree: Tree, going: Vector, x: Vector, y: Vector, z: Vector) -> tupl
 
 
 @device
-def _exit(legs: Legs, axis: int, place: Vector, cells: Vector, size: Vector, clear: Vector) -> Vector:
+def _exit(segments: Segments, axis: int, place: Vector, cells: Vector, size: Vector, clear: Vector) -> Vector:
     """Where the ray meets the far face of its leaf along one axis, or that of the empty space round it."""
-    face = (np.floor(place * cells) + choose(legs.stride[axis], clear + 1, -clear)) * size
-    return (face - legs.start[axis]) * legs.pace[axis]
+    face = (np.floor(place * cells) + choose(segments.stride[axis], clear + 1, -clear)) * size
+    return (face - segments.start[axis]) * segments.inverse_stride[axis]
 
 
 @device
-def _note_segments(
-    tree: Tree, work: Workspace, count: int, leaf: Vector, thickness: Vector, weight: Vector, passed: Vector
+def _append_intervals(
+    tree: Tree, work: Workspace, count: int, leaf: Vector, optical_depth: Vector, weight: Vector, transmitted: Vector
 ) -> int:
-    leaves, facts, lanes = on_stack(1, LANES, np.int32), on_stack(3, LANES, np.float32), positive_lanes(weight)
+    leaves, values, lanes = on_stack(1, LANES, np.int32), on_stack(3, LANES, np.float32), positive_lanes(weight)
     store(leaves, (0, 0), leaf)
-    store(facts, (_THICKNESS, 0), thickness)
-    store(facts, (_WEIGHT, 0), weight)
-    store(facts, (_PASSED, 0), passed)
+    store(values, (_OPTICAL_DEPTH, 0), optical_depth)
+    store(values, (_WEIGHT, 0), weight)
+    store(values, (_TRANSMITTED, 0), transmitted)
     while lanes:
         lane, lanes = lowest_lane(lanes), lanes & (lanes - 1)
-        segment = work.segments[np.uint64(count)]
-        segment.lane, segment.leaf, segment.thickness = lane, leaves[0, lane], facts[_THICKNESS, lane]
-        segment.weight, segment.passed = facts[_WEIGHT, lane], facts[_PASSED, lane]
-        prefetch(tree.coefficients, (segment.leaf, 0, 0))  # They arrive while the rays go on.
-        prefetch(tree.coefficients, (segment.leaf, 2, 0))
-        prefetch(tree.coefficients, (segment.leaf, 2, work.bases.shape[1] - 1))
+        interval = work.intervals[np.uint64(count)]
+        interval.lane, interval.leaf, interval.optical_depth = lane, leaves[0, lane], values[_OPTICAL_DEPTH, lane]
+        interval.weight, interval.transmitted = values[_WEIGHT, lane], values[_TRANSMITTED, lane]
+        prefetch(tree.coefficients, (interval.leaf, 0, 0))  # Shading reads them once the rays have ended.
+        prefetch(tree.coefficients, (interval.leaf, 2, 0))
+        prefetch(tree.coefficients, (interval.leaf, 2, work.bases.shape[1] - 1))
         count += 1
     return count
 
 
 @device
-def _cross(tree: Tree, work: Workspace, legs: Legs, end: Vector, light: Vector, count: int) -> tuple[Vector, int]:
-    """Go from leaf to leaf along one leg, and absorb light in each."""
+def _cross(
+    tree: Tree, work: Workspace, segments: Segments, end: Vector, transmittance: Vector, count: int
+) -> tuple[Vector, int]:
+    """Go from leaf to leaf along one segment, and composite each."""
     at, (width, height, depth) = splat(0, LANES), tree.entries.shape
-    while count < _MOST_SEGMENTS:
-        going = min(end - at, light - tree.cutoff)
+    while count < _MOST_INTERVALS:
+        going = min(end - at, transmittance - tree.cutoff)
         if not positive_lanes(going):
             break
-        x, y, z = _place(legs, at, 0, width), _place(legs, at, 1, height), _place(legs, at, 2, depth)
+        x, y, z = _place(segments, at, 0, width), _place(segments, at, 1, height), _place(segments, at, 2, depth)
         leaf, cells, clear = _descend(tree, going, x, y, z)
         size = CUBE / cells
-        out = min(_exit(legs, 0, x, cells, size, clear), _exit(legs, 1, y, cells, size, clear))
-        out = min(max(min(out, _exit(legs, 2, z, cells, size, clear)), at + NUDGE), end)
+        out = min(_exit(segments, 0, x, cells, size, clear), _exit(segments, 1, y, cells, size, clear))
+        out = min(max(min(out, _exit(segments, 2, z, cells, size, clear)), at + NUDGE), end)
         filled = to_float32(leaf)
         if positive_lanes(filled):
-            thickness = choose(filled, gather(tree.density, leaf) * (out - at) * tree.lattice.step, 0)
-            weight, light = absorb(light, min(thickness, LOGIT_LIMIT))
-            count = _note_segments(tree, work, count, leaf, thickness, weight, light)
-            nearness = choose(weight, weight / distance(legs, (at + out) * 0.5), 0)
-            store(work.nearness, 0, load(work.nearness, 0, LANES) + nearness)
+            optical_depth = choose(filled, gather(tree.density, leaf) * (out - at) * tree.lattice.step, 0)
+            weight, transmittance = absorb(transmittance, min(optical_depth, LOGIT_LIMIT))
+            count = _append_intervals(tree, work, count, leaf, optical_depth, weight, transmittance)
+            disparity = choose(weight, weight / distance(segments, (at + out) * 0.5), 0)
+            store(work.disparity, 0, load(work.disparity, 0, LANES) + disparity)
         at = out
-    return light, count
+    return transmittance, count
 
 
 @stage
 def _trace(tree: Tree, work: Workspace, origins: np.ndarray, directions: np.ndarray, offsets: np.ndarray) -> int:
-    """Find a bundle's segments, and return their number. Rays that are in one region cross it together."""
+    """Find a bundle's intervals, and return their number. Rays that are in one region cross it together."""
     bundle = bundled(tree.lattice, origins, directions, offsets)[0]
     region, near = enter(bundle, tree.lattice)
     regions, count = on_stack(1, LANES, np.float32), i64(0)
     for lane in range(LANES):
-        work.light[lane], work.nearness[lane] = lane < len(origins), 0
-    light = load(work.light, 0, LANES)
-    for _ in range(MOST_LEGS * LANES):
-        lanes = positive_lanes(min(region - NOWHERE, light - tree.cutoff))
+        work.transmittance[lane], work.disparity[lane] = lane < len(origins), 0
+    transmittance = load(work.transmittance, 0, LANES)
+    for _ in range(MOST_SEGMENTS * LANES):
+        lanes = positive_lanes(min(region - NOWHERE, transmittance - tree.cutoff))
         if not lanes:
             break
         store(regions, (0, 0), region)
         number = regions[0, lowest_lane(lanes)]
         here = 0.5 - abs(region - number)
-        legs = begin_legs(bundle, tree.lattice.regions[np.uint32(number)], tree.lattice, near, splat(0, LANES))
-        light, count = _cross(tree, work, legs, choose(here, legs.end, 0), light, count)
-        region, near = choose(here, legs.next, region), choose(here, distance(legs, legs.end), near)
-    store(work.light, 0, light)
+        segments = begin_segments(bundle, tree.lattice.regions[np.uint32(number)], tree.lattice, near, splat(0, LANES))
+        transmittance, count = _cross(tree, work, segments, choose(here, segments.end, 0), transmittance, count)
+        region, near = choose(here, segments.next, region), choose(here, distance(segments, segments.end), near)
+    store(work.transmittance, 0, transmittance)
     return count
 
 
@@ -234,7 +237,7 @@ def _fill_basis(table: np.ndarray, direction: np.ndarray, basis: np.ndarray) -> 
 
 
 @device
-def _note_logits(tree: Tree, work: Workspace, leaf: Any, lane: Any, row: Any) -> None:
+def _store_logits(tree: Tree, work: Workspace, leaf: Any, lane: Any, row: Any) -> None:
     red = green = blue = splat(0, _CHUNK)
     for at in range(0, work.bases.shape[1], _CHUNK):
         basis = load(work.bases, (lane, at), _CHUNK)
@@ -253,25 +256,25 @@ def _sigmoid(logits: Vector) -> Vector:
 
 @stage
 def _shade(tree: Tree, work: Workspace, directions: np.ndarray, count: int) -> None:
-    """Colour the segments, and composite them into `work.sums`."""
+    """Colour the intervals, and composite them into `work.sums`."""
     for lane in range(len(directions)):
         store(work.sums, (lane, 0), splat(0, 4))
-        if work.light[lane] < 1:
+        if work.transmittance[lane] < 1:
             _fill_basis(tree.table, directions[lane], work.bases[lane])
     for row in range(np.uint64(count)):
-        _note_logits(tree, work, work.segments[row].leaf, work.segments[row].lane, row)
+        _store_logits(tree, work, work.intervals[row].leaf, work.intervals[row].lane, row)
     for row in range(0, count, 4):
         store(work.colours, (row, 0), _sigmoid(load(work.colours, (row, 0), 16)))
     for row in range(np.uint64(count)):
-        segment = work.segments[row]
-        share = segment.weight * load(work.colours, (row, 0), 4)
-        store(work.sums, (segment.lane, 0), load(work.sums, (segment.lane, 0), 4) + share)
+        interval = work.intervals[row]
+        share = interval.weight * load(work.colours, (row, 0), 4)
+        store(work.sums, (interval.lane, 0), load(work.sums, (interval.lane, 0), 4) + share)
 
 
 @device
 def _gain(tree: Tree, work: Workspace, lane: int) -> Any:
-    """The light that an ended ray has left would have met more of the same, so its sums are divided by its alpha."""
-    return f32(1) / work.sums[lane, 3] if work.light[lane] <= tree.cutoff else f32(1)
+    """A ray that ended early would have met more of the same, so its sums are divided by its alpha."""
+    return f32(1) / work.sums[lane, 3] if work.transmittance[lane] <= tree.cutoff else f32(1)
 
 
 @kernel
@@ -283,14 +286,14 @@ def render_rays(
     offsets: np.ndarray,
     rgb: np.ndarray,
     alpha: np.ndarray,
-    nearness: np.ndarray,
+    disparity: np.ndarray,
 ) -> None:
     for start in range(0, len(origins), LANES):
         at = slice(start, start + LANES)
         _shade(tree, work, directions[at], _trace(tree, work, origins[at], directions[at], offsets[at]))
         for lane in range(len(origins[at])):
             ray, gain = np.uint64(start + lane), _gain(tree, work, lane)
-            alpha[ray], nearness[ray] = gain * work.sums[lane, 3], gain * work.nearness[lane]
+            alpha[ray], disparity[ray] = gain * work.sums[lane, 3], gain * work.disparity[lane]
             for colour in range(3):
                 rgb[ray, colour] = gain * work.sums[lane, colour]
 
@@ -303,9 +306,9 @@ def weigh_leaves(
     for start in range(0, len(origins), LANES):
         at = slice(start, start + LANES)
         for row in range(np.uint64(_trace(tree, work, origins[at], directions[at], offsets[at]))):
-            segment = work.segments[row]
-            if segment.weight > heaviest[segment.leaf]:
-                heaviest[segment.leaf] = segment.weight
+            interval = work.intervals[row]
+            if interval.weight > heaviest[interval.leaf]:
+                heaviest[interval.leaf] = interval.weight
 
 
 @per_item
@@ -324,7 +327,7 @@ def find_leaf(row: int, tree: Tree, points: np.ndarray, leaves: np.ndarray) -> N
 def colour_leaves(tree: Tree, work: Workspace, leaves: np.ndarray, directions: np.ndarray, rgb: np.ndarray) -> None:
     for row in range(len(leaves)):
         _fill_basis(tree.table, directions[row], work.bases[0])
-        _note_logits(tree, work, leaves[row], i64(0), i64(0))
+        _store_logits(tree, work, leaves[row], i64(0), i64(0))
         store(work.colours, (0, 0), _sigmoid(load(work.colours, (0, 0), 4)))
         for colour in range(3):
             rgb[row, colour] = work.colours[0, colour]
@@ -339,11 +342,13 @@ def _move_leaves(tree: Tree, work: Workspace, rates: Rates, dither: np.ndarray, 
     behind, moves = on_stack(1, LANES, np.float32), on_stack(1, 4, np.float32)
     store(behind, (0, 0), splat(0, LANES))
     for row in range(count - 1, -1, -1):
-        segment = work.segments[np.uint64(row)]
-        lane, leaf, weight = segment.lane, segment.leaf, segment.weight
+        interval = work.intervals[np.uint64(row)]
+        lane, leaf, weight = interval.lane, interval.leaf, interval.weight
         colour, d_sums = load(work.colours, (row, 0), 4), load(work.sums, (lane, 0), 4)
-        d_thickness, behind[0, lane] = absorb_backward(segment.passed, weight, total(d_sums * colour), behind[0, lane])
-        move = rates.density * d_thickness * min(segment.thickness, f32(THICKEST))
+        d_optical_depth, behind[0, lane] = absorb_backward(
+            interval.transmitted, weight, total(d_sums * colour), behind[0, lane]
+        )
+        move = rates.density * d_optical_depth * min(interval.optical_depth, f32(THICKEST))
         tree.density[leaf] = min(tree.density[leaf] * math.exp(-min(max(move, f32(-1)), f32(1))), f32(DENSEST))
         store(moves, (0, 0), d_sums * colour * (1 - colour) * (weight * f32(UNIT**-2)))
         for at in range(0, work.bases.shape[1], _CHUNK):
@@ -366,8 +371,8 @@ def learn_rays(
     backgrounds: np.ndarray,
     rgb: np.ndarray,
 ) -> int:
-    """Render rays over their backgrounds, and move their leaves at once down the Huber loss. Returns the segments."""
-    segments = 0
+    """Render rays over their backgrounds, and move their leaves at once down the Huber loss. Returns the intervals."""
+    intervals = 0
     for start in range(0, len(origins), LANES):
         at = slice(start, start + LANES)
         count = _trace(tree, work, origins[at], directions[at], offsets[at])
@@ -376,13 +381,11 @@ def learn_rays(
             ray, gain, d_alpha = np.uint64(start + lane), _gain(tree, work, lane), f32(0)
             for colour in range(3):
                 own = gain * work.sums[lane, colour]
-                behind = own if work.light[lane] <= tree.cutoff else backgrounds[ray, colour]
+                behind = own if work.transmittance[lane] <= tree.cutoff else backgrounds[ray, colour]
                 rgb[ray, colour] = own + (f32(1) - gain * work.sums[lane, 3]) * behind
-                work.sums[lane, colour] = gain * min(
-                    max(rgb[ray, colour] - targets[ray, colour], -rates.huber), rates.huber
-                )
+                work.sums[lane, colour] = gain * huber_gradient(rgb[ray, colour] - targets[ray, colour], rates.huber)
                 d_alpha -= work.sums[lane, colour] * behind
             work.sums[lane, 3] = d_alpha
         _move_leaves(tree, work, rates, offsets[at], count)
-        segments += count
-    return segments
+        intervals += count
+    return intervals

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rayloom.base.jit import device, i64, kernel, stage
+from rayloom.base.jit import i64, kernel, stage
 from rayloom.kernels.network import NARROW, REPLACE, WHERE_ACTIVE, Matrices
 from rayloom.kernels.rounded import add_outer_products, product
-from rayloom.kernels.simd import Vector, load, store
+from rayloom.kernels.simd import cos_turns, load, sin_turns, store
 
 BLOCK = 128
-_FAINTEST = 1e-20  # Products of smaller gradients are subnormal, which some processors take far longer over.
+_LEAST_GRADIENT = 1e-20  # Products of smaller gradients are subnormal, which some processors take far longer over.
 
 
 class Layers(NamedTuple):
@@ -24,16 +24,6 @@ class Layers(NamedTuple):
     biases: Matrices
     sines: bool
     scratch: np.ndarray  # For rounded products.
-
-
-@device
-def _sine_of_turns(turns: Vector) -> Vector:
-    """sin(2 pi turns), by its series over the quarter turn to each side of 0. Good to one part in ten million."""
-    turns = turns - np.floor(turns + 0.25)
-    x = 2 * np.pi * min(turns, 0.5 - turns)
-    square = x * x
-    tail = 1 / 120 - square * (1 / 5040 - square * (1 / 362880 - square * (1 / 39916800)))
-    return x - x * square * (1 / 6 - square * tail)
 
 
 @stage
@@ -47,8 +37,8 @@ def _forward(layers: Layers, values: Matrices, slopes: Matrices, inputs: np.ndar
                 value = load(results, (row, column), NARROW) + load(bias, column, NARROW)
                 if hidden and layers.sines:
                     turns = value * (0.5 / np.pi)
-                    store(cosines, (first + row, column), _sine_of_turns(turns + 0.25))
-                    value = _sine_of_turns(turns)
+                    store(cosines, (first + row, column), cos_turns(turns))
+                    value = sin_turns(turns)
                 elif hidden:
                     value = max(value, 0)
                 store(results, (row, column), value)
@@ -84,25 +74,25 @@ def apply_backward(
         block, first = inputs[start : start + BLOCK], start * kept
         if not kept:
             _forward(layers, values, slopes, block, first)
-        pulls = values[-1][first : first + len(block)]
+        d_results = values[-1][first : first + len(block)]
         for row in range(len(block)):
             for channel in range(d_outputs.shape[1]):
-                pull = d_outputs[start + row, channel]
-                pulls[row, channel] = pull if abs(pull) > _FAINTEST else 0
+                d_output = d_outputs[start + row, channel]
+                d_results[row, channel] = d_output if abs(d_output) > _LEAST_GRADIENT else 0
         for layer in range(len(values) - 1, -1, -1):
             below, d_bias = values[layer - 1][first : first + len(block)] if layer else block, d_biases[layer]
-            add_outer_products(pulls, below, d_weights[layer], layers.scratch)
+            add_outer_products(d_results, below, d_weights[layer], layers.scratch)
             for column in range(0, len(d_bias), NARROW):
                 total = load(d_bias, column, NARROW)
                 for row in range(len(block)):
-                    total += load(pulls, (row, column), NARROW)
+                    total += load(d_results, (row, column), NARROW)
                 store(d_bias, column, total)
             if layer or to_inputs:
                 mode = WHERE_ACTIVE if layer and not layers.sines else REPLACE
-                product(pulls, layers.backwards[layer], below, mode, layers.scratch)
+                product(d_results, layers.backwards[layer], below, mode, layers.scratch)
             if layer and layers.sines:
                 for row in range(len(block)):
                     for column in range(0, below.shape[1], NARROW):
                         slope = load(slopes[layer - 1], (first + row, column), NARROW)
                         store(below, (row, column), load(below, (row, column), NARROW) * slope)
-            pulls = below
+            d_results = below

@@ -17,8 +17,8 @@ f32 = np.float32
 
 TILE = 8
 _BAND = 4
-_CLIPPED = 0.97
-MASKED = (1, 0, 0, 0)  # A pixel that says nothing. Transparent pixels are all zeros, so none of them looks like this.
+_CLIPPED = 0.97  # A brighter pixel may be saturated.
+MASKED = (1, 0, 0, 0)  # Left out of training. Transparent pixels are all zeros, so none of them looks like this.
 
 
 class Album(NamedTuple):
@@ -95,14 +95,14 @@ def develop(
     rendered: tuple[np.ndarray, ...],
     frame: tuple[np.ndarray, ...],
 ) -> None:
-    """Put rays' colour, alpha and nearness into a flat `frame`: in 8 bits over a background, and for z in the world."""
-    forward, (colours, alpha, nearness), (frame_rgb, frame_alpha, frame_nearness) = lenses[0].forward, rendered, frame
+    """Write rays to a flat `frame`: colour in 8 bits over a background, alpha, and disparity for z in the world."""
+    forward, (colours, alpha, disparity), (frame_rgb, frame_alpha, frame_disparity) = lenses[0].forward, rendered, frame
     pixel, cosine = np.uint32(pixels[ray]), f32(0)
     for i in range(3):
         colour = colours[ray, i] + (f32(1) - alpha[ray]) * background[i]
         frame_rgb[pixel, i] = np.int32(min(max(colour, f32(0)), f32(1)) * f32(255) + f32(0.5))
         cosine += directions[ray, i] * forward[i]
-    frame_alpha[pixel], frame_nearness[pixel] = alpha[ray], nearness[ray] * scale / cosine
+    frame_alpha[pixel], frame_disparity[pixel] = alpha[ray], disparity[ray] * scale / cosine
 
 
 @device
@@ -166,13 +166,13 @@ def draw_ray(ray: int, album: Album, lenses: np.ndarray, gains: np.ndarray, choi
 
 
 @device
-def _judge(ray: int, colours: np.ndarray, targets: np.ndarray, floor: Any, before: Any) -> tuple[Any, Any, Any]:
+def _ray_error(ray: int, colours: np.ndarray, targets: np.ndarray, floor: Any, before: Any) -> tuple[Any, Any, Any]:
     """A tile's error, moved halfway to this ray's. Then the ray's mean squared error, and its weight in the mean of
     all pixels, which undoes the bias of a draw in proportion to `before + floor`."""
     error = squares = f32(0)
     for colour in range(3):
-        miss = colours[ray, colour] - targets[ray, colour]
-        error, squares = error + abs(miss), squares + miss * miss
+        residual = colours[ray, colour] - targets[ray, colour]
+        error, squares = error + abs(residual), squares + residual * residual
     return f32(0.5) * (before + error), squares / f32(3), f32(1) / (before + f32(floor))
 
 
@@ -181,7 +181,7 @@ def note_errors(colours: np.ndarray, targets: np.ndarray, floor: float, errors: 
     """Update the `errors` of the rays' tiles. Returns an estimate of the mean squared error of all pixels."""
     squares, weights = 0.0, 1e-30
     for ray in range(len(errors)):
-        errors[ray], square, weight = _judge(ray, colours, targets, floor, errors[ray])
+        errors[ray], square, weight = _ray_error(ray, colours, targets, floor, errors[ray])
         squares, weights = squares + weight * square, weights + weight
     return squares / weights
 
@@ -190,7 +190,7 @@ def note_errors(colours: np.ndarray, targets: np.ndarray, floor: float, errors: 
 def sum_light(
     photos: np.ndarray, gains: np.ndarray, corrected: np.ndarray, rendered: np.ndarray, sums: np.ndarray
 ) -> None:
-    """Add each photo's own pixels, and their renders, to `sums` (photos, 2, 3). Clipped pixels tell nothing."""
+    """Add each photo's own pixels, and their renders, to `sums` (photos, 2, 3). Clipped pixels are left out."""
     for ray in range(len(photos)):
         for colour in range(3):
             pixel = corrected[ray, colour] * gains[photos[ray], colour]
@@ -203,7 +203,7 @@ def sum_light(
 def note_ray(ray: int, drawn: Any, colours: np.ndarray, floor: np.ndarray, state: Any, terms: np.ndarray) -> None:
     """`note_errors` and, if there are `sums`, `sum_light`, for a GPU. `terms` (n, 2) sum to the estimate's parts."""
     (tiles, photos, windows, targets, before), (errors, gains, sums) = drawn, state
-    errors[tiles[ray]], square, weight = _judge(ray, colours, targets, floor[0], before[ray])
+    errors[tiles[ray]], square, weight = _ray_error(ray, colours, targets, floor[0], before[ray])
     usable = windows[ray, 1] > f32(0)
     terms[ray, 0], terms[ray, 1] = (weight * square, weight) if usable else (f32(0), f32(0))
     for colour in range(3 if usable and len(sums) else 0):
@@ -250,9 +250,9 @@ def carve(
     enough: int,
     seen: np.ndarray,
 ) -> None:
-    """Count the photos that see each ball, up to `enough`, or give 0 once `veto` of them see nothing there.
+    """Count the photos that see each ball, up to `enough`, or give 0 once `veto` of them show background there.
 
-    `clearance` is each tile's distance, in tiles, from the nearest that shows something.
+    `clearance` is each tile's distance, in tiles, from the nearest that shows foreground.
     """
     for i in range(len(points)):
         sightings, against = 0, 0

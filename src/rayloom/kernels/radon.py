@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rayloom.base.jit import device, i64, kernel
-from rayloom.kernels.hashgrid import lerp
+from rayloom.kernels.simd import lerp
 
 _MARGIN = 1e-6  # Keeps a sample off the border's far edge, beyond which there is no pixel.
 

@@ -200,36 +200,36 @@ def rearranger(lanes: Iterable[int]) -> Callable[[Vector], Vector]:
 
 
 @intrinsic
-def where_positive(_: Any, gate: Any, value: Any) -> Typed:
-    """`value` in the lanes where `gate` > 0, and zero elsewhere."""
+def where_positive(_: Any, mask: Any, value: Any) -> Typed:
+    """`value` in the lanes where `mask` > 0, and zero elsewhere."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         zero = args[0].type(None)
         return builder.select(builder.fcmp_ordered(">", args[0], zero), args[1], zero)
 
-    return value(gate, value), emit
+    return value(mask, value), emit
 
 
 @intrinsic
-def choose(_: Any, gate: Any, yes: Any, no: Any) -> Typed:
-    """`yes` in the lanes where `gate` > 0, and `no` elsewhere. Either may be a scalar."""
+def choose(_: Any, mask: Any, yes: Any, no: Any) -> Typed:
+    """`yes` in the lanes where `mask` > 0, and `no` elsewhere. Either may be a scalar."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        options = [_spread(context, builder, *pair, gate) for pair in zip(args[1:], (yes, no), strict=True)]
+        options = [_spread(context, builder, *pair, mask) for pair in zip(args[1:], (yes, no), strict=True)]
         return builder.select(builder.fcmp_ordered(">", args[0], args[0].type(None)), *options)
 
-    return gate(gate, yes, no), emit
+    return mask(mask, yes, no), emit
 
 
 @intrinsic
-def positive_lanes(_: Any, gate: Any) -> Typed:
-    """A bit for each lane where `gate` > 0."""
+def positive_lanes(_: Any, mask: Any) -> Typed:
+    """A bit for each lane where `mask` > 0."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         positive = builder.fcmp_ordered(">", args[0], args[0].type(None))
-        return builder.zext(builder.bitcast(positive, ir.IntType(gate.lanes)), ir.IntType(64))
+        return builder.zext(builder.bitcast(positive, ir.IntType(mask.lanes)), ir.IntType(64))
 
-    return types.int64(gate), emit
+    return types.int64(mask), emit
 
 
 @intrinsic
@@ -377,6 +377,24 @@ _extend(np.ceil, _llvm_function("ceil"), arity=1)
 _extend(abs, _llvm_function("fabs"), arity=1)
 _extend(operator.neg, lambda builder, _, a: builder.fneg(a), arity=1)
 _extend(np.sqrt, _llvm_function("sqrt"), arity=1)
+
+
+@device
+def lerp(low: Any, high: Any, fraction: Any) -> Any:
+    return low + (high - low) * fraction
+
+
+@device
+def sin_turns(turns: Vector) -> Vector:
+    """sin(2 pi turns), to 3e-7: a least-squares polynomial over one turn, with its three zeros factored out."""
+    t = turns - np.floor(turns + 0.5)
+    s = t * t
+    return t * (0.25 - s) * (25.1327304 + s * (-64.8346855 + s * (67.0440121 + s * (-38.12418 + s * 12.2359303))))
+
+
+@device
+def cos_turns(turns: Vector) -> Vector:
+    return sin_turns(turns + 0.25)
 
 
 @device

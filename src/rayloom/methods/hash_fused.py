@@ -1,18 +1,21 @@
-"""Running the fused kernels on the `hash` method's own tensors: scratch memory, threads and gradients."""
+"""Running the fused kernels on the `hash` method's own tensors."""
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rayloom.base.memory import Lender, aligned_zeros
-from rayloom.base.threads import in_parallel, over_spans, spans, thread_count
+from rayloom.base.memory import aligned_zeros
+from rayloom.base.runner import Arrays, Runner, SampleBuffer
+from rayloom.base.threads import pieces
 from rayloom.fields.hashgrid import HashGrid, Pull
 from rayloom.fields.networks import TinyNetwork, gradient_array
-from rayloom.kernels import fused
-from rayloom.kernels.fused import CHANNELS, MOST_SAMPLES, PACKET, Gradients, Parameters, Workspace
-from rayloom.kernels.hashgrid import FEATURES, position_gradient
+from rayloom.kernels import hash_fused as kernels
+from rayloom.kernels.fused import CHANNELS, OVERFLOW, PACKET, Loss
+from rayloom.kernels.hash_fused import MOST_SAMPLES, KeptSamples, Networks, Parameters, Workspace
+from rayloom.kernels.hashgrid import position_gradient
 from rayloom.kernels.marching import Lattice
 from rayloom.kernels.poses import sum_wrenches
 from rayloom.methods.base import Batch, Method, Outcome
@@ -21,20 +24,15 @@ from rayloom.rendering.rays import Rays, Rendered
 
 f32 = np.float32
 
-
-class _Desk(NamedTuple):
-    """All that one thread writes while it trains."""
-
-    work: Workspace
-    into: Gradients
+_POINTS_A_CALL = 8 * PACKET
 
 
-class _Lesson(NamedTuple):
-    """What one thread has learnt for the table."""
+class _PartialGradient(NamedTuple):
+    """What one piece of a batch adds, besides the networks' gradients."""
 
-    pulls: list[Pull]
-    owners: list[np.ndarray]  # For each pull, its points' rays.
-    samples: int
+    table: Pull
+    twists: np.ndarray | None  # (photos, 6), if the cameras learn in this step.
+    samples: int  # Or `OVERFLOW`.
 
 
 class FusedPath:
@@ -43,8 +41,9 @@ class FusedPath:
         self.window: np.ndarray | None = None  # (features, 1): it is applied to the decoder's first matrix.
         self._decoder, self._shader = decoder.arrays(), shader.arrays()
         self._transposed = tuple(aligned_zeros(*matrix.T.shape) for matrix in self._matrices)
-        self._workspaces = Lender(lambda: fused.new_workspace(self._parameters, PACKET))
-        self._desks: list[_Desk] = []
+        self._rendering = Runner(lambda: kernels.new_workspace(self._parameters, PACKET))
+        self._training: Runner[Workspace] | None = None
+        self._kept = SampleBuffer(lambda rows: kernels.new_kept_samples(len(grid.spans), rows))
 
     @property
     def _parameters(self) -> Parameters:
@@ -53,115 +52,99 @@ class FusedPath:
         return Parameters(self._grid.array(), self._grid.levels, decoder, self._shader)
 
     def density(self, points: Tensor) -> Tensor:
-        places, density = points.detach().float().contiguous().numpy(), np.empty(len(points), f32)
-
-        def query(at: slice) -> None:
-            with self._workspaces.borrowed() as work:
-                fused.query_density(self._parameters, work, places[at], density[at])
-
-        over_spans(query, len(places))
+        arrays = _, density = points.detach().float().contiguous().numpy(), np.empty(len(points), f32)
+        self._rendering.over_rows(partial(kernels.query_density, self._parameters), arrays, _POINTS_A_CALL)
         return torch.from_numpy(density)
 
-    def render(self, rays: Rays, lattice: Lattice, cutoff: float, lights: Tensor | None = None) -> Rendered:
-        count = len(rays.origins)
-        inputs = (*rays.arrays(), _for_each_ray(lights, count))
+    def render(self, rays: Rays, lattice: Lattice, cutoff: float, appearances: Tensor | None = None) -> Rendered:
+        count, parameters = len(rays.origins), self._parameters
         outputs = np.empty((count, 3), f32), np.empty(count, f32), np.empty(count, f32)
 
-        def render(at: slice) -> None:
-            points, (*sources, rgb, alpha, nearness) = np.empty((PACKET, 3), f32), (a[at] for a in inputs + outputs)
-            with self._workspaces.borrowed() as work:
-                fused.render_rays(self._parameters, work, lattice, f32(cutoff), *sources, points, rgb, alpha, nearness)
+        def render(work: Workspace, *rows: np.ndarray) -> None:
+            kernels.render_rays(parameters, work, lattice, f32(cutoff), *rows)
 
-        over_spans(render, count, PACKET)
+        self._rendering.over_rows(render, (*rays.arrays(), _for_each_ray(appearances, count), *outputs), PACKET)
         return Rendered(*map(torch.from_numpy, outputs))
 
     def backward(
-        self, batch: Batch, lattice: Lattice, settings: Method.Settings, poses: Poses | None, lights: Tensor | None
+        self, batch: Batch, lattice: Lattice, settings: Method.Settings, poses: Poses | None, appearances: Tensor | None
     ) -> Outcome:
-        colours = np.empty((len(batch.targets), 3), f32)
-        d_lights = _for_each_ray(lights, len(colours))  # They go in as the lights themselves.
-        arrays = (*batch.rays.arrays(), d_lights, batch.targets.numpy(), batch.backgrounds.numpy(), colours)
-        loss = kernel_loss(settings)
-        shares = spans(len(colours), thread_count(), PACKET)
-        self._lay_desks(len(shares), settings)
+        colours, rays = np.empty((len(batch.targets), 3), f32), batch.rays.arrays()
         moving = poses if poses is not None and poses.rate and batch.rays.photos is not None else None
-
-        def learn(desk: _Desk, share: slice) -> tuple[_Lesson, Any]:
-            lesson = self._learn(desk, lattice, loss, [array[share] for array in arrays])
-            return lesson, moving and self._wrenches(moving, batch.rays.pick(share), lesson)
-
-        results = in_parallel(lambda task: learn(*task), zip(self._desks, shares, strict=False))
-        self._grid.back_propagate([pull for lesson, _ in results for pull in lesson.pulls])
-        if self.window is not None:
-            for _, into in self._desks:
-                into.d_decoder[0][:] *= self.window
-        if moving and results:
-            moving.back_propagate(torch.from_numpy(sum(wrenches for _, wrenches in results)))
-        for _, into in self._desks[: len(shares)]:
-            for matrix, share in zip(self._matrices, into.d_decoder + into.d_shader, strict=True):
-                gradient_array(matrix)[:] += share
-                share[:] = 0
-        if lights is not None:
-            lights.backward(torch.from_numpy(d_lights))
-        return Outcome(torch.from_numpy(colours), sum(lesson.samples for lesson, _ in results))
-
-    def _learn(self, desk: _Desk, lattice: Lattice, loss: fused.Loss, arrays: list[np.ndarray]) -> _Lesson:
-        pulls: list[Pull] = []
-        owners, samples, done = [], 0, 0
-        while True:
-            rays, taken, kept = fused.learn_rays(self._parameters, desk.work, lattice, loss, *arrays, desk.into)
-            pull, samples = (desk.into.points[:kept], desk.into.d_features), samples + taken
-            owners.append(desk.into.owners[:kept] + done)
-            if rays == len(arrays[0]):
-                return _Lesson([*pulls, pull], owners, samples)
-            pulls.append(_copied(pull))  # The desk is full.
-            arrays, done = [array[rays:] for array in arrays], done + rays
-
-    def _wrenches(self, poses: Poses, rays: Rays, lesson: _Lesson) -> np.ndarray:
-        """(photos, 6): the gradient of each camera's twist."""
-        assert rays.photos is not None
-        wrenches, about = np.zeros(poses.moves.shape, f32), (rays.arrays()[1], rays.photos.contiguous().numpy())
-        maps = poses.space.regions, poses.field_from_grid.numpy()
-        for (points, d_features), owners in zip(lesson.pulls, lesson.owners, strict=True):
-            d_points = np.zeros_like(points)
-            position_gradient(self._grid.array(), self._grid.levels, points, d_features, d_points)
-            sum_wrenches(*maps, points, d_points, owners, *about, wrenches)
-        return wrenches
-
-    def _lay_desks(self, count: int, settings: Method.Settings) -> None:
-        rows = PACKET * max(MOST_SAMPLES, settings.samples)  # A young field's rays cross the whole grid.
-        self._desks += [self._new_desk(settings.batch // count, rows) for _ in range(count - len(self._desks))]
-        if self._grid.pending:  # An earlier batch's pulls still lie on the desks.
+        photos = batch.rays.photos.contiguous().numpy() if moving and batch.rays.photos is not None else None
+        parameters, loss, cuts = self._parameters, kernel_loss(settings), pieces(len(colours), PACKET)
+        runner, transposed = self._runner_for(settings.samples), self._transpose(parameters)
+        if self._grid.pending:  # An earlier batch's are views of the samples that this one overwrites.
             self._grid.pending = list(map(_copied, self._grid.pending))
-        for transposed, matrix in zip(
-            self._transposed, self._parameters.decoder + self._parameters.shader, strict=True
-        ):
+
+        def learn(
+            kept: KeptSamples, rows: dict[int, slice]
+        ) -> tuple[Arrays, np.ndarray, list[_PartialGradient]] | None:
+            d_appearances = _for_each_ray(appearances, len(colours))  # The kernel replaces them by their gradient.
+            arrays = *rays, d_appearances, batch.targets.numpy(), batch.backgrounds.numpy(), colours
+
+            def learn_piece(work: Workspace, gradients: Arrays, at: slice) -> _PartialGradient:
+                own = rows[at.start]
+                into = self._by_network(gradients), kept, own.start, own.stop
+                samples, end = kernels.learn_rays(
+                    parameters, work, lattice, loss, transposed, *into, *(a[at] for a in arrays)
+                )
+                table, twists = (kept.points[own.start : end], kept.d_features[:, own.start : end]), None
+                if moving and photos is not None:
+                    twists = _twists(parameters, moving, table, kept.ray_indices[own], rays[1][at], photos[at])
+                return _PartialGradient(table, twists, samples)
+
+            gradients, parts = runner.learn(learn_piece, cuts)
+            return None if any(part.samples == OVERFLOW for part in parts) else (gradients, d_appearances, parts)
+
+        gradients, d_appearances, parts = self._kept.filled(learn, cuts, settings.batch)
+        self._grid.back_propagate([part.table for part in parts])
+        if self.window is not None:
+            gradients[0][:] *= self.window
+        for matrix, gradient in zip(self._matrices, gradients, strict=True):
+            gradient_array(matrix)[:] += gradient
+        if moving and parts:
+            moving.back_propagate(torch.from_numpy(np.sum([p.twists for p in parts if p.twists is not None], 0)))
+        if appearances is not None:
+            appearances.backward(torch.from_numpy(d_appearances))
+        return Outcome(torch.from_numpy(colours), sum(part.samples for part in parts))
+
+    def _runner_for(self, samples: int) -> Runner[Workspace]:
+        if self._training is None:
+            rows = PACKET * max(MOST_SAMPLES, samples)  # Early in training, rays cross the whole grid.
+            shapes = [tuple(matrix.shape) for matrix in self._matrices]
+            self._training = Runner(lambda: kernels.new_workspace(self._parameters, rows), shapes)
+        return self._training
+
+    def _transpose(self, parameters: Parameters) -> Networks:
+        for transposed, matrix in zip(self._transposed, parameters.decoder + parameters.shader, strict=True):
             transposed[:] = matrix.T
+        return self._by_network(self._transposed)
 
-    def _new_desk(self, samples: int, rows: int) -> _Desk:
-        room, split = 2 * samples + rows + PACKET, len(self._parameters.decoder)
-        gradients = tuple(aligned_zeros(*matrix.shape) for matrix in self._matrices)
-        into = Gradients(
-            decoder_transposed=self._transposed[:split],
-            shader_transposed=self._transposed[split:],
-            d_decoder=gradients[:split],
-            d_shader=gradients[split:],
-            points=aligned_zeros(room, 3),
-            owners=np.zeros(room, np.uint32),
-            d_features=aligned_zeros(len(self._grid.spans), room, FEATURES),
-        )
-        return _Desk(fused.new_workspace(self._parameters, rows), into)
+    def _by_network(self, matrices: Arrays) -> Networks:
+        return Networks(matrices[: len(self._decoder)], matrices[len(self._decoder) :])
 
 
-def kernel_loss(settings: Method.Settings) -> fused.Loss:
-    return fused.Loss(*(f32(getattr(settings, name)) for name in fused.Loss._fields))
+def _twists(parameters: Parameters, poses: Poses, samples: Pull, *rays: np.ndarray) -> np.ndarray:
+    """(photos, 6): the gradient of each camera's twist. `rays` are as `sum_wrenches` takes them."""
+    (points, d_features), d_twists = samples, np.zeros(poses.moves.shape, f32)
+    d_points = np.zeros_like(points)
+    position_gradient(parameters.table, parameters.levels, points, d_features, d_points)
+    sum_wrenches(poses.space.regions, poses.field_from_grid.numpy(), points, d_points, *rays, d_twists)
+    return d_twists
 
 
-def _for_each_ray(lights: Tensor | None, count: int) -> np.ndarray:
+def kernel_loss(settings: Method.Settings) -> Loss:
+    return Loss(*(f32(getattr(settings, name)) for name in Loss._fields))
+
+
+def _for_each_ray(appearances: Tensor | None, count: int) -> np.ndarray:
     """A copy that the kernels may overwrite."""
-    return np.empty((0, 3, CHANNELS), f32) if lights is None else lights.detach().expand(count, -1, -1).numpy().copy()
+    if appearances is None:
+        return np.empty((0, 3, CHANNELS), f32)
+    return appearances.detach().expand(count, -1, -1).numpy().copy()
 
 
-def _copied(pull: Pull) -> Pull:
-    points, d_features = pull
+def _copied(samples: Pull) -> Pull:
+    points, d_features = samples
     return points.copy(), d_features[:, : len(points)].copy()

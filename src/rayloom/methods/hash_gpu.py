@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from rayloom.devices.tensors import Delayed
-from rayloom.kernels.gpu_tracing import hash_scout
+from rayloom.kernels.gpu_hash import hash_pre_pass
 from rayloom.methods.base import Batch, Outcome, Trace
 from rayloom.rendering.compositing import composite, per_ray
 from rayloom.rendering.rays import Rays, Rendered
@@ -51,7 +51,7 @@ class Learner:
 def _sighting(method: "Hash", rays: Rays) -> Sighting:
     (inner, outer), window = method.decoder.weights, method.window
     field = method.grid.table, method.grid.levels, inner if window is None else inner * window[:, None], outer
-    return scouted(hash_scout(method.settings.width), field, rays, method.lattice(), method.settings.cutoff)
+    return scouted(hash_pre_pass(method.settings.width), field, rays, method.lattice(), method.settings.cutoff)
 
 
 def _room_for(samples: int) -> int:

@@ -1,7 +1,7 @@
 """Running NSVF's small network as one CPU kernel, on its own tensors and under autograd."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rayloom.base.memory import Lender, aligned_zeros
+from rayloom.base.memory import aligned_zeros
+from rayloom.base.runner import Runner
 from rayloom.kernels import nsvf
 from rayloom.kernels.network import BLOCK, new_values
 from rayloom.kernels.nsvf import Layers
@@ -32,28 +33,27 @@ class _Apply(torch.autograd.Function):
         )
         ctx.saved = weights, _ = Layers(arrays[:depth], arrays[depth:]), inputs
         outputs = np.empty((len(embeddings), 1 if views is None else 4), np.float32)
-        with _scratch(weights).borrowed() as values:
-            nsvf.apply(weights, values, *inputs, outputs)
+        _runner(weights).call(partial(nsvf.apply, weights), *inputs, outputs)
         return torch.from_numpy(outputs)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, pull: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         weights, inputs = ctx.saved
         transposed, gradients = _each(weights, lambda m: m.T.copy()), _each(weights, lambda m: aligned_zeros(*m.shape))
-        d_outputs, d_embeddings = pull.contiguous().numpy(), np.empty_like(inputs[0])
-        with _scratch(weights).borrowed() as values:
-            nsvf.apply_backward(weights, transposed, values, gradients, *inputs, d_outputs, d_embeddings)
+        d_outputs, d_embeddings = gradient.contiguous().numpy(), np.empty_like(inputs[0])
+        learn = partial(nsvf.apply_backward, weights, transposed)
+        _runner(weights).call(learn, gradients, *inputs, d_outputs, d_embeddings)
         return torch.from_numpy(d_embeddings), None, None, *map(torch.from_numpy, gradients.trunk + gradients.colour)
 
 
-def _scratch(weights: Layers) -> Lender[Layers]:
-    return _lender(tuple(tuple(matrix.shape for matrix in matrices) for matrices in weights))
+def _runner(weights: Layers) -> Runner[Layers]:
+    return _runner_of(tuple(tuple(matrix.shape for matrix in matrices) for matrices in weights))
 
 
 @cache
-def _lender(shapes: tuple[tuple[tuple[int, ...], ...], ...]) -> Lender[Layers]:
-    return Lender(lambda: Layers(*(new_values(tuple(map(np.empty, network)), BLOCK) for network in shapes)))
+def _runner_of(shapes: tuple[tuple[tuple[int, ...], ...], ...]) -> Runner[Layers]:
+    return Runner(lambda: Layers(*(new_values(tuple(map(np.empty, network)), BLOCK) for network in shapes)))
 
 
 def _each(layers: Layers, change: Callable[[np.ndarray], np.ndarray]) -> Layers:

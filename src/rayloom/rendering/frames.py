@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayloom.base.threads import spans, thread_count
+from rayloom.base.threads import pieces
 from rayloom.devices.launching import for_each
 from rayloom.devices.tensors import CPU, blank, on_host
 from rayloom.geometry.cameras import Camera
@@ -21,7 +21,7 @@ from rayloom.rendering.rays import Rays, Renderer, device_of
 
 _PATCH = 32  # Rays that a renderer may take together.
 _LEAST_ALPHA = 1 / 510  # Below it the 8-bit alpha is 0, and a pixel has no depth.
-_GPU_APPETITE = 16  # It takes so many times a renderer's `rays_at_once`.
+_GPU_FACTOR = 16  # A GPU takes so many times a renderer's `rays_at_once`.
 _FEWEST_RAYS = 1024
 
 _gpu_turn = threading.RLock()  # Frames take turns, or each thread would need as much of the card's memory again.
@@ -69,10 +69,10 @@ def render_frame(renderer: Renderer, camera: Camera) -> Frame:
         )
 
     if device == CPU:
-        infer_in_parallel(render_span, spans(count, max(-(-count // renderer.rays_at_once), thread_count()), _PATCH))
+        infer_in_parallel(render_span, pieces(count, _PATCH, renderer.rays_at_once // 4, renderer.rays_at_once))
     else:
         with _gpu_turn, torch.no_grad():
-            _as_memory_allows(render_span, count, _GPU_APPETITE * renderer.rays_at_once)
+            _as_memory_allows(render_span, count, _GPU_FACTOR * renderer.rays_at_once)
     (rgb, alpha, nearness), shape = map(on_host, frame), (camera.height, camera.width)
     return Frame(rgb.reshape(*shape, 3), alpha.reshape(shape), nearness.reshape(shape))
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayloom.base.threads import in_parallel, over_spans, spans, thread_count
+from rayloom.base.threads import fold_in_order, in_parallel, over_spans, spans, thread_count
 from rayloom.rendering.rays import Rays, Rendered
 
 Item = TypeVar("Item")
@@ -47,26 +47,22 @@ def backward_in_parallel(
 ) -> list[Result]:
     """Cut `range(count)` into about so many pieces, and add the gradient of each one's loss to the parameters' `grad`.
 
-    `work` returns a loss and a result. Sums are taken in a fixed order, so that they repeat exactly.
+    `work` returns a loss and a result. Gradients are added in the order of the pieces, so that they repeat exactly.
     """
 
     @torch.enable_grad()
-    def learn(share: slice) -> tuple[list[Tensor | None], list[Result]]:
-        sums: list[Tensor | None] = [None] * len(parameters)
-        results = []
-        for span in spans(share.stop - share.start, max(1, pieces // threads)):
-            loss, result = work(slice(share.start + span.start, share.start + span.stop))
-            sums = list(map(_added, sums, torch.autograd.grad(loss, parameters, allow_unused=True)))
-            results.append(result)
-        return sums, results
+    def learn(piece: slice) -> tuple[Sequence[Tensor | None], Result]:
+        loss, result = work(piece)
+        return torch.autograd.grad(loss, parameters, allow_unused=True), result
+
+    def add(learnt: tuple[Sequence[Tensor | None], Result]) -> Result:
+        for parameter, gradient in zip(parameters, learnt[0], strict=True):
+            parameter.grad = _added(parameter.grad, gradient)
+        return learnt[1]
 
     threads, parameters = thread_count(), [parameter for parameter in parameters if parameter.requires_grad]
     with torch_threads(1):  # OpenMP's threads would wait for more work by spinning, on the cores that ours need.
-        shares = in_parallel(learn, spans(count, threads))
-        for sums, _ in shares:
-            for parameter, gradient in zip(parameters, sums, strict=True):
-                parameter.grad = _added(parameter.grad, gradient)
-    return [result for _, results in shares for result in results]
+        return fold_in_order(learn, spans(count, threads * max(1, pieces // threads)), add)
 
 
 def _added(total: Tensor | None, more: Tensor | None) -> Tensor | None:

@@ -1,40 +1,39 @@
-"""Running a coordinate network's own tensors through the CPU kernels: scratch memory, threads and gradients.
+"""Running a coordinate network's own tensors through the CPU kernels.
 
 raw: (n, channels), the network's values before its output activation. Plain autograd is the oracle of all this.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rayloom.base.memory import aligned_zeros, available_bytes
-from rayloom.base.threads import spans, thread_count
+from rayloom.base.runner import Arrays, Runner
+from rayloom.base.threads import pieces, spans_up_to
 from rayloom.fields.encodings import HashFeatures
 from rayloom.fields.networks import gradient_array
 from rayloom.kernels import hashgrid, perceptron
 from rayloom.kernels.network import NARROW, ROWS, Matrices
 from rayloom.kernels.perceptron import BLOCK
 from rayloom.kernels.rounded import new_scratch
-from rayloom.rendering.parallel import infer_in_parallel
+from rayloom.rendering.parallel import infer_in_parallel, torch_threads
 from rayloom.signals.network import CoordinateNetwork
 
 _ENCODED_AT_ONCE = 1024
+_FEWEST_PRODUCTS = 2**24  # Rows times weights in a piece, so that Python's part of its time stays small.
+_FEWEST_ROWS = 2 * BLOCK  # And so that adding up its gradients does.
 _MOST_KEPT = 2**26  # Bytes of hidden layers. Beyond the caches, fetching them is hardly faster than computing them.
 
 
-class _Desk(NamedTuple):
+@dataclass
+class _Workspace:
     """One thread's memory. It has its own copy of the weights, since another core's cache is slow to read."""
 
     layers: perceptron.Layers
-    values: Matrices
-    slopes: Matrices
-    d_weights: Matrices
-    d_biases: Matrices
-
-    def rows_from(self, first: int) -> tuple[perceptron.Layers, Matrices, Matrices]:
-        return self.layers, tuple(part[first:] for part in self.values), tuple(part[first:] for part in self.slopes)
+    activations: tuple[Matrices, Matrices]  # The values and slopes of one block, if the batch's are not kept.
+    step: int = 0  # The forward pass whose weights `layers` has.
 
 
 class FusedNetwork:
@@ -44,14 +43,15 @@ class FusedNetwork:
     """
 
     def __init__(self, network: CoordinateNetwork, points: Tensor, batch: int = 0, *, rounded: bool = False) -> None:
-        self._network, self._points, self._threads = network, points, thread_count()
+        self._network, self._points, self._step = network, points, 0
         self._linear, self._gains = network.layers()
         sizes = [[-(-side // NARROW) * NARROW for side in layer.weight.shape] for layer in self._linear]
-        self._inputs, self._kept = sizes[0][1], 0 < 4 * batch * sum(outputs for outputs, _ in sizes) <= _MOST_KEPT
-        rows = batch // self._threads + 2 * BLOCK if self._kept else BLOCK
-        self._desks = [
-            _new_desk(sizes, rows + ROWS, network.design.network == "siren", rounded) for _ in range(self._threads)
-        ]
+        self._inputs, sines = sizes[0][1], network.design.network == "siren"
+        keep = 0 < 4 * batch * sum(outputs for outputs, _ in sizes) <= _MOST_KEPT
+        self._kept = _new_activations(sizes, batch, sines) if keep else None
+        shapes = [*map(tuple, sizes), *((outputs,) for outputs, _ in sizes)]
+        self._runner = Runner(lambda: _new_workspace(sizes, sines, rounded), shapes)
+        self._smallest = max(_FEWEST_ROWS, _FEWEST_PRODUCTS // sum(outputs * inputs for outputs, inputs in sizes))
         self._grid = network.encoding.grid if isinstance(network.encoding, HashFeatures) else None
         self._stored: np.ndarray | None = None  # The batch's features for a hash grid, and otherwise all points'.
         if batch and isinstance(network.encoding, HashFeatures):
@@ -59,52 +59,57 @@ class FusedNetwork:
             self._stored = aligned_zeros(batch + ROWS, self._inputs)
         elif batch and 4 * len(points) * self._inputs <= min(2**30, available_bytes() / 4):
             stored = aligned_zeros(len(points) + ROWS, self._inputs)
-            infer_in_parallel(lambda at: self._encode(at, stored[at]), self._pieces(slice(0, len(points))))
+            infer_in_parallel(lambda at: self._encode(at, stored[at]), spans_up_to(len(points), _ENCODED_AT_ONCE))
             self._stored = stored
 
     def forward(self, batch: slice) -> Tensor:
         raw, grid = np.empty((batch.stop - batch.start, self._network.design.channels), np.float32), self._grid
+        self._step += 1
 
-        def work(desk: _Desk, share: slice) -> None:
-            self._copy_weights(desk.layers)
-            for at in self._pieces(share):
+        def apply(work: _Workspace, piece: slice) -> None:
+            for at in self._runs(piece):
                 features = self._features(batch, at)
                 if grid and self._stored is not None:
                     hashgrid.encode(grid.table.detach().numpy(), grid.levels, self._places[batch][at], features)
-                perceptron.apply(*desk.rows_from((at.start - share.start) * self._kept), self._kept, features, raw[at])
+                perceptron.apply(*self._state(work, at), features, raw[at])
 
-        infer_in_parallel(lambda task: work(*task), self._shares(batch))
+        infer_in_parallel(lambda piece: self._runner.call(apply, piece), pieces(len(raw), BLOCK, self._smallest))
         return torch.from_numpy(raw)
 
     def backward(self, batch: slice, d_raw: Tensor) -> None:
         """Add to the parameters' `grad`, after `forward` of the same batch."""
-        pulls, shares, grid = d_raw.contiguous().numpy(), self._shares(batch), self._grid
+        d_outputs, grid, depth = d_raw.contiguous().numpy(), self._grid, len(self._linear)
 
-        def work(desk: _Desk, share: slice) -> None:
-            for gradient in desk.d_weights + desk.d_biases:
-                gradient.fill(0)
-            for at in self._pieces(share):
-                state = *desk.rows_from((at.start - share.start) * self._kept), self._kept, self._features(batch, at)
-                perceptron.apply_backward(*state, pulls[at], desk.d_weights, desk.d_biases, grid is not None)
+        def learn(work: _Workspace, gradients: Arrays, piece: slice) -> None:
+            for at in self._runs(piece):
+                state = *self._state(work, at), self._features(batch, at)
+                perceptron.apply_backward(*state, d_outputs[at], gradients[:depth], gradients[depth:], grid is not None)
 
-        infer_in_parallel(lambda task: work(*task), shares)
-        for index, (layer, gain) in enumerate(zip(self._linear, self._gains, strict=True)):
-            d_weight, d_bias = gradient_array(layer.weight), gradient_array(layer.bias)
-            for desk, _ in shares:
-                part = desk.d_weights[index][: layer.out_features, : layer.in_features]
-                d_weight += part if gain == 1 else gain * part
-                d_bias += gain * desk.d_biases[index][: layer.out_features]
+        cuts = pieces(len(d_outputs), BLOCK, self._smallest)
+        with torch_threads(1):
+            gradients, _ = self._runner.learn(learn, cuts)
+        for layer, gain, d_weight, d_bias in zip(self._linear, self._gains, gradients, gradients[depth:], strict=False):
+            used = d_weight[: layer.out_features, : layer.in_features]
+            gradient_array(layer.weight)[:] += used if gain == 1 else gain * used
+            gradient_array(layer.bias)[:] += gain * d_bias[: layer.out_features]
         if grid and self._stored is not None:
-            by_level = self._stored[: len(pulls)].reshape(len(pulls), -1, hashgrid.FEATURES).transpose(1, 0, 2)
-            grid.back_propagate([(self._places[batch][share], by_level[:, share]) for _, share in shares])
+            by_level = self._stored[: len(d_outputs)].reshape(len(d_outputs), -1, hashgrid.FEATURES).transpose(1, 0, 2)
+            grid.back_propagate([(self._places[batch][at], by_level[:, at]) for at in cuts])
 
-    def _shares(self, batch: slice) -> list[tuple[_Desk, slice]]:
-        """Each thread's rows, counted from the start of the batch."""
-        return list(zip(self._desks, spans(batch.stop - batch.start, self._threads, BLOCK), strict=False))
+    def _state(self, work: _Workspace, at: slice) -> tuple[perceptron.Layers, Matrices, Matrices, bool]:
+        """The kernels' first arguments for these rows of the batch, with the workspace's weights made current."""
+        if work.step != self._step:
+            self._copy_weights(work.layers)
+            work.step = self._step
+        if self._kept is None:
+            return work.layers, *work.activations, False
+        values, slopes = (tuple(part[at.start :] for part in parts) for parts in self._kept)
+        return work.layers, values, slopes, True
 
-    def _pieces(self, share: slice) -> list[slice]:
-        size = _ENCODED_AT_ONCE if self._stored is None else share.stop - share.start
-        return [slice(start, min(start + size, share.stop)) for start in range(share.start, share.stop, size)]
+    def _runs(self, piece: slice) -> list[slice]:
+        """Features that are not stored are encoded a few rows at a time, so that they stay in the cache."""
+        size = _ENCODED_AT_ONCE if self._stored is None else piece.stop - piece.start
+        return [slice(start, min(start + size, piece.stop)) for start in range(piece.start, piece.stop, size)]
 
     def _features(self, batch: slice, at: slice) -> np.ndarray:
         if self._stored is not None:
@@ -113,6 +118,7 @@ class FusedNetwork:
         self._encode(slice(batch.start + at.start, batch.start + at.stop), features)
         return features
 
+    @torch.no_grad()
     def _encode(self, at: slice, into: np.ndarray) -> None:
         into[:, : self._network.encoding.width] = self._network.encode(self._points[at]).numpy()
 
@@ -123,15 +129,20 @@ class FusedNetwork:
             forwards[:] = backwards.T
 
 
-def _new_desk(sizes: list[list[int]], rows: int, sines: bool, rounded: bool) -> _Desk:
-    def matrices() -> Matrices:
-        return tuple(aligned_zeros(*size) for size in sizes)
-
-    def by_output(*leading: int) -> Matrices:
-        return tuple(aligned_zeros(*leading, outputs) for outputs, _ in sizes)
-
-    scratch = new_scratch(max(BLOCK, *map(max, sizes)) * rounded)
-    layers = perceptron.Layers(
-        tuple(aligned_zeros(*size[::-1]) for size in sizes), matrices(), by_output(), sines, scratch
+def _new_activations(sizes: list[list[int]], rows: int, sines: bool) -> tuple[Matrices, Matrices]:
+    """Each layer's values and slopes. Only sines need slopes."""
+    values, slopes = (
+        tuple(aligned_zeros(n, outputs) for outputs, _ in sizes) for n in (rows + ROWS, (rows + ROWS) * sines)
     )
-    return _Desk(layers, by_output(rows), by_output(rows * sines), matrices(), by_output())
+    return values, slopes
+
+
+def _new_workspace(sizes: list[list[int]], sines: bool, rounded: bool) -> _Workspace:
+    layers = perceptron.Layers(
+        forwards=tuple(aligned_zeros(inputs, outputs) for outputs, inputs in sizes),
+        backwards=tuple(aligned_zeros(outputs, inputs) for outputs, inputs in sizes),
+        biases=tuple(aligned_zeros(outputs) for outputs, _ in sizes),
+        sines=sines,
+        scratch=new_scratch(max(BLOCK, *map(max, sizes)) * rounded),
+    )
+    return _Workspace(layers, _new_activations(sizes, BLOCK, sines))

@@ -19,7 +19,8 @@ from rayloom.baking.snerg.sheets import BLOCKS_A_SHEET, TILE_VOXELS
 from rayloom.geometry.cameras import Camera, unit
 from rayloom.geometry.rigs import Rig
 from rayloom.geometry.space import Space
-from rayloom.kernels.voxels import AIR, CUTOFF, FAINTEST, OPAQUE
+from rayloom.kernels.blocks import CUTOFF
+from rayloom.kernels.voxels import AIR, FAINTEST, OPAQUE
 
 PAGE_FILE = "index.html"
 _SCRIPTS = ("pictures.js", "atlas.js", "renderer.js", "controls.js", "main.js")

@@ -20,7 +20,7 @@ from rayloom.base.memory import available_bytes
 from rayloom.base.progress import log, progress_bar
 from rayloom.base.threads import in_parallel
 from rayloom.geometry.cameras import unit
-from rayloom.kernels.voxels import BLOCK
+from rayloom.kernels.blocks import BLOCK
 from rayloom.methods.base import Method
 
 DEFAULT_MEGABYTES = 40

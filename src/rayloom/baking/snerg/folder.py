@@ -20,8 +20,8 @@ from rayloom.devices.seeding import seeded
 from rayloom.fields.networks import TinyNetwork
 from rayloom.geometry.harmonics import HARMONICS
 from rayloom.geometry.space import Space, Triple
+from rayloom.kernels.blocks import BLOCK, CORNERS
 from rayloom.kernels.fused import CHANNELS
-from rayloom.kernels.voxels import BLOCK, CORNERS
 from rayloom.methods.stored import StoredMethod
 from rayloom.rendering.model import Capture
 

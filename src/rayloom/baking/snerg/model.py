@@ -1,21 +1,23 @@
 """The baked form in memory: 8-bit voxels in blocks, and a shader."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from torch import Tensor
 
 from rayloom.baking.blocks import Blocks
-from rayloom.base.memory import Lender
+from rayloom.base.runner import Runner
 from rayloom.base.threads import in_parallel, spans_up_to
 from rayloom.devices.launching import for_each
 from rayloom.fields.networks import TinyNetwork
 from rayloom.kernels import voxels as kernels
+from rayloom.kernels.blocks import BLOCK, CORNERS, CUTOFF
 from rayloom.kernels.bundles import LANES
 from rayloom.kernels.fused import CHANNELS
-from rayloom.kernels.gpu_tracing import look_up_voxels, voxel_scout
+from rayloom.kernels.gpu_voxels import look_up_voxels, voxel_pre_pass
 from rayloom.kernels.marching import Lattice
-from rayloom.kernels.voxels import AIR, BLOCK, CORNERS, CUTOFF, FAINTEST, OPAQUE, Grid
+from rayloom.kernels.voxels import AIR, FAINTEST, OPAQUE, Grid
 from rayloom.methods.base import Method
 from rayloom.methods.hash import deferred_shading
 from rayloom.rendering.parallel import rendered_by
@@ -42,7 +44,7 @@ class Snerg(Method):
         self.blocks, self.shader = blocks, shader
         self.grid = Grid(blocks.lattice(step), blocks.entries, np.float32(gain), basis.astype("f4"), shader.arrays())
         self.atlas = _atlas(blocks, codes)
-        self._workspaces = Lender(lambda: kernels.new_workspace(self.grid.shader))
+        self._runner = Runner(lambda: kernels.new_workspace(self.grid.shader))
 
     def lattice(self) -> Lattice:
         return self.grid.lattice
@@ -65,15 +67,13 @@ class Snerg(Method):
     def render_rays(self, rays: Rays) -> Rendered:
         if not rays.origins.is_cpu:
             grid = self.grid
-            coded, nearness, _ = scouted(voxel_scout, (grid.entries, self.atlas, grid.gain), rays, grid.lattice, CUTOFF)
+            coded, nearness, _ = scouted(
+                voxel_pre_pass, (grid.entries, self.atlas, grid.gain), rays, grid.lattice, CUTOFF
+            )
             sums = coded @ coded.new_tensor(grid.basis)
             return self.shaded(rays, sums[:, 1:], sums[:, 0], nearness)
-
-        def render(*arrays: np.ndarray) -> None:
-            with self._workspaces.borrowed() as work:
-                kernels.render_rays(self.grid, self.atlas, work, *arrays)
-
-        return rendered_by(render, rays, 8 * LANES)
+        render = partial(kernels.render_rays, self.grid, self.atlas)
+        return rendered_by(partial(self._runner.call, render), rays, 8 * LANES)
 
 
 def _atlas(blocks: Blocks, codes: np.ndarray) -> np.ndarray:

@@ -18,10 +18,11 @@ from rayloom.devices.seeding import seeded
 from rayloom.fields.networks import TinyNetwork, gradient_array
 from rayloom.geometry.harmonics import HARMONICS
 from rayloom.kernels import voxels as kernels
+from rayloom.kernels.blocks import BLOCK
 from rayloom.kernels.fused import CHANNELS
 from rayloom.kernels.network import Matrices
 from rayloom.kernels.pixels import TILE
-from rayloom.kernels.voxels import AIR, BLOCK, ROCK, Grid, Loose, ShaderGradients
+from rayloom.kernels.voxels import AIR, ROCK, Grid, Loose, ShaderGradients
 from rayloom.methods.base import Method
 from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.training.optimiser import Optimiser

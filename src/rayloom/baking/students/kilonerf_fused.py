@@ -1,6 +1,6 @@
-"""Running KiloNeRF's kernels: scratch memory and threads.
+"""Running KiloNeRF's kernels.
 
-Rays are shared among the threads for tracing, and networks for all else. So no two threads add to one gradient.
+Threads share out rays to trace, and networks for all else. So no two threads add to one gradient.
 """
 
 from collections.abc import Callable
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from rayloom.base.memory import aligned_zeros
-from rayloom.base.threads import in_parallel, spans, thread_count
+from rayloom.base.runner import Runner, SampleBuffer
+from rayloom.base.threads import in_parallel, pieces
 from rayloom.kernels import grouped, kilonerf
-from rayloom.kernels.fused import CHANNELS
+from rayloom.kernels.fused import CHANNELS, OVERFLOW
 from rayloom.kernels.grouped import HEADS, QUERY, Networks
 from rayloom.kernels.marching import Lattice
 from rayloom.kernels.network import BLOCK
@@ -23,7 +24,7 @@ from rayloom.rendering.rays import Rays, Rendered
 
 f32 = np.float32
 
-_TASKS_A_THREAD = 4  # Networks differ in their load.
+_FEWEST_RAYS = 2048  # In a piece. Each piece fetches every network's weights, for ever fewer samples as it shrinks.
 
 
 def as_queries(points: Tensor, directions: Tensor) -> np.ndarray:
@@ -43,12 +44,12 @@ def _serve(
     kernel: Callable[..., None], networks: Networks, queries: np.ndarray, runs: list[slice], *more: np.ndarray
 ) -> None:
     """Group these runs of the queries by network, and give all groups to a kernel."""
-    queues, threads = grouped.new_queues(networks, len(queries)), thread_count()
+    queues = grouped.new_queues(networks, len(queries))
     for run in runs:
         grouped.line_up(networks, queues, queries, run.start, run.stop)
-    in_parallel(
-        lambda at: kernel(networks, queues, grouped.new_bench(networks), at.start, at.stop, queries, *more),
-        spans(len(networks.weights), 1 + _TASKS_A_THREAD * (threads - 1)),
+    Runner(lambda: grouped.new_bench(networks)).over_pieces(
+        lambda work, at: kernel(networks, queues, work, at.start, at.stop, queries, *more),
+        pieces(len(networks.weights)),
     )
 
 
@@ -65,31 +66,28 @@ class Tuner:
     """Back-propagates batches. It keeps the memory for their samples from step to step."""
 
     def __init__(self) -> None:
-        self._rows = aligned_zeros(2, 0, CHANNELS)  # Each sample's query, and its output.
+        self._samples = SampleBuffer(lambda rows: aligned_zeros(2, rows, CHANNELS))  # Queries, and their outputs.
 
     def backward(
         self, networks: Networks, gradients: np.ndarray, batch: Batch, lattice: Lattice, settings: Method.Settings
     ) -> Outcome:
         colours = np.empty((len(batch.targets), 3), f32)
         arrays = (*batch.rays.arrays(), batch.targets.numpy(), batch.backgrounds.numpy(), colours)
-        loss, shares = kernel_loss(settings), spans(len(colours), thread_count())
+        loss, cuts = kernel_loss(settings), pieces(len(colours), smallest=_FEWEST_RAYS)
 
-        def trace(task: tuple[slice, slice]) -> slice | None:
-            (at, room), (queries, outputs) = task, self._rows
-            work = kilonerf.new_workspace(networks, at.stop - at.start, queries[room], outputs[room])
+        def trace(samples: np.ndarray, rows: slice, at: slice) -> slice | None:
+            work = kilonerf.new_workspace(networks, at.stop - at.start, *samples[:, rows])
             taken = kilonerf.trace(networks, work, lattice, loss.cutoff, True, *(array[at] for array in arrays[:3]))
-            if taken == kilonerf.OVERFLOW:
+            if taken == OVERFLOW:
                 return None
             kilonerf.trace_backward(work, lattice, loss, taken, *(array[at] for array in arrays[3:]))
-            return slice(room.start, room.start + taken)
+            return slice(rows.start, rows.start + taken)
 
-        rows = max(self._rows.shape[1], 2 * settings.batch, BLOCK * len(shares))
-        while True:
-            if rows > self._rows.shape[1]:
-                self._rows = aligned_zeros(2, rows, CHANNELS)
-            runs = [run for run in in_parallel(trace, zip(shares, spans(rows, len(shares) or 1), strict=False)) if run]
-            if len(runs) == len(shares):
-                break
-            rows *= 2
-        _serve(grouped.back_propagate, networks, self._rows[0], runs, self._rows[1], gradients)
-        return Outcome(torch.from_numpy(colours), sum(run.stop - run.start for run in runs))
+        def learn(samples: np.ndarray, rows: dict[int, slice]) -> int | None:
+            runs = [run for run in in_parallel(lambda at: trace(samples, rows[at.start], at), cuts) if run]
+            if len(runs) < len(cuts):
+                return None
+            _serve(grouped.back_propagate, networks, samples[0], runs, samples[1], gradients)
+            return sum(run.stop - run.start for run in runs)
+
+        return Outcome(torch.from_numpy(colours), self._samples.filled(learn, cuts, settings.batch))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -15,18 +16,19 @@ from rayloom.baking.students.factorised import Factorised, colour_of
 from rayloom.baking.students.octree import Octree
 from rayloom.baking.survey import NOTHING_SEEN, blocks_round, survey
 from rayloom.base.errors import RayloomError
-from rayloom.base.memory import Lender, available_bytes
+from rayloom.base.memory import available_bytes
 from rayloom.base.progress import log, progress_bar
-from rayloom.base.threads import in_parallel, over_spans, spans, spans_up_to
+from rayloom.base.runner import Runner
+from rayloom.base.threads import in_parallel, spans, spans_up_to
 from rayloom.devices.launching import for_each
 from rayloom.geometry.space import Space
 from rayloom.kernels import octree as kernels
+from rayloom.kernels.blocks import BLOCK
 from rayloom.kernels.bundles import LANES
 from rayloom.kernels.gpu_octree import fill_bases, render_leaves
 from rayloom.kernels.marching import Lattice
 from rayloom.kernels.occupancy import chessboard_distance
 from rayloom.kernels.octree import CUBE, DENSEST, MOST_RESOLUTION, MOST_UNITS, SHORTCUT, UNIT, Rates, Tree
-from rayloom.kernels.voxels import BLOCK
 from rayloom.methods.base import Batch, Moment, Outcome, Positive, Share, Weight
 from rayloom.methods.hash import density_from
 from rayloom.rendering.parallel import infer_in_parallel, rendered_by
@@ -71,7 +73,7 @@ class Leaves(Student):
         self.register_buffer("densities", torch.from_numpy(np.zeros(leaves + 1, f32)))
         self.register_buffer("coefficients", torch.from_numpy(np.zeros((leaves + 1, 3, components), np.int16)))
         self.register_buffer("table", table)
-        self._workspaces = Lender(lambda: kernels.new_workspace(components))
+        self._runner = Runner(lambda: kernels.new_workspace(components))
         self._rays_left = self._most_rays = self._pace = 1.0  # Of tuning.
 
     @classmethod
@@ -187,9 +189,8 @@ class Leaves(Student):
         batches = math.ceil(min(share, 3) * sightlines.pixels / _RAYS_AT_ONCE)
 
         def weigh(number: int) -> None:
-            with self._workspaces.borrowed() as work:
-                rays = sightlines.batch(number, _RAYS_AT_ONCE, together=16).rays
-                kernels.weigh_leaves(self.tree, work, *rays.arrays(), heaviest)
+            rays = sightlines.batch(number, _RAYS_AT_ONCE, together=16).rays
+            self._runner.call(partial(kernels.weigh_leaves, self.tree), *rays.arrays(), heaviest)
             report(number / batches)
 
         with progress_bar("Weighing leaves") as report:
@@ -219,13 +220,11 @@ class Leaves(Student):
             [settings.colour_rate] + [settings.gloss_rate] * (self.coefficients.shape[2] - 1), f32
         )
         rates = Rates(f32(self._pace * settings.density_rate), each, f32(settings.huber))
-
-        def learn(at: slice) -> int:
-            with self._workspaces.borrowed() as work:
-                return kernels.learn_rays(self.tree, work, rates, *(array[at] for array in arrays))
-
+        crossed = self._runner.over_rows(
+            lambda work, *rows: kernels.learn_rays(self.tree, work, rates, *rows), arrays, 4 * LANES
+        )
         self._rays_left -= len(colours)
-        return Outcome(torch.from_numpy(colours), sum(over_spans(learn, len(colours), LANES)))
+        return Outcome(torch.from_numpy(colours), sum(crossed))
 
     # Rendering.
 
@@ -235,12 +234,7 @@ class Leaves(Student):
             rendered, bases = Rendered(blank(count, 3), blank(count), blank(count)), self._bases(rays.directions)
             for_each(count, render_leaves, self._tree_here(), rays.tensors(), bases, tuple(rendered))
             return rendered
-
-        def render(*arrays: np.ndarray) -> None:
-            with self._workspaces.borrowed() as work:
-                kernels.render_rays(self.tree, work, *arrays)
-
-        return rendered_by(render, rays, 8 * LANES)
+        return rendered_by(partial(self._runner.call, partial(kernels.render_rays, self.tree)), rays, 8 * LANES)
 
     def lattice(self) -> Lattice:
         return self.tree.lattice._replace(resolution=self.tree.lattice.resolution / f32(CUBE))
@@ -253,8 +247,7 @@ class Leaves(Student):
         if not points.is_cpu:
             return self.densities[leaves], colour_of(self.coefficients[leaves], self._bases(directions))
         colours = np.empty((len(points), 3), f32)
-        with self._workspaces.borrowed() as work:
-            kernels.colour_leaves(self.tree, work, leaves.numpy(), directions.numpy(), colours)
+        self._runner.call(partial(kernels.colour_leaves, self.tree), leaves.numpy(), directions.numpy(), colours)
         return self.densities[leaves], torch.from_numpy(colours)
 
     def _leaves_at(self, points: Tensor) -> Tensor:
