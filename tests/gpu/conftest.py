@@ -19,7 +19,8 @@ from tests.gpu.card import REAL, SIMULATED
 def gpu(caplog):
     """The device. Nothing may fall back to the CPU unless the test has cleared that from `caplog`."""
     choice.say_once.cache_clear()
-    with caplog.at_level(logging.INFO, "rayloom"), choice.using_device("cuda"):
+    with caplog.at_level(logging.INFO, "rayloom"), choice.using_device("auto"):
+        assert choice.current_device().type != "cpu", caplog.text
         yield choice.current_device()
     assert not [record.message for record in caplog.get_records("call") if "stays on the CPU" in record.message]
 

@@ -230,9 +230,19 @@ def test_a_method_that_needs_the_cpu_stays_there_and_says_so(gpu, scene, tmp_pat
     assert run.method.settings.batch == Homebody.Settings.batch
     assert rayloom.render_view(run, scene.test[0].camera).alpha.any()
     assert "Homebody stays on the CPU" in caplog.text
-    with pytest.raises(rayloom.RayloomError, match="not measured"):
-        next(benchmark.measure(scene, tmp_path / "measured", [(Homebody, 0.001)], samples=16, cells=512))
     caplog.clear()
+
+
+def test_under_device_cuda_a_failure_on_the_card_is_an_error(gpu, scene, tmp_path):
+    train = partial(rayloom.train, scene, method=Homebody, steps=1, samples=16, cells=512)
+    run, refused = train(tmp_path / "run", device="cpu"), partial(pytest.raises, rayloom.RayloomError)
+    with refused(match="Homebody fails on the GPU"):
+        train(tmp_path / "other", device="cuda")
+    assert not (tmp_path / "other").exists()
+    with refused(match="Homebody fails on the GPU"):
+        rayloom.render_view(run, scene.test[0].camera, device="cuda")
+    with refused(match="Homebody fails on the GPU"), choice.using_device("cuda"):  # As `make` calls its stages.
+        train(tmp_path / "other", device="auto")
 
 
 def test_memory_that_runs_out_in_the_driver_gives_the_same_error(gpu):

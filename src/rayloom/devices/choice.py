@@ -16,6 +16,7 @@ from torch import nn
 from rayloom.base.errors import RayloomError
 from rayloom.base.launch import launch
 from rayloom.base.progress import log
+from rayloom.base.shell import how_to_install
 from rayloom.devices.launching import for_each
 from rayloom.devices.tensors import CPU
 from rayloom.kernels.occupancy import spread_cell
@@ -24,10 +25,10 @@ Module = TypeVar("Module", bound=nn.Module)
 
 GPU = "cuda"
 _NO_CARD = "PyTorch finds no NVIDIA card."
-_EXTRA = "pip install '.[cuda]' in Rayloom's folder"
 # How the driver, the runtime and cuBLAS say it, which take their memory beside PyTorch's allocator.
 _NO_MEMORY = ("CUDA_ERROR_OUT_OF_MEMORY", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 _chosen: ContextVar[torch.device | None] = ContextVar("device", default=None)
+_insisting = ContextVar("--device cuda was asked for", default=False)
 
 
 def current_device() -> torch.device:
@@ -37,11 +38,12 @@ def current_device() -> torch.device:
 
 @contextmanager
 def using_device(name: str) -> Iterator[None]:
-    """Inside another such block, "auto" keeps to that block's device."""
+    """Inside another such block, "auto" keeps to that block's device, and insists on it if that does."""
     if name not in ("auto", "cpu", "cuda"):
         raise RayloomError(f"--device takes auto, cpu or cuda, not {name!r}.")
     device = CPU if name == "cpu" else (name == "auto" and _chosen.get()) or _card(insisting=name == "cuda")
     token = _chosen.set(device)
+    insistence = _insisting.set(name == "cuda" or (name == "auto" and _insisting.get()))
     try:
         with nullcontext() if device == CPU else torch.cuda.device(device):
             yield
@@ -53,6 +55,7 @@ def using_device(name: str) -> Iterator[None]:
             "--downscale 2, or use --device cpu."
         ) from None
     finally:
+        _insisting.reset(insistence)
         _chosen.reset(token)
 
 
@@ -78,10 +81,10 @@ def _obstacle() -> str | None:
         return _NO_CARD
     if not torch.cuda.is_available():
         if torch.version.cuda is None and shutil.which("nvidia-smi"):
-            return f"For the NVIDIA card, install a CUDA build of PyTorch (see pytorch.org), then {_EXTRA}."
+            return f"For the NVIDIA card, install PyTorch for CUDA 13 (see pytorch.org). Then, {how_to_install('cuda')}"
         return "PyTorch cannot reach the NVIDIA card. Update its driver." if shutil.which("nvidia-smi") else _NO_CARD
     if not find_spec("numba_cuda"):
-        return f"To use the NVIDIA card, run: {_EXTRA}."
+        return f"To use the NVIDIA card, {how_to_install('cuda')}"
     if launch().local_ranks > torch.cuda.device_count():
         return "Each rank needs a card of its own. Start fewer on this machine."
     try:
@@ -100,14 +103,20 @@ def _try_out(device: torch.device) -> None:
 
 
 def tried_on_gpu(module: Module, trial: Callable[[Module], object]) -> Module | None:
-    """A copy of `module` on the current GPU that has passed `trial`, as code for the CPU alone does not."""
+    """A copy of `module` on the current GPU that has passed `trial`, as code for the CPU alone does not.
+
+    A failure is an error under `--device cuda`, and otherwise gives None.
+    """
     try:
         twin = copy.deepcopy(module).to(current_device())
         trial(twin)
     except (torch.OutOfMemoryError, RayloomError):
         raise
     except Exception as error:
-        say_once(f"{type(module).__name__} stays on the CPU, since it fails on the GPU ({_cause(error)}).")
+        name, failure = type(module).__name__, f"fails on the GPU ({_cause(error)})"
+        if _insisting.get():
+            raise RayloomError(f"{name} {failure}. Use --device cpu.") from error
+        say_once(f"{name} stays on the CPU, since it {failure}.")
         return None
     return twin
 

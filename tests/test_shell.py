@@ -1,0 +1,26 @@
+"""Advice against the system's real shell: `sh`, or the Command Prompt."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rayloom.base.shell import how_to_install, quoted
+
+
+def pasted(line):
+    """The words that a program gets when `line` is pasted after its name."""
+    echo = f'{quoted(sys.executable)} -c "import json, sys; print(json.dumps(sys.argv[1:]))"'
+    return json.loads(subprocess.run(f"{echo} {line}", shell=True, capture_output=True, check=True).stdout)
+
+
+@pytest.mark.parametrize("name", ["run", "my run", "R&D", "take(2)", "a^b", "it's", "$HOME", "a;b,c=d", "100%", "사진"])
+def test_a_path_arrives_as_it_is(name):
+    path = Path("scenes", name)
+    assert pasted(f"{quoted(path)} --force") == [str(path), "--force"]
+
+
+def test_the_advice_to_install_an_extra_can_be_pasted():
+    assert pasted(how_to_install("cuda").partition("run: ")[2]) == ["pip", "install", ".[cuda]"]
