@@ -19,6 +19,8 @@ FLAGS = ("--batch", 8192, "--table-bits", 14, "--device", "cpu")
 
 
 def torchrun(ranks, *arguments):
+    if sys.platform == "win32":
+        pytest.skip("torchrun needs libuv, which PyTorch's wheel for Windows is built without")
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
     command = [sys.executable, *launcher, f"--master-port={free_port()}", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=900)

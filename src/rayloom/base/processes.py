@@ -80,7 +80,8 @@ def _obituary(target: str, exit_code: int, output: IO[bytes]) -> str:
 def _serve() -> None:
     global _to_parent
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which then kills this process.
-    from_parent, _to_parent = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
+    # Never closed: on Windows, closing a descriptor waits for the thread that reads it, so a traceback would hang.
+    from_parent, _to_parent = os.fdopen(os.dup(0), "rb", closefd=False), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # On Windows, loading a DLL hangs while a thread waits on stdin.
     os.dup2(2, 1)
     target, arguments, threads = json.loads(from_parent.readline())
