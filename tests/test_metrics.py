@@ -1,12 +1,15 @@
 """The scores against known values and slow, literal readings of the protocol."""
 
 import math
+import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from pytest import approx
 
+import rayloom
 from rayloom.base.errors import RayloomError
 from rayloom.training import lpips as lpips_module
 from rayloom.training.lpips import load_lpips, lpips_installed
@@ -116,15 +119,26 @@ def test_lpips_needs_sixteen_pixels_a_side(lpips):
 
 def test_lpips_names_the_extra_when_it_is_missing(monkeypatch):
     monkeypatch.setattr(lpips_module, "find_spec", lambda _: None)
-    with pytest.raises(RayloomError, match=r"rayloom\[lpips\]"):
+    with pytest.raises(RayloomError, match=r'pip install "\.\[lpips\]"$'):
         load_lpips()
 
 
 @needs_lpips
-def test_lpips_explains_a_failed_download(monkeypatch):
-    def offline(*_):
+def test_scoring_downloads_only_when_asked_and_then_a_fixed_revision(loom, loom_run, tmp_path, monkeypatch):
+    asked = []
+
+    def offline(*_, revision):
+        asked.append(revision)
         raise ConnectionError
 
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    assert rayloom.evaluate(loom_run, loom, out=tmp_path / "unasked").lpips is None
+    assert not asked
     with pytest.raises(RayloomError, match="Check the connection"):
-        load_lpips()
+        rayloom.evaluate(loom_run, loom, out=tmp_path / "asked", lpips=True)
+    assert re.fullmatch("[0-9a-f]{40}", *asked)
+
+
+def test_lpips_is_scored_by_default_once_its_weights_are_here(lpips, loom, loom_run, tmp_path):
+    assert 0 < rayloom.evaluate(loom_run, replace(loom, test=loom.test[:1]), out=tmp_path).lpips < 1

@@ -21,7 +21,7 @@ from rayloom.rendering.rays import Renderer
 from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene, View
 from rayloom.training.lights import in_light_of
-from rayloom.training.lpips import load_lpips, lpips_installed
+from rayloom.training.lpips import load_lpips, lpips_at_hand, lpips_installed
 from rayloom.training.ranks import together
 from rayloom.training.runs import Run
 from rayloom.training.scoring import SCORES_FILE, Distance, Scores, score, scores_folders
@@ -43,10 +43,10 @@ def evaluate(
 ) -> Scores:
     """Score a model on the test views of `scene`, which by default is the folder that it was trained from.
 
-    Pictures of truth, render and error go to `out`, or to a new folder in the model's. LPIPS is scored if its extra
-    is installed, unless `lpips` says otherwise. If the model refined its poses, the scene is aligned to them. Then,
-    or with `refine_poses`, each test view is scored from the pose that suits the model best. With `fit_light`,
-    a wild run takes each view's light from its left half, and only the right half is scored.
+    Pictures of truth, render and error go to `out`, or to a new folder in the model's. LPIPS is scored if its
+    weights are on this machine; `lpips=True` downloads them. If the model refined its poses, the scene is aligned to
+    them. Then, or with `refine_poses`, each test view is scored from the pose that suits the model best. With
+    `fit_light`, a wild run takes each view's light from its left half, and only the right half is scored.
     """
     with computing(device, threads), together() as ranks, ExitStack() as stack:
         model = as_model(model)
@@ -124,10 +124,8 @@ def _unused_output(model: Path, stack: ExitStack) -> Output | None:
 
 
 def _lpips(wanted: bool | None) -> Distance | None:
-    if wanted is not None or not lpips_installed():
-        return load_lpips() if wanted else None
-    try:
+    if wanted or (wanted is None and lpips_at_hand()):
         return load_lpips()
-    except RayloomError as error:
-        log.warning("Scoring without LPIPS. %s", error)
-        return None
+    if wanted is None and lpips_installed():
+        log.info("Scoring without LPIPS. --lpips downloads its weights (530 MB), once.")
+    return None

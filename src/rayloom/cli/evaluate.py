@@ -41,7 +41,7 @@ def evaluate(
     out
         A folder for pictures of truth, render and error. By default, a new one in the model's.
     lpips
-        By default, scored if the extra lpips is installed.
+        Download its weights (530 MB) if need be. It needs the extra lpips. By default, scored once they are here.
     refine_poses
         Score each view from the pose that suits the model best. By default, if it was trained with --refine-poses.
     fit_light

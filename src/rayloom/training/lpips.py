@@ -12,9 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from rayloom.base.errors import RayloomError
+from rayloom.base.shell import how_to_install
 from rayloom.training.metrics import check_pair
 
-_VGG_REPOSITORY = "timm/vgg16.tv_in1k"
+_VGG_REPOSITORY, _VGG_FILE = "timm/vgg16.tv_in1k", "model.safetensors"
+_VGG_REVISION = "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f"  # Scores are comparable only with the same weights.
 _LINEAR_WEIGHTS = "torchmetrics/functional/image/lpips_models/vgg.pth"
 # The numbers of VGG16's convolutions in its checkpoint. LPIPS compares the output of each block.
 _BLOCKS = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))
@@ -30,10 +32,19 @@ def lpips_installed() -> bool:
     return all(find_spec(name) for name in ("huggingface_hub", "torchmetrics"))
 
 
+def lpips_at_hand() -> bool:
+    """Whether `load_lpips` has all that it needs without the network."""
+    if not lpips_installed():
+        return False
+    from huggingface_hub import try_to_load_from_cache
+
+    return isinstance(try_to_load_from_cache(_VGG_REPOSITORY, _VGG_FILE, revision=_VGG_REVISION), str)
+
+
 def load_lpips() -> Callable[[np.ndarray, np.ndarray], float]:
     """The distance between two uint8 RGB pictures, 0 if they are equal. The first use downloads VGG16 (530 MB)."""
     if not lpips_installed():
-        raise RayloomError("LPIPS is not installed. Run: pip install 'rayloom[lpips]'")
+        raise RayloomError(f"LPIPS is not installed. To add it, {how_to_install('lpips')}")
     return partial(_distance, _vgg_blocks(), _channel_weights())
 
 
@@ -41,7 +52,7 @@ def _vgg_blocks() -> list[_Block]:
     from huggingface_hub import hf_hub_download
 
     try:
-        path = hf_hub_download(_VGG_REPOSITORY, "model.safetensors")
+        path = hf_hub_download(_VGG_REPOSITORY, _VGG_FILE, revision=_VGG_REVISION)
     except Exception as error:  # The hub lets its HTTP and transfer libraries' errors through, and they share no base.
         raise RayloomError(
             f"Cannot download {_VGG_REPOSITORY} from huggingface.co for LPIPS ({type(error).__name__}). "
