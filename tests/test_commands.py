@@ -1,13 +1,13 @@
 """The command line, as a user meets it."""
 
 import inspect
-import shlex
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 from PIL import Image
+from test_shell import pasted
 
 import rayloom
 from rayloom.cli import app
@@ -69,10 +69,10 @@ def test_a_methods_settings_are_flags(command, loom_folder, tmp_path):
 
 
 def test_the_next_steps_that_training_suggests_can_be_pasted(command, loom_folder, tmp_path):
-    printed = command("train", loom_folder, "--out", tmp_path / "my run", "--steps", 2)[1]
-    steps = [shlex.split(line)[1:] for line in printed.partition("Next:\n")[2].splitlines()]
+    printed = command("train", loom_folder, "--out", tmp_path / "R&D's run", "--steps", 2)[1]
+    steps = [pasted(line)[1:] for line in printed.partition("Next:\n")[2].splitlines()]
     assert [words[0] for words in steps] == ["eval", "view", "mesh", "bake"]
-    assert all(app.parse_args(words, exit_on_error=False)[1].args == (tmp_path / "my run",) for words in steps)
+    assert all(app.parse_args(words, exit_on_error=False)[1].args == (tmp_path / "R&D's run",) for words in steps)
 
 
 @pytest.mark.parametrize(

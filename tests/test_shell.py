@@ -1,12 +1,14 @@
 """Advice against the system's real shell: `sh`, or the Command Prompt."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import rayloom
 from rayloom.base.shell import how_to_install, quoted
 
 
@@ -24,3 +26,8 @@ def test_a_path_arrives_as_it_is(name):
 
 def test_the_advice_to_install_an_extra_can_be_pasted():
     assert pasted(how_to_install("cuda").partition("run: ")[2]) == ["pip", "install", ".[cuda]"]
+
+
+def test_every_printed_command_quotes_what_it_fills_in():
+    source = "\n".join(path.read_text("utf-8") for path in Path(rayloom.__file__).parent.rglob("*.py"))
+    assert set(re.findall(r"(?<!`)rayloom (?:[a-z]+ )+\{(\w+)", source)) == {"quoted"}

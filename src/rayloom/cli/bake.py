@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 import rayloom
+from rayloom.base.shell import quoted
 from rayloom.cli.options import (
     Codec,
     Device,
@@ -90,7 +91,7 @@ def bake(
     )
     facts, page = rayloom.info(out), out / PAGE_FILE
     if to != "snerg":
-        text = f"Baked {facts['megabytes']:.1f} MB of {to} into {out}.\nNext: rayloom view {out}"
+        text = f"Baked {facts['megabytes']:.1f} MB of {to} into {out}.\nNext: rayloom view {quoted(out)}"
         show({"out": out} | facts, as_json, text)
         return
     megabytes = page.expanduser().stat().st_size / 1e6

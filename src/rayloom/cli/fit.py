@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 import rayloom
+from rayloom.base.shell import quoted
 from rayloom.cli.options import Device, Force, Json, Threads, show
 
 Encoding = Annotated[
@@ -102,7 +103,7 @@ def fit(
     text = (
         f"{score} on {record.scored_on}, after {record.steps:,} steps in {record.seconds:.1f} s. "
         f"See {out / 'comparison.png'}.\n{searched if record.search else ''}"
-        f"Next: rayloom sample {out} --size N --out FILE"
+        f"Next: rayloom sample {quoted(out)} --size N --out FILE"
     )
     show({"out": out} | facts, as_json, text)
 

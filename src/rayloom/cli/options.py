@@ -10,6 +10,7 @@ from cyclopts import Parameter
 
 import rayloom
 from rayloom.base.launch import launch
+from rayloom.base.shell import quoted
 
 Device = Annotated[Literal["auto", "cpu", "cuda"], Parameter(help="Where to compute.")]
 Threads = Annotated[int | None, Parameter(help="CPU threads. By default, one for each core.")]
@@ -51,9 +52,8 @@ def show(facts: Mapping[str, Any], as_json: bool, text: str | None = None) -> No
 
 
 def next_steps(run: Path, has_test_views: bool, own_method: str | None = None) -> str:
-    """Commands to paste. Double quotes are those that every shell knows."""
-    words = [str(run), *(["--method", own_method] if own_method else [])]
-    model = " ".join(f'"{word}"' if " " in word else word for word in words)
+    """Commands to paste."""
+    model = quoted(run) + (f" --method {quoted(own_method)}" if own_method else "")
     commands = [f"eval {model}"] * has_test_views
     commands += [f"view {model}", f"mesh {model} --out mesh.glb", f"bake {model} --out baked"]
     return "\n  rayloom ".join(["Next:", *commands])

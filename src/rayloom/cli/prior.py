@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 import rayloom
+from rayloom.base.shell import quoted
 from rayloom.cli.options import Device, Force, Json, Threads, next_steps, parsed_settings, show
 
 
@@ -57,7 +58,7 @@ def train(
     text = (
         f"Learnt {facts['steps']:,} steps in {facts['seconds']:.0f} s. "
         f"Its tasks reach {facts['adapted_psnr']:.1f} dB{when}.\n"
-        f"Next: rayloom prior fit {out} INPUT --out DIR"
+        f"Next: rayloom prior fit {quoted(out)} INPUT --out DIR"
     )
     show({"out": out} | facts, as_json, text)
 
@@ -149,7 +150,8 @@ def sample(
         Another seed gives another member.
     """
     rayloom.sample_prior(prior, out, seed=seed, force=force, threads=threads)
-    text = f"Drew a member. See {out / 'preview.png'}.\nNext: rayloom render {out} --cameras orbit --out orbit.mp4"
+    advice = f"rayloom render {quoted(out)} --cameras orbit --out orbit.mp4"
+    text = f"Drew a member. See {out / 'preview.png'}.\nNext: {advice}"
     show({"out": out, "seed": seed}, as_json, text)
 
 
@@ -184,5 +186,5 @@ def generate(
         Another seed gives other members.
     """
     rayloom.generate_class(**{flag: value for flag, value in locals().items() if flag != "as_json"})
-    advice = f"rayloom prior train {out}{' --task ct' * (name == 'phantoms')} --out PRIOR"
+    advice = f"rayloom prior train {quoted(out)}{' --task ct' * (name == 'phantoms')} --out PRIOR"
     show({"out": out, "generated": name}, as_json, f"Wrote generated {name} to {out}.\nNext: {advice}")
