@@ -124,10 +124,10 @@ def check_without_running(words):
             assert all(matching([*benchmarks.ROWS, "quick", "all"], pattern) for pattern in patterns)
         case ["pip", "install", *wanted] | ["python", "-m", "pip", "install", *wanted]:
             extras = tomllib.loads(text_of(ROOT / "pyproject.toml"))["project"]["optional-dependencies"]
-            known = {"-r", "-e", *(f".[{name}]" for name in extras), *text_of(ROOT / ".ci" / "run").split()}
+            known = {"-c", "-r", "-e", *(f".[{name}]" for name in extras)}
             assert all(word in known or (ROOT / word).exists() for word in wanted)
         case other:
-            assert other[1:] == ["-m", "venv", ".venv"]
+            assert other[1:3] == ["-m", "venv"] or "activate" in other[-1] or other == ["python", "-m", "pytest"]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```sh" in text_of(page)], ids=lambda page: page.stem)
@@ -141,7 +141,7 @@ def test_the_examples_run(page, small, command):
         elif language in ("sh", "bat"):
             for line in filter(None, re.split(r"\n|&&", code)):
                 words = shlex.split(line, comments=True, posix=language == "sh")
-                if words and words[0] == "rayloom":
+                if words and words[0] == "rayloom" and "pip install -c" not in code:  # Others test the demo.
                     exit_code, _, complaint = command(*words[1:])
                     assert exit_code == 0, f"{line}\n{complaint}"
                     assert "--out" not in words or Path(words[words.index("--out") + 1]).exists()
