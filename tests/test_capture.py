@@ -62,9 +62,9 @@ def turns_from_truth(found, true):
     )
 
 
-def assert_true_and_upright(found, true):
+def assert_true_and_upright(found, true, degrees=1):
     turns = turns_from_truth(found, true)
-    assert np.degrees((turns * turns.mean().inv()).magnitude()).max() < 1
+    assert np.degrees((turns * turns.mean().inv()).magnitude()).max() < degrees
     assert np.degrees(np.arccos(turns.mean().apply([0, 0, 1])[2])) < 5
     assert all(a.fx == pytest.approx(b.fx, rel=0.04) for a, b in zip(found, true, strict=True))
 
@@ -149,14 +149,15 @@ def test_a_scene_is_replaced_only_by_force_and_only_by_a_success(album, tmp_path
     assert names_in(scene / "images") == ["00.jpg", "01.jpg", "02.jpg", "03.jpg", "04.jpg", "mine.txt"]
 
 
-def test_the_command_poses_a_portrait_hdr_clip_upright_at_normal_brightness(command, tmp_path):
-    cameras = [camera_at(8 * step, 35 + 6 * np.sin(step / 2), size=(192, 256)) for step in range(14)]
+@pytest.mark.parametrize("start", [0, 190])  # Without aligned observations, these walks bend by a degree.
+def test_the_command_poses_a_portrait_hdr_clip_upright_at_normal_brightness(command, tmp_path, start):
+    cameras = [camera_at(start + 8 * step, 35 + 6 * np.sin(step / 2), size=(192, 256)) for step in range(14)]
     write_clip(tmp_path / "walk.mov", [np.asarray(photo(camera)) for camera in cameras], rotation=-90, transfer="hlg")
     report = command("poses", tmp_path / "walk.mov", "--out", tmp_path / "scene", "--json")[1]
     views = load_scene(tmp_path / "scene").train
     assert report["registered"] == report["total"] >= 12
     true = [cameras[int(view.name.removeprefix("frame_"))] for view in views]
-    assert_true_and_upright([view.camera for view in views], true)
+    assert_true_and_upright([view.camera for view in views], true, degrees=0.7)
     assert np.asarray(Image.open(views[0].image)).mean() == pytest.approx(np.mean(photo(true[0])), rel=0.05)
     assert any("walk all round" in advice for advice in report["advice"])
 

@@ -38,7 +38,7 @@ class Features(NamedTuple):
 
 def find_features(path: Path, search: Search) -> Features:
     rgba = Image.fromarray(read_rgba(path))
-    grey = Image.composite(rgba.convert("L"), Image.new("L", rgba.size, 128), rgba)
+    grey = grey_of(rgba)
     scale = min(_MAX_ENLARGEMENT, math.sqrt(search.pixels / (grey.width * grey.height)))
     grey = grey.resize((math.ceil(grey.width * scale), math.ceil(grey.height * scale)), Image.Resampling.LANCZOS)
     keypoints, descriptors = _sift(grey, search.contrast, search.most)
@@ -47,6 +47,10 @@ def find_features(path: Path, search: Search) -> Features:
     positions = (keypoints[:, :2] * np.divide(rgba.size, grey.size)).astype(np.float32)
     columns, rows = positions.astype(int).clip(0, np.subtract(rgba.size, 1)).T
     return Features(positions, descriptors, np.asarray(rgba)[rows, columns, :3])
+
+
+def grey_of(rgba: Image.Image) -> Image.Image:
+    return Image.composite(rgba.convert("L"), Image.new("L", rgba.size, 128), rgba)
 
 
 def _sift(grey: Image.Image, contrast: float, most: int) -> tuple[np.ndarray, np.ndarray]:

@@ -5,11 +5,13 @@ COLMAP's ids are our indices plus one. It never sees a file, so neither names no
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 import pycolmap
 
 from rayloom.base.threads import thread_count
+from rayloom.capture.sfm.alignment import align_observations
 from rayloom.capture.sfm.features import Features
 from rayloom.capture.sfm.pairs import Links
 from rayloom.capture.shots import MIN_SHOTS, Shot
@@ -21,6 +23,7 @@ _MAX_OFF_CENTRE = 0.03  # In long sides. Real lenses are closer; a fit that is n
 
 def reconstruct(
     shots: Sequence[Shot],
+    images: Sequence[Path],
     features: Sequence[Features],
     links: Links,
     tolerance: float,
@@ -38,6 +41,7 @@ def reconstruct(
     largest = max(map(models.get, range(models.size())), key=lambda model: model.num_reg_images(), default=None)
     if largest is None or largest.num_reg_images() < MIN_SHOTS:
         return None
+    align_observations(largest, images, tolerance)
     return _polished(largest, options, tolerance)
 
 

@@ -30,7 +30,8 @@ class MatchedShots:
         folder.mkdir(exist_ok=True)
         self._folder = folder
         files = [folder / f"features-{index}.npz" for index in range(len(shots))]
-        _find_missing([(images / shot.file, file) for shot, file in zip(shots, files, strict=True)], search)
+        self.images = [images / shot.file for shot in shots]
+        _find_missing(list(zip(self.images, files, strict=True)), search)
         self.features = [Features(**load_arrays(file)) for file in files]
         self.likeness = likeness_of([found.descriptors for found in self.features])
         side = math.sqrt(np.median([math.prod(shot.size) for shot in shots]))

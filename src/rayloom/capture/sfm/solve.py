@@ -107,7 +107,7 @@ def _mapped(shots: Sequence[Shot], matched: MatchedShots, links: Links, lenient:
     def on_placed() -> None:
         tell_parent(["Placing cameras", min(1, next(placed) / len(shots))])
 
-    if (model := reconstruct(shots, features, links, tolerance, on_placed, lenient=lenient)) is None:
+    if (model := reconstruct(shots, matched.images, features, links, tolerance, on_placed, lenient=lenient)) is None:
         return unplaced
     misplaced = misplaced_images(model, features, links, tolerance)
     for index in misplaced:
