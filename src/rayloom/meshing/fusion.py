@@ -34,7 +34,7 @@ def fuse(shots: Sequence[Shot], sides: np.ndarray) -> Surface:
 
 
 def _points(shot: Shot) -> np.ndarray:
-    solid = np.isfinite(shot.depth)
+    solid = np.isfinite(shot.depth) & (shot.depth > 0)
     return offsets_of(np.where(solid, shot.depth, 0), shot.camera)[solid] + shot.camera.position.astype(f32)
 
 
