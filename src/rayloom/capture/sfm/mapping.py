@@ -11,9 +11,9 @@ import numpy as np
 import pycolmap
 
 from rayloom.base.threads import thread_count
-from rayloom.capture.sfm.alignment import align_observations
 from rayloom.capture.sfm.features import Features
 from rayloom.capture.sfm.pairs import Links
+from rayloom.capture.sfm.patches import align_observations
 from rayloom.capture.shots import MIN_SHOTS, Shot
 
 _USUAL_FOCAL = 0.9  # In long sides: between a phone's main camera and a standard lens.
