@@ -36,6 +36,7 @@ from rayloom.signals.network import CoordinateNetwork
 from rayloom.signals.sessions import fit_visibly
 from rayloom.signals.tasks import Pixels, Task, extent_of
 from rayloom.training.budget import Budget, Tally
+from rayloom.training.optimising import DivergedError
 from rayloom.training.picker import Picker
 from rayloom.training.ranks import Ranks
 from rayloom.training.runs import Run, RunRecord
@@ -78,7 +79,7 @@ def adapted_network(prior: Prior, task: Task) -> tuple[CoordinateNetwork, Tally]
     def attempt(rate: float) -> tuple[float, CoordinateNetwork, Tally]:
         network = CoordinateNetwork(start.design.model_copy(update={"extent": extent_of(task.shape)}))
         network.load_state_dict(start.state_dict())
-        with suppress(RayloomError):
+        with suppress(DivergedError):
             schedule = Schedule(Budget(steps=steps or 1), rate, _FIT_PIXELS, "sgd")
             tally = fit_visibly(network, task, schedule, "Adapting") if steps else Tally()
             if (error := float(task.error(infer(network, task.points)))) < math.inf:

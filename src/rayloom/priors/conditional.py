@@ -19,11 +19,12 @@ from torch import Tensor, nn
 
 from rayloom.fields.networks import gradient_array
 from rayloom.kernels.hashgrid import FEATURES
-from rayloom.methods.base import Batch
+from rayloom.methods.base import Batch, Moment
 from rayloom.methods.hash import Hash, Width
 from rayloom.priors.meta import Rng
 from rayloom.priors.posed import Posed
 from rayloom.training.optimiser import Optimiser
+from rayloom.training.optimising import minimise
 
 FIT_RAYS = 2  # Times those that a member gets in a step of training.
 _PACES = {
@@ -155,17 +156,19 @@ class Conditional(nn.Module):
         return nn.Sequential(linear, nn.Unflatten(1, (rows, -1)))
 
 
-def minimise(loss: Callable[[], Tensor], groups: Sequence[tuple[float, Sequence[Tensor]]], steps: int) -> None:
+def fit_groups(loss: Callable[[], Tensor], groups: Sequence[tuple[float, Sequence[Tensor]]], steps: int) -> None:
     """Adam, for each group of parameters at its own rate, which falls."""
     rates, values = zip(*((rate, value) for rate, group in groups for value in group), strict=True)
     for value in values:
         value.grad = None
+
+    @torch.enable_grad()
+    def backward(_: Moment) -> float:
+        (total := loss()).backward(inputs=values)
+        return total.item()
+
     optimiser = Optimiser(nn.ParameterList(values), (0.8, 0.99))
-    for step in range(steps):
-        with torch.enable_grad():
-            loss().backward(inputs=values)
-        now = {str(index): rate * (1 - 0.9 * step / steps) for index, rate in enumerate(rates)}
-        optimiser.step(step + 1, now.__getitem__)
+    minimise(backward, optimiser, lambda index, moment: rates[int(index)] * (1 - 0.9 * moment.progress), steps)
 
 
 def deviates(shape: Sequence[int], rng: Rng) -> Tensor:

@@ -8,7 +8,6 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import product
 from typing import Annotated, Any, Literal
 
@@ -36,6 +35,7 @@ from rayloom.scenes.silhouettes import Silhouettes, possible_cells
 from rayloom.scenes.sizing import choose_shrink
 from rayloom.training.head_start import give_head_start
 from rayloom.training.optimiser import Optimiser
+from rayloom.training.optimising import minimise
 from rayloom.training.picker import Picker
 
 SETTINGS = ("levels", "coarsest", "finest", "table_bits", "width", "shader_width", "cells")  # They shape the tensors.
@@ -67,16 +67,11 @@ def descend(
     field: Method, picker: Picker, steps: int, rate: float, rays: int, rng: Rng, pace: float = INNER_PACE
 ) -> float:
     """The inner loop: Adam, at a falling rate, of which the table gets the share `pace`. Returns the last error."""
-    optimiser, error = Optimiser(field, _ADAM), math.nan
-    for step in range(steps):
-        error = _backward(field, picker, rays, rng)
-        optimiser.step(step + 1, partial(_inner_rate, rate * (1 - 0.8 * step / steps), pace))
-    optimiser.release()
-    return error
 
+    def learning_rate(parameter: str, moment: Moment) -> float:
+        return rate * (1 - 0.8 * moment.progress) * (pace if parameter == _TABLE else 1)
 
-def _inner_rate(rate: float, pace: float, parameter: str) -> float:
-    return rate * pace if parameter == _TABLE else rate
+    return minimise(lambda _: _backward(field, picker, rays, rng), Optimiser(field, _ADAM), learning_rate, steps)
 
 
 def _backward(field: Method, picker: Picker, rays: int, rng: Rng) -> float:

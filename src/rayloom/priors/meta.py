@@ -18,8 +18,9 @@ from rayloom.base.errors import RayloomError
 from rayloom.base.threads import in_parallel
 from rayloom.methods.base import Moment, Positive, refresh_is_due
 from rayloom.rendering.parallel import torch_threads
-from rayloom.training.budget import Budget, Step, Tally, spend
+from rayloom.training.budget import Budget, Step, Tally
 from rayloom.training.optimiser import Optimiser
+from rayloom.training.optimising import DivergedError, optimise
 from rayloom.training.ranks import ALONE, Ranks
 
 Kind = Literal["maml", "reptile", "vae", "sharf"]
@@ -101,11 +102,17 @@ class MetaTrainer:
         self._optimiser = Optimiser(nn.ParameterList(self._weights))  # As a plain list, a hash table gets Adam too.
 
     def run(self, budget: Budget) -> Iterator[Step]:
-        return spend(budget, self.tally, self._step, self.ranks)
+        """A step's error is NaN if all its tasks diverged."""
+        steps = optimise(self._backward, self._optimiser, self._rate, budget, self.tally, self.seed, self.ranks)
+        return (step._replace(error=math.nan) if self._failures else step for step in steps)
 
-    def _step(self, progress: float) -> float:
-        family, step = self.family, self.tally.steps
-        family.prepare(Moment(step, progress, np.random.default_rng([self.seed, step])))
+    def _rate(self, index: str, moment: Moment) -> float:
+        rate = self.family.recipe.outer_rate * min(1, (moment.step + 1) / _WARM_UP_STEPS) * (1 - 0.98 * moment.progress)
+        return rate * self.family.pace(self._names[int(index)])
+
+    def _backward(self, moment: Moment) -> float:
+        family, step = self.family, moment.step
+        family.prepare(moment)
         if step == 0 or refresh_is_due(step):  # Unlike processors round differently.
             self.ranks.follow(list(family.start.state_dict().values()))
         with torch_threads(1):
@@ -120,10 +127,7 @@ class MetaTrainer:
             raise RayloomError(f"Adapting diverges at step {step}. Try a lower --inner-rate or --outer-rate.")
         for weight, gradient in zip(self._weights, gradients, strict=True):
             weight.grad = gradient
-        rate = family.recipe.outer_rate * min(1, (step + 1) / _WARM_UP_STEPS) * (1 - 0.98 * progress)
-        self._optimiser.step(step + 1, lambda index: rate * family.pace(self._names[int(index)]))
-        self.tally.steps += 1
-        return float(errors / sound) if sound else math.nan
+        return float(errors / sound.clamp(min=1))
 
     @torch.enable_grad()
     def _task(self, number: int) -> Sequence[Tensor]:
@@ -131,7 +135,10 @@ class MetaTrainer:
         twin, rng = self._twins[number], np.random.default_rng([self.seed, self.tally.steps, 1 + number])
         twin.load_state_dict(self.family.start.state_dict())
         twin.zero_grad()
-        gradients, error = self._gradient(self.family, twin, rng)
+        try:
+            gradients, error = self._gradient(self.family, twin, rng)
+        except DivergedError:
+            return []
         # Every task gets the same say. One that nearly diverged would otherwise stall Adam for hundreds of steps.
         length = math.hypot(*(float(gradient.norm()) for gradient in gradients))
         if not (error < _DIVERGED and length < math.inf):

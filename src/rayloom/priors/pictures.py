@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
@@ -96,9 +95,7 @@ class PictureFamily:
         task = self._scanned(member, rng) if self.description.task == "ct" else member
         budget, seed = Budget(steps=recipe.inner_steps), int(rng.integers(2**63))
         schedule = Schedule(budget, recipe.inner_rate, recipe.inner_batch, "sgd", seed)
-        with suppress(RayloomError):
-            return list(fitting_steps(twin, task, schedule, Tally()))[-1].error
-        return math.inf
+        return list(fitting_steps(twin, task, schedule, Tally()))[-1].error
 
     def differentiate(self, twin: CoordinateNetwork, rng: Rng) -> float:
         """A scan is judged by the slice itself, so the start learns to fill in what the projections leave open."""

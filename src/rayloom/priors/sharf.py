@@ -17,7 +17,7 @@ from rayloom.fields.networks import TinyNetwork
 from rayloom.kernels.fused import CHANNELS
 from rayloom.kernels.hashgrid import FEATURES
 from rayloom.methods.hash import Hash
-from rayloom.priors.conditional import FIT_RAYS, Conditional, Design, Guise, Lesson, deviates, minimise
+from rayloom.priors.conditional import FIT_RAYS, Conditional, Design, Guise, Lesson, deviates, fit_groups
 from rayloom.priors.meta import Pacing, Rng
 from rayloom.priors.posed import Posed
 
@@ -113,8 +113,8 @@ class Sharf(Conditional):
 
         shaping = list(self.shape.parameters()) if self.shape else []
         colouring = [self.field.grid.table, *self.field.decoder.parameters()]
-        minimise(loss, [(rate, both), (_SHAPING * rate, shaping)], pacing.fit_steps - later)
-        minimise(loss, [(rate / 3, both[1:]), (_COLOURING * rate, colouring)], later)
+        fit_groups(loss, [(rate, both), (_SHAPING * rate, shaping)], pacing.fit_steps - later)
+        fit_groups(loss, [(rate / 3, both[1:]), (_COLOURING * rate, colouring)], later)
         return self._like_the_class(torch.stack([*both]).detach())
 
     @torch.no_grad()

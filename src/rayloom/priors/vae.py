@@ -18,7 +18,7 @@ from rayloom.kernels.hashgrid import FEATURES
 from rayloom.kernels.lifting import LIFTED
 from rayloom.methods.base import Batch, Positive, Weight
 from rayloom.methods.hash import Hash
-from rayloom.priors.conditional import FIT_RAYS, Conditional, Design, Guise, Lesson, deviates, minimise
+from rayloom.priors.conditional import FIT_RAYS, Conditional, Design, Guise, Lesson, deviates, fit_groups
 from rayloom.priors.meta import Pacing, Rng
 from rayloom.priors.posed import Posed
 
@@ -166,7 +166,7 @@ class Vae(Conditional):
             misfit = self.misfit(self.decode(posterior.drawn(rng)), [member.rays(member.views, rays, rng)])[0]
             return misfit + self._weight(rays, member.pixels(member.views)) * posterior.divergence().sum()
 
-        minimise(loss, [(pacing.inner_rate, posterior)], pacing.fit_steps)
+        fit_groups(loss, [(pacing.inner_rate, posterior)], pacing.fit_steps)
         return posterior
 
     def _weight(self, rays: int, pixels: int) -> float:

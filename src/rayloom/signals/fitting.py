@@ -1,7 +1,6 @@
-"""The one loop that fits a coordinate network to any task."""
+"""Fitting a coordinate network to any task."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayloom.base.errors import RayloomError
 from rayloom.base.threads import spans
 from rayloom.devices.choice import current_device
 from rayloom.devices.tensors import CPU
+from rayloom.methods.base import Moment
 from rayloom.rendering.parallel import torch_threads
 from rayloom.signals.fused import FusedNetwork
 from rayloom.signals.network import CoordinateNetwork
 from rayloom.signals.tasks import Task
-from rayloom.training.budget import Budget, Step, Tally, spend
+from rayloom.training.budget import Budget, Step, Tally
 from rayloom.training.optimiser import Optimiser
-from rayloom.training.ranks import ALONE
+from rayloom.training.optimising import Stepper, optimise
 
 _HASH_RUN = 8  # Neighbours share the table's cache lines, which is what a lookup waits for.
 _WARM_UP_STEPS = 40  # A faster start can switch off most units for good.
@@ -32,6 +31,10 @@ class Schedule:
     batch: int = 4096  # Measurements in a step, if each needs only one point. Other tasks take all of theirs.
     optimiser: Literal["adam", "sgd"] = "adam"
     seed: int = 0
+
+    def rate_at(self, _: str, moment: Moment) -> float:
+        share = min(1, (moment.step + 1) / _WARM_UP_STEPS) * min(1, 2 - 2 * moment.progress)
+        return share * self.learning_rate if self.optimiser == "adam" else self.learning_rate
 
 
 def fit_network(network: CoordinateNetwork, task: Task, schedule: Schedule) -> Tally:
@@ -50,29 +53,22 @@ def fitting_steps(network: CoordinateNetwork, task: Task, schedule: Schedule, ta
         task = _shuffled(task, _HASH_RUN if network.design.encoding == "hash" else 1, rng)
     if visiting := task.points.is_cpu and current_device() != CPU:
         network, task = network.to(current_device()), task.to(current_device())
-    # Plain descent is for studying and for a few large steps, and both should be exact.
+    # Only Adam gets rounded arithmetic. SGD serves the tangent kernel and a few large steps, which must be exact.
     size, adam = -(-count // len(batches)), schedule.optimiser == "adam"
     fused = FusedNetwork(network, task.points, size, rounded=adam) if _is_fused(task.points) else None
-    optimiser, order = Optimiser(network) if adam else None, _epochs(batches, rng)
-
-    @torch_threads(1)  # Its idle threads would spin on the cores that the kernels need.
-    def step(progress: float) -> float:
-        error = _backward(network, fused, task, next(order))
-        if not math.isfinite(error):
-            raise RayloomError(f"Fitting diverged at step {tally.steps}. Try a lower --learning-rate.")
-        tally.steps += 1
-        if optimiser:
-            share = min(1, tally.steps / _WARM_UP_STEPS) * min(1, 2 - 2 * progress)
-            optimiser.step(tally.steps, lambda _: share * schedule.learning_rate)
-        else:
-            _descend(network, schedule.learning_rate)
-        return error
-
+    optimiser: Stepper = Optimiser(network) if adam else _Sgd(network)
+    order = _epochs(batches, rng)
+    steps = optimise(
+        lambda _: _backward(network, fused, task, next(order)), optimiser, schedule.rate_at, schedule.budget, tally
+    )
     try:
-        yield from spend(schedule.budget, tally, step, ALONE)
+        while True:
+            with torch_threads(1):  # Its idle threads would spin on the cores that the kernels need.
+                if (step := next(steps, None)) is None:
+                    return
+            yield step
     finally:
-        if optimiser:
-            optimiser.release()
+        optimiser.release()
         network.zero_grad()
         if visiting:
             network.to(CPU)
@@ -114,9 +110,16 @@ def _backward(network: CoordinateNetwork, fused: FusedNetwork | None, task: Task
     return error.item()
 
 
-@torch.no_grad()
-def _descend(network: CoordinateNetwork, rate: float) -> None:
-    for parameter in network.parameters():
-        if parameter.grad is not None:
-            parameter.sub_(parameter.grad, alpha=rate)
-    network.zero_grad()
+@dataclass(frozen=True)
+class _Sgd:
+    network: CoordinateNetwork
+
+    @torch.no_grad()
+    def step(self, count: int, learning_rate: Callable[[str], float]) -> None:
+        for name, parameter in self.network.named_parameters():
+            if parameter.grad is not None:
+                parameter.sub_(parameter.grad, alpha=learning_rate(name))
+        self.network.zero_grad()
+
+    def release(self) -> None:
+        """It keeps no state."""

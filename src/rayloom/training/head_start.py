@@ -1,7 +1,5 @@
 """Thickening a new field round the points that are known to lie on surfaces."""
 
-from functools import partial
-
 import numpy as np
 import torch
 
@@ -9,6 +7,7 @@ from rayloom.base.jit import working_seconds
 from rayloom.geometry.space import transformed
 from rayloom.methods.base import Method, Moment
 from rayloom.training.optimiser import Optimiser
+from rayloom.training.optimising import minimise
 
 _STEPS, _POINTS = 24, 4096
 _AIR, _SURFACE = 0.5, 40.0  # Densities. Both are far from certain, so the photos can soon overrule a wrong point.
@@ -22,15 +21,19 @@ def give_head_start(method: Method, world_points: np.ndarray) -> float:
     anchors = torch.from_numpy(places[np.isfinite(places[:, 0])]).float()
     if not len(anchors):
         return 0
-    extent, optimiser = torch.tensor(space.extent), Optimiser(method)
+    extent = torch.tensor(space.extent)
     wanted = torch.tensor([_AIR] * 3 * _POINTS + [_SURFACE] * _POINTS, device=method.device).log()
-    for step in range(_STEPS):
+
+    def backward(_: Moment) -> float:
         surface = anchors[torch.randint(len(anchors), (_POINTS,))] + _BLUR * torch.randn(_POINTS, 3)
         points = torch.cat([torch.rand(3 * _POINTS, 3) * extent, surface.clamp(0 * extent, extent)])
         directions = torch.nn.functional.normalize(torch.randn_like(points))
         density = method.field(points.to(method.device), directions.to(method.device))[0]
-        ((density + 1e-6).log() - wanted).square().sum().backward()
-        moment = Moment(step, 0, np.random.default_rng(step))
-        optimiser.step(step + 1, partial(method.learning_rate, moment=moment))
-    optimiser.release()
+        (loss := ((density + 1e-6).log() - wanted).square().sum()).backward()
+        return loss.item()
+
+    def learning_rate(parameter: str, moment: Moment) -> float:
+        return method.learning_rate(parameter, moment._replace(progress=0))  # The method's own schedule, at its start.
+
+    minimise(backward, Optimiser(method), learning_rate, _STEPS)
     return working_seconds() - began

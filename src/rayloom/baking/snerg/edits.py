@@ -22,20 +22,22 @@ from rayloom.geometry.space import Space
 from rayloom.kernels.fused import CHANNELS
 from rayloom.kernels.marching import Lattice
 from rayloom.kernels.regrid import regrid
-from rayloom.methods.base import Method
+from rayloom.methods.base import Method, Moment
 from rayloom.methods.hash import deferred_shading
 from rayloom.rendering.compositing import composite
 from rayloom.rendering.parallel import infer_in_parallel, torch_threads
 from rayloom.rendering.rays import Rays, Rendered
 from rayloom.rendering.samplers import march
+from rayloom.training.optimiser import Optimiser
+from rayloom.training.optimising import minimise
 
 f32 = np.float32
 
 _CELLS = 2**20
-_FAINT = 0.02  # A ray with less alpha teaches nothing.
-_TRACE = 1e-9  # Of density, so that empty voxels next to a surface have its colour.
-_LESSONS, _RAYS_A_LESSON = 96, 4096
-_STEPS_A_LESSON, _RAYS_A_STEP, _RATE = 26, 1024, 0.012
+_FAINT = 0.02  # Rays with less alpha are not fitted to.
+_LEAST_DENSITY = 1e-9  # So that empty voxels next to a surface have its colour.
+_MOST_BATCHES, _RAYS_A_BATCH = 96, 4096
+_STEPS_A_BATCH, _RAYS_A_STEP, _RATE, _WARM_UP_STEPS = 26, 1024, 0.012, 50
 _SHARED_WIDTH = 64  # One part's shader, half as wide, fits two parts 3 dB worse.
 
 
@@ -133,26 +135,30 @@ class Blend(Method):
 
     def refit(self, sightlines: Sightlines, report: Report) -> None:
         """Learn the maps and the shader from the colours that the parts' own shaders give."""
-        count = min(_LESSONS, sightlines.pixels // (3 * _RAYS_A_LESSON) + 4)  # Small photos have less to teach.
-        steps = _STEPS_A_LESSON * count
-        lessons = infer_in_parallel(lambda n: self._lesson(sightlines.batch(n, _RAYS_A_LESSON).rays), range(count))
-        shares, alpha, directions, colours = map(torch.cat, zip(*lessons, strict=True))
+        count = min(_MOST_BATCHES, sightlines.pixels // (3 * _RAYS_A_BATCH) + 4)  # Fewer for small photos.
+        batches = infer_in_parallel(lambda n: self._examples(sightlines.batch(n, _RAYS_A_BATCH).rays), range(count))
+        shares, alpha, directions, colours = map(torch.cat, zip(*batches, strict=True))
         if not len(alpha):
             return
         generator = torch.Generator()
         self.shader = _widened(self.shader, generator)
-        optimiser = torch.optim.Adam([self.maps, *self.shader.parameters()], betas=(0.9, 0.99), fused=True)
-        with torch.enable_grad(), torch_threads(1):
-            for step in range(steps):
-                optimiser.param_groups[0]["lr"] = _RATE * min((step + 1) / 50, 1 - step / steps)
-                at = torch.randint(len(alpha), (_RAYS_A_STEP,), generator=generator)
-                shaded = self.shade(shares[at] @ self.maps, alpha[at], directions[at])
-                functional.mse_loss(shaded, colours[at]).backward()
-                optimiser.step()
-                optimiser.zero_grad()
-                report(step / steps)
 
-    def _lesson(self, rays: Rays) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        def backward(moment: Moment) -> float:
+            report(moment.progress)
+            at = torch.randint(len(alpha), (_RAYS_A_STEP,), generator=generator)
+            shaded = self.shade(shares[at] @ self.maps, alpha[at], directions[at])
+            (loss := functional.mse_loss(shaded, colours[at])).backward()
+            return loss.item()
+
+        def learning_rate(_: str, moment: Moment) -> float:
+            return _RATE * min((moment.step + 1) / _WARM_UP_STEPS, 1 - moment.progress)
+
+        optimiser = Optimiser(nn.ParameterList([self.maps, *self.shader.parameters()]))
+        with torch.enable_grad(), torch_threads(1):
+            minimise(backward, optimiser, learning_rate, _STEPS_A_BATCH * count)
+
+    def _examples(self, rays: Rays) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """For the rays that meet something: the composited shares, alpha, direction, and the colour to learn."""
         samples, density, shares = march(rays, self.lattice(), self._unmapped, self.settings.cutoff, self.stride)
         sums = composite(samples, density, shares)[1]
         alpha, colours = sums[:, ::CHANNELS].sum(1), torch.zeros(len(sums), 3)
@@ -168,11 +174,11 @@ class Blend(Method):
         for number, source in enumerate(self._sources):
             rows, places, stretch = source.locate(points)
             density, values = source.method.lit_field(places, source.layer.turned(directions[rows]))
-            density = density * stretch * (source.gaps_at(places) < 0) + _TRACE
+            density = density * stretch * (source.gaps_at(places) < 0) + _LEAST_DENSITY
             values = values if source.is_deferred else functional.pad(values[:, :3], (0, CHANNELS - 4), value=0.5)
             shares[rows, number] = density[:, None] * functional.pad(values, (1, 0), value=1)
         density = shares[..., 0].sum(1)
-        return density, shares.flatten(1) / density[:, None].clamp(min=_TRACE)
+        return density, shares.flatten(1) / density[:, None].clamp(min=_LEAST_DENSITY)
 
     def _find_empty_space(self) -> None:
         shape, resolution = self.occupancy.shape, self.occupancy.resolution
@@ -185,7 +191,7 @@ class Blend(Method):
 
 
 def _widened(shader: TinyNetwork, generator: torch.Generator) -> TinyNetwork:
-    """The same function, with further hidden units that nothing listens to yet."""
+    """The same function, with further hidden units whose outgoing weights are 0."""
     inputs, *hidden = map(len, shader.weights)
     with seeded():
         wide = TinyNetwork(inputs, *(max(width, _SHARED_WIDTH) for width in hidden), CHANNELS)
