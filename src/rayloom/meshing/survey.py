@@ -15,6 +15,7 @@ from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.rendering.rays import Filter, Rays, Rendered, Renderer
 from rayloom.rendering.surfaces import SOLID, Firm
 
+_MARGIN = 2  # Voxels.
 _UNKNOWN = -1e6  # As a depth, it puts every voxel too far behind the surface to get a vote.
 
 
@@ -27,25 +28,32 @@ class Shot(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Screened(Filter):
-    """Its alpha is that of what lies in front of the box, or 1 for a ray that misses the box."""
+class _Surroundings(Filter):
+    """Renders the margin just behind a box. A ray that misses the box, or cannot see it, is opaque and has no depth."""
 
-    box: Box  # In the field's frame.
+    box: Box  # Both are in the field's frame.
+    with_margin: Box
 
     def render_rays(self, rays: Rays) -> Rendered:
         near, far = self.box.crossing(rays)
         front = self.renderer.render_rays(rays.within(torch.zeros_like(near), near.where(near < far, 0)))
-        return front._replace(alpha=front.alpha.where(near < far, 1))
+        blind = (near >= far) | (front.alpha >= SOLID)
+        behind = self.renderer.render_rays(rays.within(far, self.with_margin.crossing(rays)[1].where(~blind, 0)))
+        return behind._replace(alpha=behind.alpha.where(~blind, 1))
 
 
 def survey(renderer: Renderer, cameras: Sequence[Camera], box: Box, voxel: float, report: Report) -> list[Shot]:
-    """What lies outside the box gives neither depth nor colour. It only hides sides that the capture could not see."""
-    in_field, voxels_from_world, done = box.moved(renderer.space.field_from_world), box.local_from_world(voxel), []
+    """What lies outside the box gives no colour. It only hides the sides that the capture could not see."""
+    exact, grown = (each.moved(renderer.space.field_from_world) for each in (box, box.grown(_MARGIN * voxel)))
+    renderers = Firm(Cropped(renderer, exact)), _Surroundings(renderer, exact, grown)
+    voxels_from_world, done = box.local_from_world(voxel), []
 
     def shoot(camera: Camera) -> Shot:
-        frame = render_frame(Firm(Cropped(renderer, in_field)), camera)
-        depth = np.where(frame.alpha >= SOLID, frame.depth / np.float32(voxel), np.float32(np.inf))
-        depth[render_frame(_Screened(renderer, in_field), camera).alpha >= SOLID] = _UNKNOWN
+        frame, around = (render_frame(each, camera) for each in renderers)
+        # A ray that leaves the box may still share its pixel with a voxel in a floor that goes on outside.
+        depth = np.where(around.alpha >= SOLID, around.depth, np.float32(np.inf))
+        depth = np.where(frame.alpha >= SOLID, frame.depth, depth) / np.float32(voxel)
+        depth[(around.alpha >= SOLID) & (around.depth == 0)] = _UNKNOWN
         done.append(camera)
         report(len(done) / len(cameras))
         return Shot(camera.moved(voxels_from_world), depth, frame.rgba(renderer.space.background))
