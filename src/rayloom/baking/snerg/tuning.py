@@ -10,7 +10,6 @@ import torch
 from rayloom.baking.blocks import VOXELS, Blocks
 from rayloom.baking.sightlines import Sightlines
 from rayloom.baking.teachers import Teacher
-from rayloom.base.jit import working_seconds
 from rayloom.base.memory import Lender, aligned_zeros
 from rayloom.base.progress import Report
 from rayloom.base.threads import spans_up_to, thread_count
@@ -23,15 +22,17 @@ from rayloom.kernels.fused import CHANNELS
 from rayloom.kernels.network import Matrices
 from rayloom.kernels.pixels import TILE
 from rayloom.kernels.voxels import AIR, ROCK, Grid, Loose, ShaderGradients
-from rayloom.methods.base import Method
+from rayloom.methods.base import Method, Moment
 from rayloom.rendering.parallel import infer_in_parallel
+from rayloom.training.budget import Budget, Tally
 from rayloom.training.optimiser import Optimiser
+from rayloom.training.optimising import optimise
 
-# Between the samples of a ray, in voxels, for a field that takes so many steps across a pixel.
+# The bake's step in voxels is interpolated from the number of steps that the field takes across a pixel.
 _STEPS, _FIELD_STEPS = (1.75, 1.2), (0.8, 1.1)
 RATES = np.array([60, *[0.2] * 7], np.float32)
 SHADER_RATE, _HUBER, _WARM_UP_STEPS = 3e-4, np.float32(0.1), 20
-MOST_PASSES = 3.0  # Over all pixels. After that, voxels mostly learn what single photos have to themselves.
+MOST_PASSES = 3.0  # Over all pixels. After that, voxels mostly overfit single photos.
 _BLOCKS_AT_ONCE = 256
 _PATCH, _BATCH = TILE * TILE, 8192  # Rays that lie close together, and rays in a thread's task.
 _SHADER_WIDTH = 32
@@ -41,8 +42,10 @@ _SHADER_WIDTH = 32
 class Draft:
     blocks: Blocks
     step: float  # In the grid.
-    voxels: np.ndarray  # (64 blocks + 1, 8): the logarithm of thickness less `AIR`, colour and features. Then the void.
-    seen: np.ndarray  # How many of the pixels that were tuned on each voxel made up.
+    voxels: (
+        np.ndarray
+    )  # (64 blocks + 1, 8): the log optical depth less `AIR`, colour and features. The last is the void.
+    seen: np.ndarray  # Each voxel's summed weight in the rays of the tuning.
     shader: TinyNetwork
 
 
@@ -78,17 +81,25 @@ def shader_for(field: Method) -> TinyNetwork:
     return shader
 
 
+@dataclass(frozen=True)
+class _CappedBudget(Budget):
+    most_steps: float = math.inf
+
+    def progress(self, tally: Tally) -> float:
+        return max(super().progress(tally), min(1, tally.steps / self.most_steps))
+
+
 def tune(draft: Draft, sightlines: Sightlines, teacher: Teacher, seconds: float, pace: float, report: Report) -> None:
     """Descend for `seconds` at most. `pace` scales all rates: at 0 nothing changes but `draft.seen`.
 
     Threads move the shared voxels without locks. They seldom meet, and then only lose one small step.
     """
-    blocks, shader, optimiser = draft.blocks, draft.shader, Optimiser(draft.shader)
+    blocks, shader, each = draft.blocks, draft.shader, 3 * thread_count()
     identity = np.eye(CHANNELS, dtype=np.float32)
     grid = Grid(blocks.lattice(draft.step), blocks.entries, np.float32(1), identity, shader.arrays())
     loose = Loose(blocks.owners(), draft.voxels, draft.seen)
     workspaces = Lender(lambda: kernels.new_workspace(grid.shader, kernels.MOST_ROUNDS))
-    # A patch is spread until its rays are about a voxel apart. Any closer, they would all say the same.
+    # A patch is spread until its rays are about a voxel apart. Closer ones would repeat the same gradient.
     pixels_a_voxel = (BLOCK * blocks.resolution * blocks.space.pixel_size) ** -2
     tiles = 2 ** min(max(round(math.log2(pixels_a_voxel)), 0), 4)
 
@@ -101,18 +112,18 @@ def tune(draft: Draft, sightlines: Sightlines, teacher: Teacher, seconds: float,
             kernels.learn_rays(grid, loose, work, into, RATES * np.float32(rate), _HUBER, *arrays, colours)
         return into.d_shader
 
-    def step(count: int, rate: float) -> None:
+    def backward(moment: Moment) -> float:
         transposed = tuple(matrix.T.copy() for matrix in grid.shader)
-        tasks = [(count * each + task, rate, transposed) for task in range(each)]
+        tasks = [(moment.step * each + task, pace * (1 - moment.progress), transposed) for task in range(each)]
         for gradients in infer_in_parallel(learn, tasks):
             for matrix, gradient in zip(shader.parameters(), gradients, strict=True):
                 gradient_array(matrix)[:] += gradient
-        optimiser.step(count + 1, lambda _: SHADER_RATE * rate * min(1, (count + 1) / _WARM_UP_STEPS))
+        return 0  # The error is not measured.
 
-    began, steps, each = working_seconds(), 0, 3 * thread_count()
-    most_steps = MOST_PASSES * sightlines.pixels / (each * _BATCH)
-    while (progress := max(steps / most_steps, (working_seconds() - began) / seconds)) < 1 or not steps:
-        step(steps, pace * max(0, 1 - progress))
-        report(progress)
-        steps += 1
+    def shader_rate(_: str, moment: Moment) -> float:
+        return SHADER_RATE * pace * (1 - moment.progress) * min(1, (moment.step + 1) / _WARM_UP_STEPS)
+
+    budget = _CappedBudget(seconds, most_steps=MOST_PASSES * sightlines.pixels / (each * _BATCH))
+    for step in optimise(backward, Optimiser(shader), shader_rate, budget, Tally()):
+        report(step.progress)
     np.clip(draft.voxels[:, 0], 0, ROCK - AIR, out=draft.voxels[:, 0])
