@@ -37,7 +37,7 @@ def draw_training(pictures, photo):
 
 def draw_ray(method, rays, picture):
     """The ray whose light is most evenly shared between two depths shows the most."""
-    _, samples, weights, density = method.trace(rays)
+    _, samples, weights, density, _ = method.trace(rays)
     ray = int(torch.zeros(SIZE**2).index_add(0, samples.owners, weights * spread(samples, weights)).argmax())
     own = samples.owners == ray
     distances, weights = samples.distances[own] / method.space.scale, weights[own]

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 import rayloom
 from rayloom.fields.twists import exponential
 from rayloom.geometry.space import transformed
-from rayloom.methods.base import Moment
 from rayloom.methods.deform import Clock, Deform, robust, strain
+from rayloom.methods.steps import Moment
 from rayloom.rendering.model import Capture
 from rayloom.scenes.puppet import puppet_scene
 from rayloom.scenes.raytracer import Material, Sphere, plain, trace
@@ -56,7 +56,7 @@ def run(folder, tmp_path_factory):
 def fresh(scene, points=None, **settings):
     torch.manual_seed(0)
     method = Deform(SPACES["object"], Deform.Settings(**SMALL | settings))
-    method.meet(Capture.of(scene, None), points)
+    method.set_up(Capture.of(scene, None), points)
     return method
 
 
@@ -156,7 +156,7 @@ def test_an_exported_test_view_is_placed_at_its_own_frame(rolling, tmp_path, mon
     assert "may make poses worse" in caplog.text
 
     def note(model, view, _):
-        instants[view.name] = model.method.instant
+        instants[view.name] = model.method.viewing.time
         return view
 
     monkeypatch.setattr("rayloom.api.refining.registered", note)

@@ -9,8 +9,8 @@ from spaces import SPACES, random_rays
 from torch.testing import assert_close
 
 from rayloom.base.threads import using_threads
-from rayloom.methods.base import Batch
 from rayloom.methods.hash import Hash
+from rayloom.methods.steps import Batch
 
 SMALL = Hash.Settings(
     samples=48,

@@ -12,6 +12,7 @@ from spaces import SPACES, as_rays, random_rays
 from torch.testing import assert_close
 
 from rayloom.base.threads import using_threads
+from rayloom.fields.groups import Group
 from rayloom.fields.hashgrid import HashGrid
 from rayloom.fields.networks import TinyNetwork
 from rayloom.geometry.harmonics import harmonics
@@ -41,7 +42,7 @@ def plain_encoding(grid, points):
 
 def random_grid(resolutions=(3, 7, 20, 61), size=1024):
     torch.manual_seed(0)
-    grid = HashGrid((1, 0.7, 0.5), resolutions, size, decay=0.1)
+    grid = HashGrid((1, 0.7, 0.5), resolutions, size)
     torch.nn.init.normal_(grid.table)
     return grid
 
@@ -208,6 +209,7 @@ def test_adam_matches_pytorchs():
 @pytest.mark.parametrize("threads", [1, 3, 16])
 def test_the_table_update_matches_its_formula(threads):
     grid, twin = random_grid(), random_grid()
+    grid.parameter_groups = lambda: [Group("table", [grid.table], grid, decay=0.1)]
     optimiser, squares = Optimiser(grid), torch.zeros(len(grid.table) // 4, 1)
     for count in range(1, 4):
         points, pull = torch.rand(300, 3) / 2, torch.randn(300, grid.width)
@@ -218,14 +220,14 @@ def test_the_table_update_matches_its_formula(threads):
         touched, rate = slope.square().mean(1, keepdim=True), 0.01 * (1 - 0.99**count) ** 0.5
         squares = torch.where(touched > 0, squares.lerp(touched, 0.01), squares)
         values = twin.table.detach().view(-1, 4)
-        values -= rate * (slope / (squares.sqrt() + 1e-12) + grid.decay * values * (slope != 0))
+        values -= rate * (slope / (squares.sqrt() + 1e-12) + 0.1 * values * (slope != 0))
     assert_close(grid.table, twin.table, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("threads", [1, 16])
 def test_a_halved_table_learns_the_same_up_to_rounding_and_is_stored_whole(threads):
     halved, whole = random_grid(), random_grid()
-    halved.halved = True
+    halved.parameter_groups = lambda: [Group("table", [halved.table], halved, half=True)]
     points, pull = torch.rand(300, 3) / 2, torch.randn(300, whole.width)
     for grid in (halved, whole):
         optimiser = Optimiser(grid)
@@ -245,7 +247,7 @@ def test_soap_outruns_adam_on_correlated_inputs():
         torch.manual_seed(0)
         network, truth = TinyNetwork(16, 8), torch.randn(16, 8)
         inputs = torch.randn(256, 16) * torch.logspace(0, -2, 16) @ torch.linalg.qr(torch.randn(16, 16)).Q
-        network.soap = soap
+        network.parameter_groups = lambda: [Group("soap" if soap else "adam", network.weights)]
         optimiser = Optimiser(network)
         for step in range(300):
             (network(inputs) - inputs @ truth).square().sum().backward()
@@ -258,7 +260,8 @@ def test_soap_outruns_adam_on_correlated_inputs():
 @pytest.mark.filterwarnings("error")
 def test_soap_passes_a_diverged_gradient_on_without_a_word():
     network = TinyNetwork(8, 8)
-    network.soap, network.weights[0].grad = True, torch.full((8, 8), torch.inf)
+    network.parameter_groups = lambda: [Group("soap", network.weights)]
+    network.weights[0].grad = torch.full((8, 8), torch.inf)
     Optimiser(network).step(1, lambda name: 0.1)
     assert not network.weights[0].isfinite().any()
 
@@ -269,5 +272,5 @@ def test_a_cell_that_is_only_partly_full_is_seldom_lost():
 
     occupancy = Occupancy(SPACES["object"], 20**3)
     for seed in range(3):
-        occupancy.refresh(density, 1, 0.7, np.random.default_rng(seed))
+        occupancy.refresh(density, 1, np.random.default_rng(seed))
         assert (occupancy.gaps == 0).float().mean() > 0.98

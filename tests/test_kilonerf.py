@@ -13,12 +13,14 @@ from torch.testing import assert_close
 
 import rayloom
 from rayloom.baking.students import kilonerf_fused
-from rayloom.baking.students.base import Lessons
-from rayloom.baking.students.kilonerf import KiloNerf
+from rayloom.baking.students.base import DistillationContext
+from rayloom.baking.students.kilonerf import KiloNerf, Tuning
 from rayloom.baking.students.kilonerf_cells import voxel_grid
 from rayloom.baking.teachers import Source
 from rayloom.base.threads import using_threads
-from rayloom.methods.base import Batch, Method
+from rayloom.methods.losses import huber_loss, ray_penalties
+from rayloom.methods.steps import Batch
+from rayloom.rendering.volume import Volume
 from rayloom.training.budget import Budget, Tally
 
 SMALL = KiloNerf.Settings(resolution=4, voxels=8, samples=48, batch=64, distortion=0.05, crowding=0.1)
@@ -83,7 +85,7 @@ def test_the_fused_kernel_renders_what_the_general_path_does(kind, windowed):
     student, rays = lumpy(kind), random_rays(SPACES[kind], 2501)
     if windowed:
         rays = rays.within(torch.rand(2501), 1 + torch.rand(2501))
-    plain = Method.render_rays(student, rays)
+    plain = Volume.render_rays(student, rays)
     assert 0.1 < plain.alpha.mean() < 0.99
     for a, b in zip(student.render_rays(rays), plain, strict=True):
         assert_alike(a, b)
@@ -96,7 +98,9 @@ def test_the_kernels_give_the_gradient_that_autograd_does(kind, settings, thread
         student.networks.weights[:, -5] *= 0.2
     batch = Batch(random_rays(SPACES[kind], 1501), torch.rand(1501, 3), torch.rand(1501, 3))
     with using_threads(threads):
-        fast, plain = fused.backward(batch), Method.backward(general, batch)
+        fast = Tuning(fused).backward(batch)
+    loss, plain = huber_loss(settings, trace := general.trace(batch.rays), batch)
+    (loss + ray_penalties(settings, trace)).backward()
     assert fast.samples == pytest.approx(plain.samples, abs=3)
     assert_alike(fast.colours, plain.colours)
     assert (fused.weights.grad - general.weights.grad).norm() < 0.02 * general.weights.grad.norm()
@@ -105,7 +109,7 @@ def test_the_kernels_give_the_gradient_that_autograd_does(kind, settings, thread
 def test_the_penalty_is_on_the_norms_of_the_layers_that_see_the_direction():
     student = lumpy(settings=replace(PUBLISHED, gloss_penalty=0.5))
     student.occupancy.gaps[:] = 1
-    student.backward(Batch(random_rays(student.space, 10), torch.rand(10, 3), torch.rand(10, 3)))
+    Tuning(student).backward(Batch(random_rays(student.space, 10), torch.rand(10, 3), torch.rand(10, 3)))
     weights = student.weights.detach().clone().requires_grad_()
     *_, shader, heads = weights.split(student.heights, 1)
     norms = sum(part.norm() for part in (shader[:, :-1], shader[:, -1], heads[:, 1:4], heads[:, 4, 1:4]))
@@ -123,10 +127,10 @@ def test_distilled_students_have_less_fog_in_free_space_than_ones_trained_from_s
         student = KiloNerf(
             teacher.space, replace(SMALL, batch=8192, distil_steps=distil_steps, examples=1024), everywhere
         )
-        lessons = Lessons(Source(teacher, few, None), Budget(steps=60), 0, Tally())
+        context = DistillationContext(Source(teacher, few, None), Budget(steps=60), 0, Tally())
         student.initialise()
-        student.distil(lessons)
-        lessons.train(student, 1, "Tuning")
+        student.distil(context)
+        context.train(Tuning(student), 1, "Tuning")
         points = queries(student)[0]
         fog.append(float(student.density(points[~teacher.occupancy.holds(points)]).clamp(max=48).mean()))
     assert fog[0] < fog[1] / 2

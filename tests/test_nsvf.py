@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import rayloom
 from rayloom import Batch, Moment, RayloomError
 from rayloom.base.threads import using_threads
+from rayloom.fields.groups import Group
 from rayloom.fields.rows import Rows
 from rayloom.methods.nsvf import Nsvf, paper
 from rayloom.training import runs
@@ -139,7 +140,7 @@ def test_pruning_keeps_exactly_the_voxels_with_a_dense_probe():
 def test_a_split_waits_for_room_and_nothing_prunes_the_last_voxel():
     method = nsvf(most_voxels=4000, threshold=1e9)
     method.prepare(Moment(600, 0.9, np.random.default_rng(0)))
-    assert (method.voxels.level, method.coarseness) == (1, 1)
+    assert (method.voxels.level, method.marcher.coarseness) == (1, 1)
     assert 1000 < method.voxels.count <= 4000
 
 
@@ -180,7 +181,7 @@ def test_the_optimisers_state_follows_rows_that_are_dropped_and_copied(lean):
     for changed in (False, True):
         module = torch.nn.Module()
         module.rows = Rows(torch.linspace(-1, 1, 32).view(4, 8))
-        module.rows.lean = lean
+        module.parameter_groups = lambda rows=module.rows: [Group("rows" if lean else "adam", [rows])]
         descend(module, optimiser := Optimiser(module), 1, weights)
         for picks in ([1, 3], [1, 0, 0]) * changed:
             module.rows.replace(module.rows.detach()[picks], torch.tensor(picks))

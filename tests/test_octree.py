@@ -11,9 +11,10 @@ from scipy.special import sph_harm_y
 from spaces import SPACES, as_rays, random_rays
 
 import rayloom
-from rayloom import Batch, Method, RayloomError
-from rayloom.baking.students.base import Lessons
+from rayloom import Batch, RayloomError
+from rayloom.baking.students.base import DistillationContext
 from rayloom.baking.students.fastnerf import FastNerf, table_directions
+from rayloom.baking.students.leaves import LeafTuning
 from rayloom.baking.students.octree import Octree
 from rayloom.baking.students.plenoctree import Harmonics, PlenOctree
 from rayloom.baking.teachers import Source
@@ -21,6 +22,7 @@ from rayloom.geometry.cameras import unit
 from rayloom.geometry.space import similarity
 from rayloom.kernels.octree import UNIT
 from rayloom.rendering.frames import camera_rays
+from rayloom.rendering.volume import Volume
 from rayloom.training.budget import Budget, Tally
 from rayloom.training.metrics import ground_truth, psnr
 
@@ -70,8 +72,8 @@ def test_traversal_agrees_with_dense_fine_marching(space, kind, monkeypatch):
     rays = rays.within(torch.linspace(0.1, 0.4, 101), torch.full((101,), 5.0))
     exact, lattice = model.render_rays(rays), model.tree.lattice
     fine = lattice._replace(gaps=np.zeros([RESOLUTION] * 3, np.uint8), step=lattice.step / np.float32(100))
-    monkeypatch.setattr(model, "lattice", lambda: fine)
-    marched = Method.render_rays(model, rays)
+    monkeypatch.setattr(model, "march_grid", lambda: fine)
+    marched = Volume.render_rays(model, rays)
     assert exact.alpha.mean() > 0.15
     assert exact.rgb.numpy() == pytest.approx(marched.rgb.numpy(), abs=0.01)
     assert exact.alpha.numpy() == pytest.approx(marched.alpha.numpy(), abs=0.01)
@@ -96,7 +98,7 @@ def test_tuning_moves_leaves_by_their_finite_differences(cutoff):
     model, dice = random_tree(SPACES["object"], **rates), torch.Generator().manual_seed(0)
     batch = Batch(random_rays(model.space, 16), *torch.rand(2, 16, 3, generator=dice))
     densities, coefficients = model.densities.clone(), model.coefficients.clone()
-    model.backward(batch)
+    LeafTuning(model, 16).backward(batch)
     d_densities, d_coefficients = (densities / model.densities).log().nan_to_num(), coefficients - model.coefficients
 
     def loss_with(tensor, index, value):
@@ -146,11 +148,11 @@ def test_the_npz_means_to_svox_what_the_tree_means_to_us(tmp_path):
 @pytest.fixture(scope="module")
 def fast_field(loom_run):
     """FastNeRF's two networks, with colours that depend strongly on the direction."""
-    lessons = Lessons(Source(loom_run.method, loom_run.capture, None), Budget(steps=1), 0, Tally())
+    context = DistillationContext(Source(loom_run.method, loom_run.capture, None), Budget(steps=1), 0, Tally())
     settings = FastNerf.Settings(samples=512, cutoff=0)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        field = FastNerf.untrained_field(lessons, settings)
+        field = FastNerf.untrained_field(context, settings)
         field.to_colour.weights[-1].view(-1, 3, 8)[..., 1:] *= 30
     return field.eval()
 
@@ -192,7 +194,7 @@ def test_the_papers_preset_trains_a_narrowed_network_and_tabulates_it(kind):
     settings = kind.Settings(**chosen | {"leaf_samples": min(2, chosen.get("leaf_samples", 1))})
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = kind.taught(Lessons(source, Budget(steps=4), 0, Tally()), settings)
+        model = kind.taught(DistillationContext(source, Budget(steps=4), 0, Tally()), settings)
     assert (settings.trunk, settings.depth) == ("mlp", 8)
     assert model.render_rays(as_rays((0.5, 0.5, -1), (0, 0, 1))).alpha > 0.1
 

@@ -19,8 +19,8 @@ from rayloom.fields.twists import screwed
 from rayloom.geometry.alignment import aligning, differences
 from rayloom.geometry.cameras import Camera, look_at, same_place
 from rayloom.geometry.space import similarity
-from rayloom.methods.base import Batch
-from rayloom.methods.poses import Poses
+from rayloom.methods.corrections.poses import Poses
+from rayloom.methods.steps import Batch
 from rayloom.rendering.samplers import march
 from rayloom.scenes.writers import write_blender
 
@@ -52,10 +52,10 @@ def degrees_off(cameras, scene):
 def test_tied_points_follow_their_cameras_through_every_region(kind):
     space, (method, _) = SPACES[kind], twins(kind)
     poses, rays = moving_poses(space), rays_of_photos(space, 200)
-    samples = march(rays, method.lattice(), method.field, 0, 4)[0]
+    samples = march(rays, method.march_grid(), method.field, 0, 4)[0]
     with torch.no_grad():
         poses.moves.normal_()
-        slopes = poses.tied(rays, samples) - samples.points
+        slopes = poses.tie(rays, samples, samples.points) - samples.points
         twists = (poses.mixers @ poses.moves[..., None])[rays.photos[samples.owners], :, 0].double()
     places, along = torch.from_numpy(space.from_grid(samples.points.double().numpy())), rays.directions[samples.owners]
     motions = screwed(1e-7 * twists, places) - places
@@ -72,7 +72,7 @@ def test_both_paths_give_cameras_the_same_gradients_under_any_window(kind, threa
     batch = Batch(rays_of_photos(SPACES[kind], 9001), torch.rand(9001, 3), torch.rand(9001, 3))
     for method in methods:
         method.poses = moving_poses(SPACES[kind])
-        method.open_up(opening)
+        method.set_frequency_window(opening)
         with using_threads(threads):
             method.backward(batch)
     fused, general = methods

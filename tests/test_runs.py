@@ -185,7 +185,7 @@ def test_a_damaged_file_is_named(copy, pattern, damage):
 
 @pytest.mark.parametrize(
     ("key", "name", "value"),
-    [("field_file", "grid.table", np.nan), ("training_file", "picker.queue", 2**30)],
+    [("field_file", "grid.table", np.nan), ("training_file", "sampler.queue", 2**30)],
 )
 def test_values_that_would_mislead_a_kernel_are_refused_despite_a_right_checksum(copy, loom_folder, key, name, value):
     record = json.loads((copy / "run.json").read_text())

@@ -100,8 +100,8 @@ def test_force_replaces_one_form_by_another_and_keeps_other_files(command, loom_
         ("--colour 5", "snerg takes no --colour"),
         ("--to plenoctree --codec jpeg", "takes no --codec"),
         ("--to plenoctree --colour 5", "no setting 'colour'"),
-        ("--to fastnerf --npz", "elbow_room, focus, trunk"),  # Those that it refuses are not offered.
-        ("--to plenoctree --wild", "takes no --wild"),
+        ("--to fastnerf --npz", "elbow_room, huber, trunk"),
+        ("--to plenoctree --wild", "no setting 'wild'"),
         ("--to plenoctree --batch 1", "batch"),
         ("--to plenoctree --preset best", "no preset 'best'"),
         ("--to plenoctree --seconds 0", "more than 0"),

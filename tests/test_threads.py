@@ -19,7 +19,7 @@ from rayloom.base import threads
 from rayloom.base.runner import Runner
 from rayloom.base.threads import fold_in_order, over_spans, pieces, using_threads
 from rayloom.geometry.cameras import Camera, look_at
-from rayloom.methods.base import Batch
+from rayloom.methods.steps import Batch
 from rayloom.rendering.frames import render_frame
 from rayloom.signals.fused import FusedNetwork
 from rayloom.signals.network import CoordinateNetwork, Design

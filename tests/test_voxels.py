@@ -15,10 +15,10 @@ from rayloom.base.threads import using_threads
 from rayloom.fields.networks import TinyNetwork
 from rayloom.kernels import voxels as kernels
 from rayloom.kernels.sheets import round_thriftily
-from rayloom.methods.base import Method
 from rayloom.methods.hash import deferred_shading
 from rayloom.rendering.compositing import composite, per_ray
 from rayloom.rendering.samplers import march
+from rayloom.rendering.volume import Volume
 
 RESOLUTION, STEP, GAIN = 9, 1 / 25, 0.04
 
@@ -52,7 +52,7 @@ def test_bundles_render_what_the_general_path_does(kind, threads, windowed):
     if windowed:
         rays = rays.within(torch.rand(2501), 0.5 + 3 * torch.rand(2501))
     with torch.no_grad(), using_threads(threads):
-        fast, plain = snerg.render_rays(rays), Method.render_rays(snerg, rays)
+        fast, plain = snerg.render_rays(rays), Volume.render_rays(snerg, rays)
     assert 0.05 < plain.alpha.mean() < 0.95
     for a, b in zip(fast, plain, strict=True):
         assert_alike(a, b, 5e-3)
@@ -97,7 +97,7 @@ def test_tuning_follows_the_gradient_that_autograd_finds(kind):
         thickness = (channels[:, 0] + kernels.AIR).exp()
         return thickness * (thickness > kernels.FAINTEST) / STEP, channels[:, 1:]
 
-    samples = march(rays, snerg.lattice(), field, kernels.CUTOFF, 64)[0]
+    samples = march(rays, snerg.march_grid(), field, kernels.CUTOFF, 64)[0]
     weights, sums = composite(samples, *field(samples.points, None))
     alpha = per_ray(samples, weights)
     colours = deferred_shading(shader, sums, alpha, rays.directions) + (1 - alpha[:, None]) * backgrounds

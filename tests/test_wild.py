@@ -11,8 +11,8 @@ from test_fused import SMALL, twins
 from torch.testing import assert_close
 
 import rayloom
-from rayloom.methods.base import Batch
-from rayloom.methods.wild import relit
+from rayloom.methods.corrections.appearance import relit
+from rayloom.methods.steps import Batch
 from rayloom.rendering.frames import camera_rays
 from rayloom.rendering.model import Capture
 from rayloom.training.metrics import ground_truth, psnr
@@ -63,7 +63,7 @@ def test_both_paths_agree_under_lights(loom):
     fused, general = twins("object", replace(SMALL, wild=True, transients=False))
     codes, photos = 0.2 * torch.randn(32, 3, 8), torch.randint(32, (1001,))
     for method in (fused, general):
-        method.meet(Capture.of(loom, None))
+        method.set_up(Capture.of(loom, None))
         method.appearance.codes.data[:] = codes
     rays = random_rays(SPACES["object"], 1001)
     batch = Batch(rays._replace(photos=photos), torch.rand(1001, 3), torch.rand(1001, 3))

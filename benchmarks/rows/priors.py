@@ -140,12 +140,12 @@ def adapted(start, weights, view, steps, rate, pace, rays=512):
     """A field with these `weights`, after so many steps on one view."""
     from rayloom.priors.fields import descend
     from rayloom.scenes.photos import Photos
-    from rayloom.training.picker import Picker
+    from rayloom.training.ray_sampler import RaySampler
 
     field = start.module()
     field.load_state_dict(weights)
-    picker = Picker(Photos.load([view], quiet=True), start.space, field.settings.focus, start.backdrop)
-    descend(field, picker, steps, rate, rays, np.random.default_rng(0), pace)
+    sampler = RaySampler(Photos.load([view], quiet=True), start.space, field.settings.focus, start.backdrop)
+    descend(field, sampler, steps, rate, rays, np.random.default_rng(0), pace)
     return field
 
 
@@ -171,7 +171,7 @@ def objects():
     from rayloom.scenes.classes import chair
     from rayloom.scenes.photos import Photos
     from rayloom.training.metrics import psnr
-    from rayloom.training.picker import Picker
+    from rayloom.training.ray_sampler import RaySampler
 
     members = generated(partial(chair, size=64, train_views=16), LEARN, 200)
     once = partial(chair, size=64, train_views=1, test_views=6)
@@ -181,13 +181,13 @@ def objects():
     views = [view for member in members for view in member.train]
     torch.manual_seed(0)
 
-    def fit_to(picker):
-        descend(field := start.module(), picker, 1000, 0.01, 1024, np.random.default_rng(0), pace=2)
+    def fit_to(sampler):
+        descend(field := start.module(), sampler, 1000, 0.01, 1024, np.random.default_rng(0), pace=2)
         return field
 
     starts = {
         "random": start.module(),
-        "mean": fit_to(Picker(Photos.load(views), start.space, 0.65, None)),
+        "mean": fit_to(RaySampler(Photos.load(views), start.space, 0.65, None)),
         "matched": fit_to(RenderPicker(reptile, [view.camera for view in views[:200]], 0)),
     } | {kind: prior.module for kind, prior in priors.items()}
 

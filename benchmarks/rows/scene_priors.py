@@ -49,11 +49,11 @@ def from_nothing(chair, views, rate, table_rate):
     """The priors' own field, in the box that they found for the class."""
     from rayloom.priors.fields import descend
     from rayloom.scenes.photos import Photos
-    from rayloom.training.picker import Picker
+    from rayloom.training.ray_sampler import RaySampler
 
     start = learnt("vae")[0].record.start
-    field, picker = start.module(), Picker(Photos.load(chair.train[:views], quiet=True), start.space, 0.65, None)
-    descend(field, picker, 100, rate, 512, np.random.default_rng(0), table_rate / rate)
+    field, sampler = start.module(), RaySampler(Photos.load(chair.train[:views], quiet=True), start.space, 0.65, None)
+    descend(field, sampler, 100, rate, 512, np.random.default_rng(0), table_rate / rate)
     return field
 
 

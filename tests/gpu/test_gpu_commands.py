@@ -3,7 +3,7 @@
 import json
 import logging
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
@@ -20,7 +20,7 @@ from rayloom.scenes.photos import Photos
 from rayloom.training import rough_poses
 from rayloom.training.budget import Budget, Tally
 from rayloom.training.loop import Trainer
-from rayloom.training.picker_gpu import picker_for
+from rayloom.training.ray_sampler_gpu import sampler_for
 from tests.gpu import pretend
 from tests.gpu.card import REAL
 from tests.spaces import SPACES, random_rays
@@ -89,9 +89,10 @@ def test_hash_learns_as_well_as_on_the_cpu(gpu, run, scene, tmp_path):
 @pytest.mark.parametrize("kind", SPACES)
 def test_no_step_of_hash_waits_for_the_gpu(gpu, scene, never_waiting, kind):
     """These steps refresh the occupancy grid too, and for the unbounded scene they settle the exposures."""
-    method = Hash(SPACES[kind], Hash.Settings(distortion=0.03, crowding=0.01, **SMALL)).to(gpu)
-    trainer = Trainer(method, picker_for(method, Photos.load(scene.train), None), 0, Tally(steps=62))
-    trainer.picker._draws = 30
+    method = Hash(SPACES[kind], Hash.Settings(distortion=0.03, crowding=0.01, **SMALL))
+    method.set_up(rayloom.Capture.of(scene, None))
+    trainer = Trainer(method.to(gpu), sampler_for(method, Photos.load(scene.train), None), 0, Tally(steps=62))
+    trainer.sampler._draws = 30
     steps = trainer.run(Budget(steps=100))
     next(steps)
     with never_waiting():
@@ -217,6 +218,10 @@ def test_the_benchmark_goes_on_after_failed_tests(gpu, scene, tmp_path, monkeypa
 
 
 class Homebody(rayloom.Method):
+    @dataclass(frozen=True)
+    class Settings(rayloom.Method.Settings):
+        batch: int = 4096
+
     def __init__(self, space, settings):
         super().__init__(space, settings)
         self.colour = torch.nn.Parameter(torch.zeros(3))

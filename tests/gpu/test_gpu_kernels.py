@@ -22,6 +22,7 @@ from rayloom.baking.students.plenoctree import PlenOctree
 from rayloom.devices.launching import for_each
 from rayloom.devices.tensors import CPU, moved, on_host
 from rayloom.fields import networks
+from rayloom.fields.groups import Group
 from rayloom.fields.hashgrid import HashGrid
 from rayloom.fields.networks import TinyNetwork
 from rayloom.geometry.cameras import look_at
@@ -29,15 +30,16 @@ from rayloom.geometry.lenses import project
 from rayloom.kernels.gpu_hash import hash_pre_pass
 from rayloom.kernels.items import PerItem
 from rayloom.kernels.occupancy import spread_cell
-from rayloom.methods.base import Batch
+from rayloom.methods.corrections.exposure import Exposure
 from rayloom.methods.hash import Hash
+from rayloom.methods.steps import Batch, Draw
 from rayloom.rendering.frames import render_frame
 from rayloom.rendering.occupancy import Occupancy
 from rayloom.rendering.samplers import stratified, through_cells
 from rayloom.scenes.photos import Photos
 from rayloom.training.optimiser import Optimiser
-from rayloom.training.picker import Draw, Picker
-from rayloom.training.picker_gpu import GpuPicker
+from rayloom.training.ray_sampler import RaySampler
+from rayloom.training.ray_sampler_gpu import GpuRaySampler
 from tests.gpu.card import HOST, REAL, SIMULATED
 from tests.spaces import SPACES, random_rays
 
@@ -108,7 +110,7 @@ def test_samples_at_chosen_places(engine):
     method, rays = lumpy("unbounded"), random_rays(SPACES["unbounded"], 24)
 
     def samples(method, rays):
-        course = through_cells(rays, method.lattice())
+        course = through_cells(rays, method.march_grid())
         return course.samples(stratified(len(course.lengths), 5, None, method.device))
 
     assert_alike(samples(twin_of(method, engine), moved(rays, engine)), samples(method, rays))
@@ -184,8 +186,10 @@ def test_frames(engine, lens):
 
 
 def test_the_optimiser(engine):
-    theirs = torch.nn.ModuleList([HashGrid((1, 1, 1), [3], 256, decay=0.1), torch.nn.Linear(5, 7)])
+    theirs = torch.nn.ModuleList([HashGrid((1, 1, 1), [3], 256), torch.nn.Linear(5, 7)])
     ours = twin_of(theirs, engine)
+    for grid in (ours[0], theirs[0]):
+        grid.parameter_groups = lambda grid=grid: [Group("table", [grid.table], grid, decay=0.1)]
     optimisers = Optimiser(ours), Optimiser(theirs)
     for step in (1, 2, 3):
         for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):
@@ -197,15 +201,16 @@ def test_the_optimiser(engine):
     assert_close(*({name: on_host(value) for name, value in each.state.items()} for each in optimisers))
 
 
-def test_picked_rays_have_their_pixels_and_teach_the_picker(engine):
+def test_picked_rays_have_their_pixels_and_teach_the_sampler(engine):
     rng, space = np.random.default_rng(0), SPACES["unbounded"]
     cameras = [Camera.centred(look_at((2, n, 1), (0, 0, 0)), 61 + n, 45, 1) for n in range(3)]
     images = [rng.integers(1, 256, (c.height, c.width, 4), np.uint8) for c in cameras]
     photos = Photos.load(Scene([View(f"{n}", c, images[n]) for n, c in enumerate(cameras)]).train)
     photos.image(1)[:] = rayloom.kernels.pixels.MASKED
-    ours, theirs = GpuPicker(photos, space, 0.3, None, engine), Picker(photos, space, 0.3, None)
+    ours, theirs = GpuRaySampler(photos, space, 0.3, None, engine), RaySampler(photos, space, 0.3, None)
     draw = ours.draw(48, rng)
-    batch, owners, tiles = moved(draw, CPU)
+    batch, tiles, _ = moved(draw, CPU)
+    owners = batch.rays.photos
     usable, lenses = batch.rays.windows[:, 1] > 0, photos.lenses(space.field_from_world).view(np.recarray)
     assert torch.equal(usable, owners != 1) and set(owners.tolist()) == {0, 1, 2}
     assert torch.equal(batch.targets[~usable], batch.backgrounds[~usable])
@@ -218,11 +223,20 @@ def test_picked_rays_have_their_pixels_and_teach_the_picker(engine):
 
     colours = torch.rand(48, 3)
     theirs.floor[0] = theirs.errors.mean() * 0.7 / 0.3
-    wanted = theirs.learn(Draw(batch.pick(usable), owners[usable].numpy(), tiles[usable].numpy()), colours[usable])
-    assert ours.learn(draw, colours.to(engine)) == pytest.approx(wanted, rel=1e-4)
+    wanted = theirs.observe(same := Draw(batch.pick(usable), tiles[usable].numpy()), colours[usable])
+    assert ours.observe(draw, colours.to(engine)) == pytest.approx(wanted, rel=1e-4)
     once = [tile for tile in tiles[usable].tolist() if tiles.tolist().count(tile) == 1]
     assert_close(on_host(ours.state()["errors"])[once], theirs.errors[once])
-    assert_close(on_host(ours.state()["sums"]), theirs.exposure.sums, atol=1e-4, rtol=1e-5)
+
+    exposure = Exposure(3)
+    exposure.gains.uniform_(0.8, 1.2)
+    on_gpu = twin_of(exposure, engine)
+    for correction, drawn, rendered in (on_gpu, draw, colours.to(engine)), (exposure, same, colours[usable]):
+        correction.correct(drawn)
+        correction.observe(drawn, rendered)
+    assert_close(draw.batch.targets.cpu()[usable], same.batch.targets)
+    assert torch.equal(draw.batch.targets.cpu()[~usable], batch.backgrounds[~usable])
+    assert_close(on_gpu.sums.cpu(), exposure.sums, atol=1e-4, rtol=1e-5)
 
 
 def test_a_tensor_of_another_device_never_reaches_a_kernel(gpu):

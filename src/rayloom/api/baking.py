@@ -9,13 +9,12 @@ import torch
 
 from rayloom.api.machine import Device, computing
 from rayloom.api.models import Place, as_model, inputs_of
-from rayloom.api.placing import assisted
 from rayloom.baking.snerg.baker import Recipe, bake_snerg
 from rayloom.baking.snerg.edits import blend_of
 from rayloom.baking.snerg.folder import RECORD_FILE, Baked, open_baked, write_bake
 from rayloom.baking.snerg.pictures import CodecName
 from rayloom.baking.students import folder as students
-from rayloom.baking.students.base import Lessons
+from rayloom.baking.students.base import DistillationContext
 from rayloom.baking.students.folder import Taught
 from rayloom.baking.teachers import Source
 from rayloom.base.errors import RayloomError
@@ -26,6 +25,7 @@ from rayloom.devices.seeding import check_seed
 from rayloom.editing.stored import Edited
 from rayloom.methods.registry import checked_settings, find_preset
 from rayloom.rendering.model import Capture, Model
+from rayloom.rendering.volume import from_the_cpu
 from rayloom.scenes.photos import Photos
 from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene
@@ -79,7 +79,7 @@ def bake(
     else:
         raise RayloomError(f"--to takes {', '.join(['snerg', *students.FORMS])}, not {to!r}.")
     with computing(device, threads):
-        teacher = as_model(model, assisted)
+        teacher = as_model(model)
         with output_folder(folder, "bake", force=force, inputs=inputs_of(teacher, scene)) as output:
             stay_on_the_cpu("The model is asked on the GPU, but fitting the bake")
             baked = write(teacher, scene, output)
@@ -108,11 +108,10 @@ def _plan(
     form: str, seconds: float | None, steps: int | None, preset: str | None, seed: int, settings: Mapping[str, Any]
 ) -> Plan:
     """Checked, since a typing error should not have to wait for the photos."""
-    kind = students.FORMS[form]
+    kind = students.form_of(form)
     if preset is not None and preset not in kind.presets:
         raise RayloomError(f"--to {form} has no preset {preset!r}. It has: {', '.join(kind.presets)}.")
     check_seed(seed)
-    _refuse(form, {name: value for name, value in settings.items() if name in kind.unused})
     checked_settings(kind, settings, f"--to {form}")
     budget = None if seconds is None and steps is None else Budget(seconds, steps)
     return Plan(kind, settings, budget, int(seed), preset=preset)
@@ -120,14 +119,14 @@ def _plan(
 
 def _write_student(form: str, plan: Plan, model: Model, scene: Scene | Place | None, output: Output) -> Taught:
     output.reserve([students.RECORD_FILE])
-    kind, space = students.FORMS[form], model.space
+    kind, space = students.form_of(form), model.space
     budget = plan.budget or Budget(kind.default_seconds)
     chosen = kind.defaults(space, effort(budget)) | find_preset(kind, plan.preset)(space) | dict(plan.settings)
-    lessons = Lessons(_source(model, scene, wants_photos=True), budget, plan.seed, Tally())
+    context = DistillationContext(_source(model, scene, wants_photos=True), budget, plan.seed, Tally())
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(plan.seed)
-        student = kind.taught(lessons, checked_settings(kind, chosen, f"--to {form}")).eval()
-    record = students.write_student(output.staging, form, student, lessons)
+        student = kind.taught(context, checked_settings(kind, chosen, f"--to {form}")).eval()
+    record = students.write_student(output.staging, form, student, context)
     output.commit(students.RECORD_FILE)
     return Taught(output.folder, record, student)
 
@@ -137,11 +136,11 @@ def _source(model: Model, scene: Scene | Place | None, wants_photos: bool) -> So
         if scene is not None:
             raise RayloomError(f"{model.folder} is edited, so it is tuned on its own renders. Leave out --scene.")
         parts = [_with_field(part.source) for part in model.parts]
-        blend = blend_of(model, [part.method for part in parts])
+        blend = blend_of(model, [from_the_cpu(part.method) for part in parts])
         return Source(blend, model.capture, None, shrink=min(part.record.shrink for part in parts))
     model = _with_field(model)
     capture, record, photos = model.capture, model.record, None
-    if model.method.varies:  # The photos show other lights or instants than the one that is baked.
+    if isinstance(model, Run) and model.method.varies:  # The photos show other lights or instants.
         if scene is not None:
             raise RayloomError(
                 f"{model.folder} is wild or moves, so it is tuned on its own renders. Leave out --scene."
@@ -159,7 +158,7 @@ def _source(model: Model, scene: Scene | Place | None, wants_photos: bool) -> So
             photos = _photos(capture.scene, capture, record.shrink)
         except RayloomError as error:
             log.info("Tuning on the model's own renders, since its photos cannot be used. %s", error)
-    return Source(model.method, capture, photos, record.backdrop, record.shrink)
+    return Source(from_the_cpu(model.method), capture, photos, record.backdrop, record.shrink)
 
 
 def _with_field(model: Model) -> Run | Baked | Taught:

@@ -42,7 +42,7 @@ def edit(
     with place as output, computing(device, threads):
         opened = list(map(as_model, listed))
         for run in (model for model in opened if isinstance(model, Run)):
-            if run.method.light is not None or (run.method.moves and not run.period):
+            if any(choice is not None for choice in run.method.viewing):
                 raise RayloomError(f"An edit cannot keep the light or instant chosen for {run.folder}. Bake it first.")
         assembly = changes.applied_to(assembly_of(opened))
         assert assembly.space  # An edit that cannot be opened fails here, before anything is written.

@@ -10,12 +10,12 @@ import torch
 
 from rayloom.api.machine import Device, computing
 from rayloom.api.models import Place, inputs_of
-from rayloom.api.placing import assisted_method
+from rayloom.api.placing import placed_volume
 from rayloom.api.training import read_scene
 from rayloom.base.errors import RayloomError
 from rayloom.base.progress import log
 from rayloom.geometry.space import Space
-from rayloom.methods.base import Method
+from rayloom.methods.base import FieldMethod
 from rayloom.methods.nerf_weights import Weights
 from rayloom.rendering.frames import camera_rays
 from rayloom.rendering.model import shifted
@@ -51,9 +51,9 @@ def import_nerf(
     with runs.run_output(folder, force=force, inputs=inputs_of(scene)) as output, computing(device, threads):
         scene, capture = read_scene(scene, 1, hold_out)
         method = source.method(_space(scene))
-        helped = assisted_method(method)  # It shares the occupancy grid.
         log.info("Finding where the field is empty.")
-        helped.derive_occupancy()
+        (probed := placed_volume(method)).derive_occupancy()
+        method.occupancy.load_state_dict(probed.occupancy.state_dict())
         shift = _shift(method, scene)
         record = RunRecord(
             method="nerf",
@@ -78,7 +78,7 @@ def _space(scene: Scene) -> Space:
     return Space.around(corners.min(0), corners.max(0), space.pixel_size / space.scale, space.background)
 
 
-def _shift(method: Method, scene: Scene) -> float:
+def _shift(method: FieldMethod, scene: Scene) -> float:
     """How far from the pixels' centres the weights were trained, in focal lengths, by what fits the training photos."""
     views = scene.train[:: math.ceil(len(scene.train) / _TRIAL_VIEWS)]
     focal = float(np.median([view.camera.fx for view in views]))
@@ -92,7 +92,7 @@ def _shift(method: Method, scene: Scene) -> float:
     return pixels / focal
 
 
-def _errors(method: Method, view: View, focal: float) -> list[float]:
+def _errors(method: FieldMethod, view: View, focal: float) -> list[float]:
     truth = ground_truth(view.pixels(), method.space.background).reshape(-1, 3)
     chosen = np.random.default_rng(0).integers(len(truth), size=_TRIAL_RAYS)
     errors = []

@@ -14,7 +14,7 @@ from rayloom.base.errors import RayloomError
 from rayloom.base.records import DAMAGED
 from rayloom.base.store import contents
 from rayloom.editing import stored as edits
-from rayloom.methods.base import Method
+from rayloom.methods.base import FieldMethod
 from rayloom.methods.registry import BUILT_IN, name_of
 from rayloom.rendering.model import Model
 from rayloom.scenes.readers import load_scene
@@ -26,12 +26,12 @@ Place = str | PathLike[str]
 
 class ModelKind(NamedTuple):
     marker: str  # The file that gives it away.
-    open: Callable[[Path, str | type[Method] | None], Model]
+    open: Callable[[Path, str | type[FieldMethod] | None], Model]
     describe: Callable[[Path], dict[str, Any]]
     files: Callable[[Path], Iterable[Path]]  # Those that decide what it shows.
 
 
-def _open_edit(folder: Path, method: str | type[Method] | None) -> edits.Edited:
+def _open_edit(folder: Path, method: str | type[FieldMethod] | None) -> edits.Edited:
     def open_source(source: Path) -> Model:
         if (source / edits.RECORD_FILE).exists():
             raise RayloomError(f"{source} is an edit inside an edit. {DAMAGED}")
@@ -60,7 +60,7 @@ def kind_of(folder: Path) -> ModelKind | None:
 def load(
     path: Place,
     *,
-    method: str | type[Method] | None = None,
+    method: str | type[FieldMethod] | None = None,
     skip: bool | None = None,
     terminate: bool | None = None,
     light: str | None = None,
@@ -102,14 +102,14 @@ def _shown(model: Model, light: str | None, time: float | None) -> Model:
     return model if time is None else model.at(time)
 
 
-def load_among_others(path: Place, method: str | type[Method] | None) -> Model:
+def load_among_others(path: Place, method: str | type[FieldMethod] | None) -> Model:
     """`load`, where `method` is meant only for a run that needs one."""
     folder = Path(path).expanduser()
     built_in = method and (folder / runs.RECORD_FILE).is_file() and runs.record_of(folder).method in BUILT_IN
     return load(folder, method=None if built_in else method)
 
 
-def own_method(models: Iterable[Model]) -> type[Method] | None:
+def own_method(models: Iterable[Model]) -> type[FieldMethod] | None:
     """The method from outside the package that these models need to be opened again, if any."""
     kinds = {type(model.method) for model in models if isinstance(model, runs.Run)}
     outside = [kind for kind in kinds if name_of(kind) not in BUILT_IN]
@@ -141,6 +141,6 @@ def inputs_of(*sources: Model | Scene | Place | None) -> Iterator[Path]:
             yield from inputs_of(source.capture.scene)
 
 
-def as_model(model: Model | Place, place: Callable[[Model], Model] = placed) -> Model:
+def as_model(model: Model | Place) -> Model:
     """Opened if need be, and on the device of the command in hand."""
-    return place(load(model) if isinstance(model, str | PathLike) else model)
+    return placed(load(model) if isinstance(model, str | PathLike) else model)

@@ -20,7 +20,7 @@ from rayloom.rendering.model import Model, at_time, shifted
 from rayloom.rendering.rays import Renderer
 from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene, View
-from rayloom.training.lights import in_light_of
+from rayloom.training.fitting_appearance import with_appearance_of
 from rayloom.training.lpips import load_lpips, lpips_at_hand, lpips_installed
 from rayloom.training.ranks import together
 from rayloom.training.runs import Run
@@ -71,9 +71,9 @@ def evaluate(
 
 
 def _relighting(model: Model) -> Callable[[View], Renderer]:
-    if not (isinstance(model, Run) and model.method.appearance is not None):
+    if not (isinstance(model, Run) and "appearance" in model.method.photo_corrections):
         raise RayloomError(f"{model.folder} has only one light. Leave out --fit-light, or train with --wild.")
-    return lambda view: in_light_of(at_time(model.method, view.time), view)
+    return lambda view: with_appearance_of(at_time(model.method, view.time), view)
 
 
 def _views(model: Model, scene: Scene, split: str, alignment: Alignment) -> Sequence[View]:

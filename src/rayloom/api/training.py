@@ -13,7 +13,7 @@ from rayloom.base.errors import RayloomError
 from rayloom.base.progress import log
 from rayloom.devices.seeding import check_seed
 from rayloom.geometry.space import Kind
-from rayloom.methods.base import Method
+from rayloom.methods.base import FieldMethod
 from rayloom.methods.registry import checked_settings, find_method, find_preset
 from rayloom.rendering.model import Capture
 from rayloom.scenes.readers import load_scene
@@ -34,7 +34,7 @@ def train(
     scene: Scene | Place,
     out: Place,
     *,
-    method: str | type[Method] | None = None,
+    method: str | type[FieldMethod] | None = None,
     preset: str | None = None,
     seconds: float | None = None,
     steps: int | None = None,
@@ -126,7 +126,7 @@ def read_scene(scene: Scene | Place, downscale: float, hold_out: int | None) -> 
 
 def _check_unchanged(run: Run, settings: Mapping[str, Any], seed: int | None, space: Kind | None) -> None:
     record = run.record
-    asked = checked_settings(type(run.method), record.settings | dict(settings))
+    asked = checked_settings(type(run.method), vars(run.method.settings) | dict(settings))
     pairs = {name: (getattr(run.method.settings, name), getattr(asked, name)) for name in settings}
     pairs |= {"seed": (record.seed, seed), "space": (record.space.kind, space)}
     for name, (before, now) in pairs.items():

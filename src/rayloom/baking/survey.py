@@ -12,11 +12,10 @@ from rayloom.baking.sightlines import Sightlines
 from rayloom.base.progress import Report
 from rayloom.geometry.space import Space
 from rayloom.kernels.blocks import BLOCK, CUTOFF, mark_blocks
-from rayloom.kernels.marching import Lattice
-from rayloom.methods.base import Method
 from rayloom.rendering.compositing import composite, per_ray
 from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.rendering.samplers import Samples, march
+from rayloom.rendering.volume import Volume
 
 NOTHING_SEEN = "The training cameras see nothing of this model, so there is nothing to bake. Train longer."
 LEAST_WEIGHT = 0.02
@@ -26,9 +25,9 @@ _RAYS_A_PIXEL = 2  # More would find nothing new.
 _LEAST_RESOLUTION = 4
 
 
-def survey(field: Method, sightlines: Sightlines, samples: float, visibility: bool, report: Report) -> np.ndarray:
+def survey(field: Volume, sightlines: Sightlines, samples: float, visibility: bool, report: Report) -> np.ndarray:
     """(n, 3): those of about so many `samples` that show in a pixel, or without `visibility` would if uncovered."""
-    lattice, size = skipping_lattice(field), min(field.rays_at_once, 16384)
+    lattice, size = field.occupied_grid(), min(field.rays_at_once, 16384)
 
     def density(points: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
         return field.density(points), torch.empty(len(points), 0)
@@ -54,14 +53,6 @@ def _least_weights(samples: Samples, weights: Tensor) -> Tensor:
     alpha = per_ray(samples, weights)
     usual = per_ray(samples, weights * weights) / alpha
     return torch.where(alpha > _SUBSTANTIAL, (usual / 6).clamp(max=LEAST_WEIGHT), LEAST_WEIGHT)[samples.owners]
-
-
-def skipping_lattice(field: Method) -> Lattice:
-    if field.settings.skip:
-        return field.lattice()
-    if not field.fenced:  # It was trained without skipping, so its empty space is not known yet.
-        field.derive_occupancy()
-    return field.occupancy.lattice(1 / field.settings.samples)
 
 
 def blocks_round(points: np.ndarray, space: Space, finest: int, most: float) -> Blocks:

@@ -11,11 +11,12 @@ from rayloom.base.threads import spans_up_to
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.space import Triple
 from rayloom.kernels.pixels import lay_over
-from rayloom.methods.base import Batch, Method
+from rayloom.methods.corrections.exposure import Exposure
+from rayloom.methods.steps import Batch, Draw
 from rayloom.rendering.model import Capture
+from rayloom.rendering.volume import Volume
 from rayloom.scenes.photos import Photos
-from rayloom.training.exposure import Exposure
-from rayloom.training.picker import Draw, Picker
+from rayloom.training.ray_sampler import RaySampler
 
 Teacher = Callable[[Shot, np.random.Generator], Batch]
 
@@ -24,7 +25,7 @@ _EXPOSURE_RAYS = 1024  # For each photo.
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    field: Method
+    field: Volume
     capture: Capture
     photos: Photos | None  # Of the capture's training views, in their order.
     backdrop: Triple | None = None
@@ -37,12 +38,12 @@ class Source:
         return [camera.downscaled(self.shrink) for camera in self.capture.viewpoints]
 
 
-class RenderPicker(Picker):
+class RenderSampler(RaySampler):
     """Gives the training loop a field's colours in place of photos. Only the rays that are drawn get rendered."""
 
-    def __init__(self, field: Method, cameras: Sequence[Camera], focus: float) -> None:
+    def __init__(self, field: Volume, cameras: Sequence[Camera], focus: float) -> None:
         super().__init__(Photos.blank(cameras), field.space, focus, None)
-        self._field, self.exposure = field, None
+        self._field = field
 
     @torch.no_grad()
     def draw(self, count: int, rng: np.random.Generator, chances: np.ndarray | None = None) -> Draw:
@@ -53,7 +54,7 @@ class RenderPicker(Picker):
         return draw
 
 
-def field_teacher(field: Method) -> Teacher:
+def field_teacher(field: Volume) -> Teacher:
     def teach(shot: Shot, rng: np.random.Generator) -> Batch:
         backgrounds = torch.from_numpy(rng.random((len(shot.pixels), 3), np.float32))
         return Batch(shot.rays, field.render_rays(shot.rays).over(backgrounds), backgrounds)
@@ -61,31 +62,30 @@ def field_teacher(field: Method) -> Teacher:
     return teach
 
 
-def photo_teacher(photos: Photos, backdrop: Triple | None, field: Method, sightlines: Sightlines) -> Teacher:
+def photo_teacher(photos: Photos, backdrop: Triple | None, field: Volume, sightlines: Sightlines) -> Teacher:
     """As in training, pixels lie over random colours or the `backdrop`, and are brought to the field's exposure."""
     exposure = Exposure(len(photos))
 
-    def lesson(shot: Shot, rng: np.random.Generator) -> tuple[Batch, np.ndarray]:
+    def teach(shot: Shot, rng: np.random.Generator) -> Batch:
         backgrounds = rng.random((len(shot.pixels), 3), np.float32)
         if backdrop:
             backgrounds[:] = backdrop
         targets, usable = np.empty_like(backgrounds), np.empty(len(backgrounds), bool)
         rgba = photos.album.pixels.view(np.uint32).take(shot.pixels).view(np.uint8).reshape(-1, 4)
         lay_over(rgba, backgrounds, targets, usable)
+        rays = shot.rays._replace(photos=torch.from_numpy(shot.photos))
+        batch = Batch(rays, torch.from_numpy(targets), torch.from_numpy(backgrounds))
         if field.space.kind != "object":
-            exposure.correct(shot.photos, targets)
-        kept = slice(None) if usable.all() else torch.from_numpy(usable)
-        batch = Batch(shot.rays.pick(kept), torch.from_numpy(targets)[kept], torch.from_numpy(backgrounds)[kept])
-        return batch, usable
+            exposure.correct(Draw(batch, None))
+        return batch if usable.all() else batch.pick(torch.from_numpy(usable))
 
     if field.space.kind != "object":
         shot = sightlines.batch(0, min(_EXPOSURE_RAYS * len(photos), 16 * field.rays_at_once))
-        batch, usable = lesson(shot, np.random.default_rng(0))
-        if usable.any():
-            rendered = field.render_rays(batch.rays).over(batch.backgrounds)
-            exposure.note(shot.photos[usable], batch.targets.numpy(), rendered.numpy())
-            exposure.settle()
-    return lambda shot, rng: lesson(shot, rng)[0]
+        if len((batch := teach(shot, np.random.default_rng(0))).targets):
+            rendered = field.render_rays(batch.rays._replace(photos=None)).over(batch.backgrounds)
+            exposure.observe(Draw(batch, None), rendered)
+            exposure.estimate()
+    return teach
 
 
 def no_teacher(shot: Shot, _: np.random.Generator) -> Batch:

@@ -38,7 +38,7 @@ class FourierFeatures(nn.Module):
         waves = [wave if self.window is None else wave * self.window for wave in (angles.sin(), angles.cos())]
         return torch.cat([part.to(dtype) for part in [values] * self.with_input + waves], -1)
 
-    def open_up(self, opening: float) -> None:
+    def set_frequency_window(self, opening: float) -> None:
         """BARF's window: the frequencies fade in from the lowest to the highest."""
         sizes, bands = self.frequencies.norm(dim=0).unique(return_inverse=True)
         self.window = window(opening, len(sizes)).to(bands.device)[bands] if opening < 1 else None
@@ -61,7 +61,7 @@ class HashFeatures(nn.Module):
     def places(self, values: Tensor) -> Tensor:
         return functional.pad((values + values.new_tensor(self.extent)).flip(1) / 2, (0, 3 - len(self.extent)))
 
-    def open_up(self, opening: float) -> None:
+    def set_frequency_window(self, opening: float) -> None:
         self.window = grid_window(opening, _LEVELS).to(self.grid.table.device) if opening < 1 else None
 
 

@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 from rayloom.base.memory import aligned_zeros
 from rayloom.base.threads import in_parallel, over_spans, spans, thread_count
 from rayloom.devices.launching import for_each
+from rayloom.fields.groups import Group
 from rayloom.fields.networks import gradient_array
 from rayloom.geometry.space import Triple
 from rayloom.kernels import gpu_grid, hashgrid
@@ -28,10 +29,8 @@ Pull = tuple[np.ndarray, np.ndarray]
 class HashGrid(nn.Module):
     """Points in the box `extent` -> 4 features for each of `resolutions`, which count cells in one unit."""
 
-    def __init__(self, extent: Triple, resolutions: Sequence[float], table_size: int, decay: float = 0) -> None:
+    def __init__(self, extent: Triple, resolutions: Sequence[float], table_size: int) -> None:
         super().__init__()
-        self.decay = decay  # Entries that get a gradient also shrink, by this times the learning rate.
-        self.halved = False  # Whether an optimiser on the CPU may keep the table in float16 until it is released.
         self.levels, self.spans = _lay_out(extent, resolutions, table_size)
         self.table = nn.Parameter(torch.from_numpy(aligned_zeros(self.spans[-1].stop)))
         nn.init.uniform_(self.table, -1e-4, 1e-4)
@@ -43,6 +42,9 @@ class HashGrid(nn.Module):
 
     def forward(self, points: Tensor) -> Tensor:
         return (_Encode if self.table.is_cpu else _EncodeOnGpu).apply(self.table, points.contiguous(), self)
+
+    def parameter_groups(self) -> list[Group]:
+        return [Group("table", [self.table], self)]
 
     def array(self) -> np.ndarray:
         """The table as the CPU's kernels take it."""

@@ -24,7 +24,6 @@ class TinyNetwork(nn.Module):
         """A `rounded` one trains in bfloat16 on a GPU that has it. Without gradients, it is always exact."""
         super().__init__()
         self.rounded = rounded
-        self.soap = False  # Whether an optimiser should step the matrices by SOAP, where it can.
         if any(width <= 0 or width % network.NARROW for width in widths):
             raise RayloomError(f"The widths of a TinyNetwork must be multiples of {network.NARROW}, not {widths}.")
         matrices = [torch.from_numpy(aligned_zeros(*shape)) for shape in pairwise(widths)]

@@ -20,7 +20,6 @@ class RowPull(NamedTuple):
 class Rows(nn.Parameter):
     """A matrix. `Method.prepare` may `replace` its rows, and the optimiser's state then follows them."""
 
-    lean = False  # Whether to step only the touched rows, by RMSprop. The width must then be a multiple of 8.
     origins: Tensor | None = None  # For each row, the one that it has come from since the optimiser's last step.
     calm = 1.0  # The factor by which a new row's gradient is expected to be smaller than the old one's.
     pending: list[RowPull] | None = None  # An optimiser may collect gradients here, instead of `grad`.

@@ -5,7 +5,6 @@ a *code*: Fourier features of the time, as in D-NeRF, or if the photos have no t
 Nerfies. The defaults suit a CPU, and `paper` has the published sizes.
 """
 
-import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
@@ -16,19 +15,27 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from rayloom.base.errors import RayloomError
+from rayloom.base.settings import Octaves, Positive, Share, Weight
+from rayloom.fields.base import Preset
 from rayloom.fields.encodings import positional_encoding
+from rayloom.fields.groups import Group
 from rayloom.fields.mlp import MLP, Linear
 from rayloom.fields.networks import TinyNetwork
 from rayloom.fields.twists import screwed
 from rayloom.geometry.space import Space, transformed
 from rayloom.methods import nerf
-from rayloom.methods.base import Method, Moment, Positive, Preset, Share, Trace, Weight
-from rayloom.methods.hash import Hash, Width
+from rayloom.methods.base import FieldMethod, Method
+from rayloom.methods.hash import HashField, TableSettings, Width, hash_groups, hash_rate
 from rayloom.methods.hash_defaults import modest_defaults
-from rayloom.methods.nerf import Nerf, Octaves
+from rayloom.methods.losses import HuberSettings
+from rayloom.methods.nerf import Nerf, NerfField
+from rayloom.methods.schedules import AnnealSettings
+from rayloom.methods.steps import Moment
+from rayloom.rendering.marcher import Cells, Marched
 from rayloom.rendering.model import Capture
 from rayloom.rendering.occupancy import Density
 from rayloom.rendering.rays import Rays
+from rayloom.rendering.volume import BackwardSettings, Trace
 
 _DEEPEST_TINY = 4  # A deeper warp needs the skip connection and the biases of an ordinary network.
 _ANCHORS, _PROBES = 4096, 128  # Static points that are kept; points that a piece of a batch tries the penalties on.
@@ -50,12 +57,24 @@ def strain(jacobians: Tensor) -> Tensor:
     return torch.linalg.svdvals(jacobians).clamp(min=1e-6).log().square().sum(-1)
 
 
+@dataclass(frozen=True)
+class WarpSettings:
+    warp_depth: Annotated[int, Field(ge=1, le=16)] = 3
+    """The warp's hidden layers."""
+    warp_width: Width = 64
+    """Of those layers."""
+    warp_octaves: Octaves = 3
+    """Of the positional encoding of the warp's points."""
+    screw: bool = True
+    """The warp gives a rigid motion at each point, as in Nerfies. Without, it gives D-NeRF's shift."""
+
+
 class Warp(nn.Module):
     """Points in the grid, and a code for each -> canonical points. It starts as the identity."""
 
     centre: Tensor
 
-    def __init__(self, space: Space, settings: "Deform.Settings", code_width: int) -> None:
+    def __init__(self, space: Space, settings: WarpSettings, code_width: int) -> None:
         super().__init__()
         self.encoding, self.screw = positional_encoding(3, settings.warp_octaves), settings.screw
         self.padding = 8 - (self.encoding.width + code_width) % 8  # With ones, which serve as biases.
@@ -112,45 +131,66 @@ def paper(space: Space) -> dict[str, Any]:
     return {"canonical": "nerf", **warp, **penalties, **descent, "growth": 1, "huber": 1, **without}
 
 
+class _CanonicalHash(HashField, Marched):
+    """A static field, with an occupancy grid in the canonical space."""
+
+    Settings: ClassVar[Any]
+
+
+class _CanonicalNerf(NerfField, Marched):
+    """The same, with NeRF's network."""
+
+    Settings: ClassVar[Any]
+
+
 class Deform(Method):
     @dataclass(frozen=True)
-    class Settings(Hash.Settings):
-        canonical: Literal["hash", "nerf"] = "hash"  # `nerf` is the published network, 8 layers of 256.
-        warp_depth: Annotated[int, Field(ge=1, le=16)] = 3
-        warp_width: Width = 64
-        warp_octaves: Octaves = 3
+    class Settings(
+        WarpSettings,
+        TableSettings,
+        HashField.Settings,
+        BackwardSettings,
+        AnnealSettings,
+        HuberSettings,
+        FieldMethod.Settings,
+    ):
+        canonical: Literal["hash", "nerf"] = "hash"
+        """The static field. nerf is the published network, 8 layers of 256."""
         time_octaves: Octaves = 4
-        screw: bool = True  # The warp gives a rigid motion at each point, as in Nerfies. False is D-NeRF's shift.
+        """Of the positional encoding of time."""
         warp_rate: Positive = 0.01
+        """The warp's learning rate."""
+        window: Share = 0.5
+        """The share of the budget over which the warp's frequency window opens."""
+        lead_in: Share = 0.4
+        """The share of the budget over which photos are admitted, from the middle of the period outwards."""
+        elastic: Weight = 0.01
+        """The penalty on a warp that stretches the subject."""
+        elastic_scale: Positive = 0.3
+        """That penalty levels off beyond this logarithm of the stretch."""
+        background: Weight = 1.0
+        """The penalty on moving the scene's sparse points."""
+        background_scale: Positive = 0.001
+        """That penalty levels off beyond this share of the scene's box."""
         learning_rate: Positive = 0.015  # Any faster, the canonical field grows copies of what the warp should move.
-        window: Share = 0.5  # The share of the budget over which the warp's octaves open.
-        lead_in: Share = 0.4  # The share over which photos are admitted, from the middle of the period outwards.
-        elastic: Weight = 0.01  # The penalty for a warp that stretches the subject...
-        elastic_scale: Positive = 0.3  # ...which is robust beyond this logarithm of the stretch.
-        background: Weight = 1.0  # The penalty for moving the scene's sparse points...
-        background_scale: Positive = 0.001  # ...which is robust beyond this length of the grid.
+        cells: Cells = 2**21
 
     presets: ClassVar[dict[str, Preset]] = {"paper": paper}
     moves, samples_in_a_piece, preview_size, stride = True, 2**14, 400, 12
 
+    time_span: tuple[float, float]
     progress: Tensor  # The furthest so far. A run that is extended neither shuts its windows nor drops photos again.
     anchors: Tensor  # Points of the grid that do not move, or all -1.
 
     def __init__(self, space: Space, settings: Settings) -> None:
         super().__init__(space, settings)
-        self.canonical: Method
+        self.canonical: Marched
         if settings.canonical == "hash":
-            shared = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Hash.Settings)}
-            self.canonical = Hash(space, Hash.Settings(**shared))
+            self.canonical = _CanonicalHash(space, settings)
         else:
-            sizes: dict[str, Any] = {
-                "position_octaves": 8,
-                "activation": "softplus",
-                "hierarchical": False,
-                "cells": settings.cells,
-            }
-            self.canonical = Nerf(space, Nerf.Settings(**nerf.paper(space) | sizes))
-            self.rays_at_once, self.samples_in_a_piece = 256, self.canonical.samples_in_a_piece
+            sizes: dict[str, Any] = {"position_octaves": 8, "activation": "softplus", "cells": settings.cells}
+            self.canonical = _CanonicalNerf(space, Nerf.Settings(**nerf.paper(space) | sizes))
+            self.rays_at_once, self.samples_in_a_piece = 256, Nerf.samples_in_a_piece
         self.warp = Warp(space, settings, 1 + 2 * settings.time_octaves)
         self.register_buffer("progress", torch.zeros(()))
         self.register_load_state_dict_post_hook(lambda own, _: own._open_windows())
@@ -172,21 +212,20 @@ class Deform(Method):
         instants = capture.instants("train")
         if untimed := [name for name in capture.train if name not in instants]:
             raise RayloomError(f"The view {untimed[0]} has no time, but others have. Give all a time, or none.")
-        first, last = self.period = self.span = min(instants.values()), max(instants.values())
+        first, last = self.time_span = min(instants.values()), max(instants.values())
         if not 0 < last - first < math.inf:
             raise RayloomError("All views show one instant, so nothing can move. Leave out --method deform.")
         phases = torch.tensor([(instants[name] - first) / (last - first) for name in capture.train])
-        self.clock, self.instant = Clock(phases, self.settings.time_octaves, not capture.train_times), first
+        self.clock = Clock(phases, self.settings.time_octaves, not capture.train_times)
         if points is not None:
             places = self.space.to_grid(transformed(self.space.field_from_world, points))
             if len(places := places[np.isfinite(places[:, 0])]):
                 self.anchors[:] = torch.from_numpy(places)[torch.randint(len(places), (_ANCHORS,))]
         self._open_windows()
-        super().meet(capture, points)
 
     def describe(self) -> dict[str, Any]:
         return {
-            "times": list(self.span),
+            "times": list(self.time_span),
             "times_are": "the scene's own" if self.clock.codes is None else "frame numbers",
         }
 
@@ -201,8 +240,9 @@ class Deform(Method):
         """The code of each of `photos`, or without them `count` copies of the one for the instant that is shown."""
         if photos is not None:
             return self.clock(self.clock.phases).index_select(0, photos)
-        first, last = self.span
-        return self.clock(self.anchors.new_tensor([(self.instant - first) / (last - first)])).expand(count, -1)
+        first, last = self.time_span
+        phase = 0 if self.viewing.time is None else (self.viewing.time - first) / (last - first)
+        return self.clock(self.anchors.new_tensor([phase])).expand(count, -1)
 
     def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         with torch.no_grad():  # Only `trace` trains the warp. A head start is for the canonical field.
@@ -261,41 +301,44 @@ class Deform(Method):
         return loss
 
     def prepare(self, moment: Moment) -> None:
-        settings, step = self.settings, moment.step
-        self.ripen(moment)
-        self.canonical.ripen(moment)
-        progress = float(self.progress.clamp_(min=moment.progress))
+        self._admit(float(self.progress.clamp_(min=moment.progress)))
         self._open_windows()
-        reach = min(0.5, self._admit(progress) + _FIRST_ADMITTED)
-        every = _REFRESH_EVERY * (1 if progress < max(settings.window, settings.lead_in) else 4)
+        super().prepare(moment)
+        self.canonical.marcher.coarseness = self.marcher.coarseness
+
+    def refresh_occupancy(self, moment: Moment) -> None:
+        settings, step, rng = self.settings, moment.step, moment.rng
+        every = _REFRESH_EVERY * (1 if float(self.progress) < max(settings.window, settings.lead_in) else 4)
         if settings.skip and step > _REFRESH_EVERY and step % every == 0:
-            threshold, rng = settings.faintest * settings.samples, moment.rng
-            self.canonical.occupancy.refresh(self.canonical.density, threshold, 0.7, rng)
+            self.canonical.occupancy.refresh(self.canonical.density, self.marcher.threshold, rng)
             # New instants each time. A cell that was filled at one of them is kept through three more refreshes.
             spread = (np.arange(_INSTANTS_PROBED) + rng.random()) / _INSTANTS_PROBED
-            self.occupancy.refresh(self._ever_filled(0.5 + reach * (2 * spread - 1)), 0.3, 0.7, rng)
+            reach = min(0.5, self._reach + _FIRST_ADMITTED)
+            self.occupancy.refresh(self._ever_filled(0.5 + reach * (2 * spread - 1)), 0.3, rng)
 
-    def _admit(self, progress: float) -> float:
-        """Choose the photos to train on, and return how far their phases reach from the middle.
+    def _admit(self, progress: float) -> None:
+        """Choose the photos to train on, and note how far their phases reach from the middle.
 
         A large motion can only be followed from one instant to the next, so training begins with a few, as in D-NeRF.
         """
         distances, lead_in = (self.clock.phases - 0.5).abs().cpu().numpy(), self.settings.lead_in
         reach = max((_FIRST_ADMITTED + progress / lead_in) / 2 if lead_in else 1, np.sort(distances)[:3].max())
         chances = (distances <= reach) * np.where(distances > reach - _FRONT, 1, _SETTLED)
-        self.chances = chances if reach < 0.5 + _FRONT else None
-        return reach
+        self.photo_chances, self._reach = chances if reach < 0.5 + _FRONT else None, reach
 
     def _open_windows(self) -> None:
         """Coarse motion is learnt first, against a canonical field that is still blurred enough to show the way."""
         opening = float(self.progress) / self.settings.window if self.settings.window else _CANONICAL_DELAY
         for encoding in (self.warp.encoding, self.clock.encoding):
-            encoding.open_up(_FIRST_OPENING + (1 - _FIRST_OPENING) * opening)
-        self.canonical.open_up(opening / _CANONICAL_DELAY if self.settings.canonical == "hash" else 1)
+            encoding.set_frequency_window(_FIRST_OPENING + (1 - _FIRST_OPENING) * opening)
+        self.canonical.set_frequency_window(opening / _CANONICAL_DELAY if self.settings.canonical == "hash" else 1)
+
+    def parameter_groups(self) -> list[Group]:
+        return hash_groups(self.canonical, self.settings) if isinstance(self.canonical, HashField) else []
 
     def learning_rate(self, parameter: str, moment: Moment) -> float:
         owner, _, name = parameter.partition(".")
         if owner == "canonical" and self.settings.canonical == "hash":
-            return self.canonical.learning_rate(name, moment)
+            return hash_rate(self.settings, name, moment)
         rate = self.settings.warp_rate if owner in ("warp", "clock") else self.settings.network_rate
         return super().learning_rate(parameter, moment) * rate / self.settings.learning_rate

@@ -1,8 +1,8 @@
 """The default method: a hash grid (Müller et al. 2022) with SNeRG's deferred shading (Hedman et al. 2021).
 
 A tiny network turns grid features into density, diffuse colour and four features, none of which depends on the
-direction. They are composited, and a second network adds each *ray's* gloss. That is what makes the method fast on a
-CPU, and what lets it be baked into eight 8-bit channels.
+direction. They are composited, and a second network adds each *ray's* view-dependent colour. That is what makes the
+method fast on a CPU, and what lets it be baked into eight 8-bit channels.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from rayloom.base.settings import Positive, Weight
 from rayloom.devices.launching import for_each
+from rayloom.fields.base import RadianceField
+from rayloom.fields.groups import Group
 from rayloom.fields.hashgrid import HashGrid
 from rayloom.fields.networks import TinyNetwork
 from rayloom.fields.window import grid_window
@@ -23,9 +26,15 @@ from rayloom.geometry.space import Space
 from rayloom.kernels.fused import CHANNELS, LOGIT_LIMIT, THICKEST
 from rayloom.kernels.gpu_tracing import expand_directions
 from rayloom.methods import hash_gpu
-from rayloom.methods.base import Batch, Method, Moment, Outcome, Positive, Weight
+from rayloom.methods.base import Method
+from rayloom.methods.corrections.appearance import Appearance
+from rayloom.methods.corrections.poses import Poses
+from rayloom.methods.fusion import LOSS_HOOKS, RENDER_HOOKS, Composition, inherits
 from rayloom.methods.hash_defaults import hash_defaults
 from rayloom.methods.hash_fused import FusedPath
+from rayloom.methods.schedules import linear_decay
+from rayloom.methods.steps import Batch, Moment, Outcome
+from rayloom.rendering.marcher import Cells
 from rayloom.rendering.rays import Rays, Rendered
 
 _LEAST_RATE_IN_FLOAT16 = 0.005
@@ -35,11 +44,11 @@ Resolution = Annotated[int, Field(ge=1, le=16384)]
 
 
 def deferred_shading(shader: TinyNetwork, sums: Tensor, alpha: Tensor, directions: Tensor) -> Tensor:
-    """Each ray's composited diffuse colour, plus the gloss that `shader` makes of its sums and its direction."""
+    """Each ray's composited diffuse colour, plus the specular colour that `shader` makes of its sums and direction."""
     alpha = alpha[:, None]
     centred = 4 * torch.cat([alpha, sums], 1) - 2 * alpha
-    gloss = shader(torch.cat([centred, _harmonics(directions)], 1))
-    return sums[:, :3] + alpha * gloss[:, :3]
+    specular = shader(torch.cat([centred, _harmonics(directions)], 1))
+    return sums[:, :3] + alpha * specular[:, :3]
 
 
 def _harmonics(directions: Tensor) -> Tensor:
@@ -57,86 +66,139 @@ def density_from(exponent: Tensor, step: float) -> Tensor:
     return density
 
 
-class Hash(Method):
+class HashField(RadianceField):
     @dataclass(frozen=True)
-    class Settings(Method.Settings):
-        learning_rate: Positive = 0.03
-        network_rate: Positive = 0.01  # `learning_rate` is the table's.
-        decay: Weight = 0.02  # Of the table.
-        cells: Annotated[int, Field(ge=64, le=2**27)] = 2**21
+    class Settings:
         levels: Annotated[int, Field(ge=2, le=16, multiple_of=2)] = 8
-        coarsest: Resolution = 24  # Cells along the grid's longest side.
+        """Of the multiresolution hash grid."""
+        coarsest: Resolution = 24
+        """Cells along the longest side of the first level."""
         finest: Resolution = 600
-        table_bits: Annotated[int, Field(ge=8, le=24)] = 17  # A level has at most 2^this entries.
-        width: Width = 32  # Of the hidden layer that every sample passes through.
+        """Cells along the longest side of the last level."""
+        table_bits: Annotated[int, Field(ge=8, le=24)] = 17
+        """A level has at most 2^this entries."""
+        width: Width = 32
+        """Of the hidden layer that every sample passes through."""
         shader_width: Width = 32
-        soap: bool = False  # Step the networks by SOAP, not Adam.
-        half_table: bool = False  # Train the table in float16, unless its steps would be lost in the rounding.
-        fused: bool = True  # False takes the general path, which gives the same results more slowly.
+        """Of the two hidden layers that every ray passes through."""
+        fused: bool = True
+        """Run in fused kernels. Without, PyTorch gives the same results more slowly."""
+
+    def __init__(self, space: Space, settings: Any) -> None:
+        super().__init__(space, settings)
+        resolutions = np.geomspace(settings.coarsest, settings.finest, settings.levels).round().tolist()
+        self.grid = HashGrid(space.extent, resolutions, 2**settings.table_bits)
+        self.decoder = TinyNetwork(self.grid.width, settings.width, CHANNELS, rounded=True)
+        self.shader = TinyNetwork(CHANNELS + HARMONICS, settings.shader_width, settings.shader_width, CHANNELS)
+        torch.nn.init.zeros_(self.shader.weights[-1])  # No view dependence until the photos ask for it.
+        self.window: Tensor | None = None  # A weight for each of the grid's features, while detail is held back.
+        self.stock_modules = self.grid, self.decoder, self.shader  # A subclass may put others in their place.
+        self._bind_kernels()
+
+    def _bind_kernels(self) -> None:
+        self._kernels = FusedPath(*self.stock_modules) if self.settings.fused and self.grid.table.is_cpu else None
+        self._pass_window()
+
+    def _pass_window(self) -> None:
+        if self._kernels:
+            self._kernels.window = None if self.window is None else self.window.numpy()[:, None]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """The kernels have views of the tensors that this replaces."""
+        super()._apply(fn, recurse)
+        self._bind_kernels()
+        return self
+
+    @property
+    def _fusable(self) -> bool:
+        return self.settings.fused and self.stock_modules == (self.grid, self.decoder, self.shader)
+
+    def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.grid(points)
+        logits = self.decoder(features if self.window is None else features * self.window)
+        return density_from(logits[:, 0].contiguous(), self.step_length()), logits.sigmoid()[:, 1:]
+
+    def density(self, points: Tensor) -> Tensor:
+        if self._kernels and self._fusable and not torch.is_grad_enabled() and inherits(self, HashField, ("field",)):
+            return self._kernels.density(points)
+        return super().density(points)
+
+    def shade(self, sums: Tensor, alpha: Tensor, directions: Tensor) -> Tensor:
+        return deferred_shading(self.shader, sums, alpha, directions)
+
+    def set_frequency_window(self, opening: float) -> None:
+        self.window = grid_window(opening, self.settings.levels).to(self.device) if opening < 1 else None
+        self._pass_window()
+
+
+@dataclass(frozen=True)
+class TableSettings:
+    """How a `HashField` is stepped. `learning_rate` is its table's."""
+
+    network_rate: Positive = 0.01
+    """The networks' learning rate. --learning-rate is the hash table's."""
+    decay: Weight = 0.02
+    """The hash table's weight decay."""
+    soap: bool = False
+    """On a CPU, step the networks by SOAP, not Adam."""
+    half_table: bool = False
+    """On a CPU, train the table in float16, unless its steps would be lost in the rounding."""
+
+
+def hash_groups(field: HashField, settings: Any) -> list[Group]:
+    half = settings.half_table and settings.learning_rate >= _LEAST_RATE_IN_FLOAT16
+    grid, *networks = field.stock_modules
+    matrices = [matrix for network in networks for matrix in network.parameters()]
+    table = Group("table", [grid.table], grid, settings.decay, half)
+    return [table, Group("soap" if settings.soap else "adam", matrices)]
+
+
+def hash_rate(settings: Any, parameter: str, moment: Moment) -> float:
+    share = 1 if parameter == "grid.table" else settings.network_rate / settings.learning_rate
+    return share * linear_decay(settings.learning_rate, moment)
+
+
+class Hash(HashField, Method):
+    @dataclass(frozen=True)
+    class Settings(TableSettings, HashField.Settings, Method.Settings):
+        learning_rate: Positive = 0.03
+        cells: Cells = 2**21
 
     adam = 0.9, 0.98, 1e-12
     samples_in_a_piece, rays_at_once, preview_size, stride = 2**16, 16384, 1024, 4
 
     def __init__(self, space: Space, settings: Settings) -> None:
         super().__init__(space, settings)
-        resolutions = np.geomspace(settings.coarsest, settings.finest, settings.levels).round().tolist()
-        self.grid = HashGrid(space.extent, resolutions, 2**settings.table_bits, settings.decay)
-        self.decoder = TinyNetwork(self.grid.width, settings.width, CHANNELS, rounded=True)
-        self.shader = TinyNetwork(CHANNELS + HARMONICS, settings.shader_width, settings.shader_width, CHANNELS)
-        torch.nn.init.zeros_(self.shader.weights[-1])  # No gloss until the photos ask for it.
-        self.grid.halved = settings.half_table and settings.learning_rate >= _LEAST_RATE_IN_FLOAT16
-        self.decoder.soap = self.shader.soap = settings.soap
-        self.window: Tensor | None = None  # A weight for each of the grid's features, while detail is held back.
-        self._choose_path()
-
-    def _choose_path(self) -> None:
-        fused, on_cpu = self.settings.fused, self.grid.table.is_cpu
-        self._fused = FusedPath(self.grid, self.decoder, self.shader) if fused and on_cpu else None
-        if self._fused and self.window is not None:
-            self._fused.window = self.window.numpy()[:, None]
-        self._on_gpu = hash_gpu.Learner() if fused and not on_cpu else None
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """The fused path has views of the tensors that this replaces."""
-        super()._apply(fn, recurse)
-        self._choose_path()
-        return self
+        self._on_gpu = hash_gpu.Learner()
 
     @classmethod
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
         return hash_defaults(space, seconds)
 
-    def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.grid(points)
-        logits = self.decoder(features if self.window is None else features * self.window)
-        return density_from(logits[:, 0].contiguous(), float(self.lattice().step)), logits.sigmoid()[:, 1:]
-
-    def shade(self, sums: Tensor, alpha: Tensor, directions: Tensor) -> Tensor:
-        return deferred_shading(self.shader, sums, alpha, directions)
-
-    def open_up(self, opening: float) -> None:
-        weights = grid_window(opening, self.settings.levels)
-        self.window = weights.to(self.grid.table.device) if opening < 1 else None
-        if self._fused:
-            self._fused.window = weights.numpy()[:, None] if opening < 1 else None
+    def parameter_groups(self) -> list[Group]:
+        return hash_groups(self, self.settings)
 
     def learning_rate(self, parameter: str, moment: Moment) -> float:
-        share = 1 if parameter == "grid.table" else self.settings.network_rate / self.settings.learning_rate
-        return share * super().learning_rate(parameter, moment)
-
-    def density(self, points: Tensor) -> Tensor:
-        return self._fused.density(points) if self._fused else super().density(points)
+        return hash_rate(self.settings, parameter, moment)
 
     def render_rays(self, rays: Rays) -> Rendered:
-        plain = not (torch.is_grad_enabled() or self.fenced)
-        if self._fused and plain:
-            return self._fused.render(rays, self.lattice(), self.settings.cutoff, self.lights(rays.photos))
-        return hash_gpu.render(self, rays) if self._on_gpu and plain else super().render_rays(rays)
+        if torch.is_grad_enabled() or self.marcher.masking or not (self._fusable and _FUSED_FRAME.matches(self)):
+            return super().render_rays(rays)
+        if not self._kernels:
+            return hash_gpu.render(self, rays)
+        embeddings = self.appearance_embeddings(rays.photos)
+        return self._kernels.render(rays, self.march_grid(), self.settings.cutoff, embeddings)
 
     def backward(self, batch: Batch) -> Outcome:
-        if self._on_gpu and len(batch.targets):
-            return self._on_gpu.backward(self, batch)
-        if not self._fused:
+        if not (self._fusable and _FUSED_STEP.matches(self)):
             return super().backward(batch)
-        settings = replace(self.settings, distortion=self.maturity * self.settings.distortion)
-        return self._fused.backward(batch, self.lattice(), settings, self.poses, self.lights(batch.rays.photos))
+        if not self._kernels:
+            return self._on_gpu.backward(self, batch) if len(batch.targets) else super().backward(batch)
+        settings = replace(self.settings, distortion=self.penalty_ramp * self.settings.distortion)
+        poses: Any = self.photo_corrections.get("poses")
+        embeddings = self.appearance_embeddings(batch.rays.photos)
+        return self._kernels.backward(batch, self.march_grid(), settings, poses, embeddings)
+
+
+_FUSED_FRAME = Composition(Hash, RENDER_HOOKS, (Poses, Appearance))
+_FUSED_STEP = Composition(Hash, LOSS_HOOKS, (Poses, Appearance))

@@ -1,7 +1,7 @@
 """Running the fused kernels on the `hash` method's own tensors."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,8 +18,8 @@ from rayloom.kernels.hash_fused import MOST_SAMPLES, KeptSamples, Networks, Para
 from rayloom.kernels.hashgrid import position_gradient
 from rayloom.kernels.marching import Lattice
 from rayloom.kernels.poses import sum_wrenches
-from rayloom.methods.base import Batch, Method, Outcome
-from rayloom.methods.poses import Poses
+from rayloom.methods.corrections.poses import Poses
+from rayloom.methods.steps import Batch, Outcome
 from rayloom.rendering.rays import Rays, Rendered
 
 f32 = np.float32
@@ -67,7 +67,7 @@ class FusedPath:
         return Rendered(*map(torch.from_numpy, outputs))
 
     def backward(
-        self, batch: Batch, lattice: Lattice, settings: Method.Settings, poses: Poses | None, appearances: Tensor | None
+        self, batch: Batch, lattice: Lattice, settings: Any, poses: Poses | None, appearances: Tensor | None
     ) -> Outcome:
         colours, rays = np.empty((len(batch.targets), 3), f32), batch.rays.arrays()
         moving = poses if poses is not None and poses.rate and batch.rays.photos is not None else None
@@ -134,7 +134,7 @@ def _twists(parameters: Parameters, poses: Poses, samples: Pull, *rays: np.ndarr
     return d_twists
 
 
-def kernel_loss(settings: Method.Settings) -> Loss:
+def kernel_loss(settings: Any) -> Loss:
     return Loss(*(f32(getattr(settings, name)) for name in Loss._fields))
 
 

@@ -4,25 +4,24 @@ A scout kernel renders each ray exactly, and counts its samples. Training then p
 size was fixed beforehand, and asks the field again, with gradients and in mixed precision.
 """
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
 from rayloom.devices.tensors import Delayed
 from rayloom.kernels.gpu_hash import hash_pre_pass
-from rayloom.methods.base import Batch, Outcome, Trace
+from rayloom.methods.losses import huber_loss
+from rayloom.methods.steps import Batch, Outcome
 from rayloom.rendering.compositing import composite, per_ray
 from rayloom.rendering.rays import Rays, Rendered
 from rayloom.rendering.samplers import Sighting, counted, scouted
-
-if TYPE_CHECKING:
-    from rayloom.methods.hash import Hash
+from rayloom.rendering.volume import Trace
 
 _HEADROOM, _LEAST_ROOM = 1.125, 1024
 _SIZES_AN_OCTAVE = 16  # PyTorch's allocator can reuse its blocks only if few sizes come up.
 
 
-def render(method: "Hash", rays: Rays) -> Rendered:
+def render(method: Any, rays: Rays) -> Rendered:
     sums, nearness, _ = _sighting(method, rays)
     return method.shaded(rays, sums[:, 1:], sums[:, 0], nearness)
 
@@ -31,11 +30,11 @@ class Learner:
     def __init__(self) -> None:
         self._late = Delayed()
 
-    def backward(self, method: "Hash", batch: Batch) -> Outcome:
+    def backward(self, method: Any, batch: Batch) -> Outcome:
         """Rays whose samples no longer fit are still rendered, but teach only the shader."""
         rays, sighting = batch.rays, _sighting(method, batch.rays)
         expected = round(self._late(sighting.counts.float().mean(0, keepdim=True))[0] * len(rays.origins))
-        samples = counted(rays, method.lattice(), sighting.counts, _room_for(expected))
+        samples = counted(rays, method.march_grid(), sighting.counts, _room_for(expected))
         density, values = method.field(method.points_of(rays, samples), rays.directions.index_select(0, samples.owners))
         weighty = composite(samples, density.detach(), values.detach()[:, :0])[0] > method.settings.negligible
         density, values = density.where(weighty, density.detach()), values.where(weighty[:, None], values.detach())
@@ -43,15 +42,15 @@ class Learner:
         sums = torch.cat([per_ray(samples, weights)[:, None], sums], 1)
         sums = sighting.sums + (sums - sums.detach())  # The scout's exact value, with this pass's gradient.
         rendered = method.shaded(rays, sums[:, 1:], sums[:, 0], sighting.nearness)
-        loss, outcome = method.loss_of(Trace(rendered, samples, weights, density, rays), batch)
-        loss.backward()
+        loss, outcome = huber_loss(method.settings, trace := Trace(rendered, samples, weights, density, rays), batch)
+        (loss + method.penalty(trace)).backward()
         return outcome._replace(samples=expected)
 
 
-def _sighting(method: "Hash", rays: Rays) -> Sighting:
+def _sighting(method: Any, rays: Rays) -> Sighting:
     (inner, outer), window = method.decoder.weights, method.window
     field = method.grid.table, method.grid.levels, inner if window is None else inner * window[:, None], outer
-    return scouted(hash_pre_pass(method.settings.width), field, rays, method.lattice(), method.settings.cutoff)
+    return scouted(hash_pre_pass(method.settings.width), field, rays, method.march_grid(), method.settings.cutoff)
 
 
 def _room_for(samples: int) -> int:

@@ -20,19 +20,25 @@ from torch.nn import functional
 
 from rayloom.base.errors import RayloomError
 from rayloom.base.memory import require_memory
+from rayloom.base.settings import Octaves, Positive, Share, Weight
 from rayloom.base.threads import spans
+from rayloom.fields.base import Preset
 from rayloom.fields.encodings import positional_encoding
+from rayloom.fields.groups import Group
 from rayloom.fields.networks import TinyNetwork
 from rayloom.fields.voxels import SparseVoxels, trilinear
 from rayloom.geometry.space import Space
-from rayloom.methods.base import Method, Moment, Positive, Preset, Share, Trace, Weight
+from rayloom.methods.base import FieldMethod
+from rayloom.methods.losses import BackdropSettings, HuberSettings, huber_loss, loss_defaults
 from rayloom.methods.nsvf_fused import run_fused
+from rayloom.methods.steps import Batch, Moment, Outcome
+from rayloom.methods.trainable import BatchSize
 from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.rendering.rays import Rays
+from rayloom.rendering.volume import BackwardSettings, Trace
 
 Width = Annotated[int, Field(ge=8, le=1024, multiple_of=8)]
 Depth = Annotated[int, Field(ge=1, le=16)]
-Octaves = Annotated[int, Field(ge=0, le=16)]
 Schedule = Annotated[  # On the command line, 0.1,0.3 or none.
     tuple[Share, ...],
     BeforeValidator(lambda value: value.split(",") * (value != "none") if isinstance(value, str) else value),
@@ -46,10 +52,34 @@ _LOGIT_LIMIT = 12
 _OUTPUTS = 8  # The narrowest layer that a `TinyNetwork` can have.
 
 
+@dataclass(frozen=True)
+class NetworkSettings:
+    embedding: Width = 16
+    """Values at each corner of a voxel."""
+    embedding_octaves: Octaves = 1
+    """Of the positional encoding of embeddings."""
+    direction_octaves: Octaves = 2
+    """Of the positional encoding of directions."""
+    width: Width = 64
+    """Of the hidden layers."""
+    depth: Depth = 1
+    """Hidden layers between the embedding and the features."""
+    features: Width = 16
+    """What density and colour are both made from."""
+    colour_depth: Depth = 1
+    """Hidden layers between the features and colour."""
+    density_width: Annotated[int, Field(ge=0, le=1024, multiple_of=8)] = 0
+    """Of a hidden layer between the features and density. 0 takes the first feature as it is."""
+    layer_norm: bool = False
+    """Normalise each hidden layer, as the authors do."""
+    fused: bool = True
+    """Run the network as one kernel. Without, PyTorch gives the same results more slowly."""
+
+
 class Network(nn.Module):
     """The one network that all voxels share. Density branches off before the direction comes in."""
 
-    def __init__(self, settings: "Nsvf.Settings") -> None:
+    def __init__(self, settings: NetworkSettings) -> None:
         super().__init__()
         layers, width, features = _normalised if settings.layer_norm else TinyNetwork, settings.width, settings.features
         self.embedding = positional_encoding(settings.embedding, settings.embedding_octaves)
@@ -105,39 +135,36 @@ def paper(space: Space) -> dict[str, Any]:
     return {**voxels, **pruning, **inputs, **networks, **loss, **descent, **later_ideas, "cutoff": 0.01}
 
 
-class Nsvf(Method):
+class Nsvf(FieldMethod):
     @dataclass(frozen=True)
-    class Settings(Method.Settings):
-        # The voxels. `cells` is their number at first, and `samples` applies after the last split.
+    class Settings(NetworkSettings, BackwardSettings, BackdropSettings, HuberSettings, FieldMethod.Settings):
         cells: Annotated[int, Field(ge=64, le=2**24)] = 2**13
-        splits: Schedule = (0.03, 0.1, 0.25)  # As shares of the budget.
-        most_voxels: Annotated[int, Field(ge=64, le=2**24)] = 3_000_000  # A split waits until it would make no more.
-        prune_every: Annotated[int, Field(ge=0)] = 128  # Steps. 0 never prunes.
-        probes: Annotated[int, Field(ge=2, le=32)] = 3  # Pruning looks at the cube of so many points in a voxel.
-        faintest: Positive = 0.05
-        threshold: Positive | None = None  # A fixed density to prune below, in place of what `faintest` gives.
-        # The field.
-        embedding: Width = 16
-        spread: Weight = 0.01  # The deviation of the first embeddings.
-        embedding_octaves: Octaves = 1
-        direction_octaves: Octaves = 2
-        width: Width = 64
-        depth: Depth = 1  # Hidden layers between the embedding and the features...
-        features: Width = 16
-        colour_depth: Depth = 1  # ...and between those and colour.
-        density_width: Annotated[int, Field(ge=0, le=1024, multiple_of=8)] = 0  # 0 takes the first feature as it is.
-        layer_norm: bool = False
-        activation: Literal["relu", "exp"] = "exp"  # Of density.
-        fused: bool = True  # False runs the network layer by layer, which gives the same results more slowly.
-        # Training.
-        batch: Annotated[int, Field(ge=64, le=2**24)] = 2**15
-        learning_rate: Positive = 0.05
-        network_rate: Positive = 0.004  # `learning_rate` is the embeddings'.
+        """Voxels before the first split. --samples applies after the last."""
+        splits: Schedule = (0.03, 0.1, 0.25)
+        """When each voxel is cut in eight, as shares of the budget: 0.1,0.3 or none."""
+        most_voxels: Annotated[int, Field(ge=64, le=2**24)] = 3_000_000
+        """A split waits until it would make no more."""
+        prune_every: Annotated[int, Field(ge=0)] = 128
+        """Steps between two removals of the empty voxels. 0 never prunes."""
+        probes: Annotated[int, Field(ge=2, le=32)] = 3
+        """Pruning looks at the cube of so many points in a voxel."""
+        threshold: Positive | None = None
+        """A fixed density to prune below, in place of what --faintest gives."""
+        spread: Weight = 0.01
+        """The deviation of the first embeddings."""
+        activation: Literal["relu", "exp"] = "exp"
+        """Of density."""
+        network_rate: Positive = 0.004
+        """The network's learning rate. --learning-rate is the embeddings'."""
         beta2: Share = 0.99
-        lean: bool = True  # Step only the embeddings that were used, by RMSprop. False is Adam.
-        decisiveness: Weight = 3e-4  # The penalty on rays that are neither stopped nor let through.
-        random_background: bool = True  # Behind transparent photos. False is the scene's own: white.
-        growth: Annotated[float, Field(ge=1, le=1)] = 1  # The splits set the length of a step.
+        """Adam's."""
+        lean: bool = True
+        """Step only the embeddings that were used, by RMSprop. Without, Adam steps all."""
+        decisiveness: Weight = 3e-4
+        """The beta prior: a penalty on rays whose transmittance is neither 0 nor 1."""
+        faintest: Positive = 0.05
+        batch: BatchSize = 2**15
+        learning_rate: Positive = 0.05
 
     presets: ClassVar[dict[str, Preset]] = {"paper": paper}
     samples_in_a_piece, rays_at_once, preview_size, stride = 2**15, 16384, 400, 4
@@ -151,9 +178,7 @@ class Nsvf(Method):
                 f"{_MOST_CELLS:,}. Give fewer --splits or --cells."
             )
         _check_room(settings.cells, settings.embedding, 1, "--cells")
-        super().__init__(space, settings)
-        self.occupancy = SparseVoxels(space, settings.cells, settings.embedding, settings.spread)
-        self.occupancy.embeddings.lean = settings.lean
+        super().__init__(space, settings, SparseVoxels(space, settings.cells, settings.embedding, settings.spread))
         self.network = Network(settings)
         self.adam = (0.9, settings.beta2, 1e-12)
         self.backdrop = None if settings.random_background else space.background
@@ -167,7 +192,7 @@ class Nsvf(Method):
         cells = 5.3e6 * math.sqrt(min(seconds, 900) / 60)  # After the last split.
         finest = max(48, min((cells / volume) ** (1 / 3), 0.5 / space.pixel_size))
         splits = splits[1:] if finest < 96 else splits
-        return super().defaults(space, seconds) | {
+        return loss_defaults(space) | {
             "cells": max(64, round(volume * (finest / 2 ** len(splits)) ** 3)),
             "splits": splits,
             "samples": round(1.5 * finest),
@@ -204,20 +229,25 @@ class Nsvf(Method):
 
     # Training.
 
+    def loss(self, batch: Batch) -> tuple[Tensor, Outcome]:
+        loss, outcome = huber_loss(self.settings, trace := self.trace(batch.rays), batch)
+        return loss + self.penalty(trace), outcome
+
     def penalty(self, trace: Trace) -> Tensor:
-        """The paper's beta prior on the light that a ray has left. It is least at 0 and at 1."""
-        left = 1 - trace.rendered.alpha
-        return super().penalty(trace) + self.settings.decisiveness * (left * (1 - left) / 0.11).log1p().sum()
+        """The paper's beta prior on a ray's transmittance. It is least at 0 and at 1."""
+        transmittance = 1 - trace.rendered.alpha
+        others = super().penalty(trace)
+        return others + self.settings.decisiveness * (transmittance * (1 - transmittance) / 0.11).log1p().sum()
 
     def prepare(self, moment: Moment) -> None:
         settings, voxels = self.settings, self.voxels
         due = sum(moment.progress >= share for share in settings.splits)
         if settings.prune_every:  # However short the budget, only what has been pruned is worth splitting.
             due = min(due, moment.step // settings.prune_every)
-        self.ripen(moment)
-        self.coarseness = 2 ** (len(settings.splits) - max(due, voxels.level))  # A step follows the voxels' size.
+        super().prepare(moment)
+        self.marcher.coarseness = 2 ** (len(settings.splits) - max(due, voxels.level))  # Steps follow the voxels' size.
         if settings.prune_every and moment.step and moment.step % settings.prune_every == 0:
-            threshold = settings.threshold or settings.faintest * settings.samples / self.coarseness
+            threshold = settings.threshold or self.marcher.threshold / self.marcher.coarseness
             kept = self.solid(threshold * min(1, moment.step / _PATIENT_STEPS))
             moment.agree([kept])
             if kept.any():
@@ -249,6 +279,9 @@ class Nsvf(Method):
             return found
 
         return torch.cat(infer_in_parallel(probe, spans(len(corners), len(corners) // _PROBES_AT_ONCE + 2)))
+
+    def parameter_groups(self) -> list[Group]:
+        return [Group("rows" if self.settings.lean else "adam", [self.voxels.embeddings])]
 
     def learning_rate(self, parameter: str, moment: Moment) -> float:
         share = self.settings.network_rate / self.settings.learning_rate if parameter.startswith("network") else 1

@@ -13,7 +13,9 @@ import torch
 from pydantic import TypeAdapter
 
 from rayloom.base.errors import RayloomError, explained
-from rayloom.methods.base import Method, Preset
+from rayloom.base.settings import Setting, list_settings
+from rayloom.fields.base import Preset, RadianceField, SceneModule
+from rayloom.methods.base import FieldMethod
 
 BUILT_IN = {
     "hash": "rayloom.methods.hash:Hash",
@@ -23,42 +25,48 @@ BUILT_IN = {
 }
 
 
-def find_method(method: str | type[Method]) -> type[Method]:
+def find_method(method: str | type[FieldMethod]) -> type[FieldMethod]:
     """A built-in name, a class, `module:Name` (imported also from the working folder) or `path/file.py:Name`."""
     found = _imported(BUILT_IN.get(method, method)) if isinstance(method, str) else method
-    if not (isinstance(found, type) and issubclass(found, Method)):
+    if not (isinstance(found, type) and issubclass(found, FieldMethod)):
         raise RayloomError(f"{method} is not a subclass of rayloom.Method.")
     if "__dataclass_fields__" not in vars(found.Settings):  # Else its own fields would be ignored without a word.
         raise RayloomError(f"The Settings of {name_of(found)} must be decorated with @dataclass(frozen=True).")
     return found
 
 
-def find_preset(method: type[Method], name: str | None) -> Preset:
+def settings_of(method: str | type[FieldMethod]) -> list[Setting]:
+    """The name, type, default and meaning of each setting of a method, which is named as for `train`."""
+    return list_settings(find_method(method).Settings)
+
+
+def find_preset(method: type[SceneModule], name: str | None) -> Preset:
     if name is not None and name not in method.presets:
         advice = f"It has: {', '.join(method.presets)}." if method.presets else "It has none; try --method nerf."
         raise RayloomError(f"The method {name_of(method)} has no preset {name!r}. {advice}")
     return method.presets[name] if name else lambda space: {}
 
 
-def name_of(method: type[Method]) -> str:
+def name_of(method: type[SceneModule]) -> str:
     path = f"{method.__module__}:{method.__qualname__}"
     return next((name for name, known in BUILT_IN.items() if known == path), path)
 
 
-def checked_settings(method: type[Method], values: Mapping[str, Any], subject: object = "", remedy: str = "") -> Any:
+def checked_settings(
+    method: type[SceneModule], values: Mapping[str, Any], subject: object = "", remedy: str = ""
+) -> Any:
     """The method's `Settings`, with `values` converted to their fields' types and checked against their limits."""
     names = [field.name for field in dataclasses.fields(method.Settings)]
     if unknown := sorted(set(values) - set(names)):
-        unused = getattr(method, "unused", ())  # A bake inherits some settings that it refuses.
-        advice = remedy or f"It has: {', '.join(name for name in names if name not in unused)}."
+        advice = remedy or f"It has: {', '.join(names)}."
         raise RayloomError(f"{subject or name_of(method)} has no setting {unknown[0]!r}. {advice}")
     with explained(subject or f"Settings of {name_of(method)}", remedy):
         return TypeAdapter(method.Settings).validate_python(dict(values))
 
 
-def check_fields_shapes(method: Method) -> None:
+def check_fields_shapes(method: RadianceField) -> None:
     """A wrong shape would broadcast, and fill the memory long before it raised an error."""
-    if type(method).field is not Method.field:
+    if type(method).field is not RadianceField.field:
         with torch.no_grad():
             density, values = method.field(torch.full((5, 3), 0.01), torch.eye(3)[[0, 1, 2, 0, 1]])
         if density.shape != (5,) or values.shape[:-1] != (5,):

@@ -1,16 +1,16 @@
-"""A method with the folder and the record that it came from: what runs and baked folders share."""
+"""A volume with the folder and the record that it came from: what runs and baked folders share."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import torch
 
 from rayloom.devices.tensors import moved
 from rayloom.geometry.space import Space
-from rayloom.methods.base import Method
 from rayloom.rendering.model import Capture
 from rayloom.rendering.rays import Rays, Rendered
+from rayloom.rendering.volume import Volume
 
 
 class _Record(Protocol):
@@ -19,7 +19,7 @@ class _Record(Protocol):
 
 
 Record = TypeVar("Record", bound=_Record)
-Module = TypeVar("Module", bound=Method)
+Module = TypeVar("Module", bound=Volume)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,18 +43,6 @@ class StoredMethod(Generic[Record, Module]):
     @property
     def device(self) -> torch.device:
         return self.method.device
-
-    @property
-    def period(self) -> tuple[float, float] | None:
-        return self.method.period
-
-    def at(self, time: float) -> Self:
-        """This model held still at an instant."""
-        return replace(self, method=self.method.at(time))
-
-    def under(self, light: str | torch.Tensor) -> Self:
-        """This model in a training photo's light, in the "mean" one, or in a blend such as "dawn:noon:0.3"."""
-        return replace(self, method=self.method.under(light))
 
     def render_rays(self, rays: Rays) -> Rendered:
         """The results lie where the rays do, wherever the method is."""

@@ -37,8 +37,8 @@ from rayloom.signals.sessions import fit_visibly
 from rayloom.signals.tasks import Pixels, Task, extent_of
 from rayloom.training.budget import Budget, Tally
 from rayloom.training.optimising import DivergedError
-from rayloom.training.picker import Picker
 from rayloom.training.ranks import Ranks
+from rayloom.training.ray_sampler import RaySampler
 from rayloom.training.runs import Run, RunRecord
 from rayloom.training.sessions import Session
 from rayloom.training.starting import Plan
@@ -135,15 +135,15 @@ def adapted_run(
         field, uncertainty = inferred(prior, start, Posed(photos, start.space, backdrop), posed, sample, rng)
     else:
         (field := start.module()).load_state_dict(prior.module.state_dict())
-        picker = Picker(photos, start.space, field.settings.focus, backdrop)
-        descend(field, picker, recipe.fit_steps, recipe.inner_rate, _RAYS * recipe.inner_batch, rng)
+        sampler = RaySampler(photos, start.space, field.settings.focus, backdrop)
+        descend(field, sampler, recipe.fit_steps, recipe.inner_rate, _RAYS * recipe.inner_batch, rng)
     if start.task == "object":
         field.derive_occupancy()
     if len(scene.train) < _FEW_VIEWS or looks:  # The photos are then no guide for a bake.
         capture = _with_cameras_of(start, capture)
     result.load_state_dict(field.state_dict())
     with seeded(seed):
-        result.meet(capture, scene.points)
+        result.set_up(capture, scene.points)
     tally = Tally(steps=recipe.fit_steps, seconds=time.perf_counter() - began)
     return Adapted(_run_of(result, folder, seed, tally, capture, backdrop=backdrop, shrink=shrink), photos, uncertainty)
 
@@ -170,8 +170,8 @@ def _photos_for(prior: Prior, scene: Scene, field: Hash) -> _Shown:
     start, coding = field_start(prior), prior.record.coding
     shrink = shrink_to(scene.train, coding.photo_side) if coding else choose_shrink(scene.train, 60)
     photos = Photos.load([view.downscaled(shrink) for view in scene.train])
-    rays = Picker(photos, start.space, field.settings.focus, None).draw(1024, np.random.default_rng(0)).batch.rays
-    if (ray_lengths(rays, field.lattice()) > 0).float().mean() < _LEAST_MET:
+    rays = RaySampler(photos, start.space, field.settings.focus, None).draw(1024, np.random.default_rng(0)).batch.rays
+    if (ray_lengths(rays, field.march_grid()) > 0).float().mean() < _LEAST_MET:
         raise RayloomError(
             f"These cameras do not look at what {prior.name} has learnt. Pose them in the frame and unit of its class."
         )

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 
 from rayloom.fields.networks import gradient_array
 from rayloom.kernels.hashgrid import FEATURES
-from rayloom.methods.base import Batch, Moment
 from rayloom.methods.hash import Hash, Width
+from rayloom.methods.steps import Batch, Moment
 from rayloom.priors.meta import Rng
 from rayloom.priors.posed import Posed
 from rayloom.training.optimiser import Optimiser
@@ -79,7 +79,7 @@ class Conditional(nn.Module):
         self.field, self._span = field, field.grid.spans[level]
         self.resolution = float(field.grid.levels.scale[level])
         self.voxels = tuple(int(side * self.resolution) + 2 for side in reversed(field.space.extent))
-        field.coarseness = _STRIDE
+        field.marcher.coarseness = _STRIDE
         nn.init.normal_(field.grid.table, std=0.1)  # The changes act on these features, so they must not be 0.
 
     def decode(self, latent: Tensor) -> Guise:

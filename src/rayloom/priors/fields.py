@@ -21,10 +21,11 @@ from rayloom.base.records import Stored
 from rayloom.base.threads import in_parallel
 from rayloom.devices.seeding import SEEDING, seeded
 from rayloom.geometry.space import Space, Triple, transformed
-from rayloom.methods.base import Method, Moment
+from rayloom.methods.base import Method
 from rayloom.methods.hash import Hash
 from rayloom.methods.hash_defaults import modest_defaults
 from rayloom.methods.registry import checked_settings
+from rayloom.methods.steps import Moment
 from rayloom.priors.meta import Kind, Recipe, Rng, drawn
 from rayloom.rendering.model import Capture
 from rayloom.scenes.framing import Framing, frame_scene
@@ -36,7 +37,7 @@ from rayloom.scenes.sizing import choose_shrink
 from rayloom.training.head_start import give_head_start
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.optimising import minimise
-from rayloom.training.picker import Picker
+from rayloom.training.ray_sampler import RaySampler
 
 SETTINGS = ("levels", "coarsest", "finest", "table_bits", "width", "shader_width", "cells")  # They shape the tensors.
 
@@ -64,18 +65,18 @@ class FieldStart(BaseModel):
 
 
 def descend(
-    field: Method, picker: Picker, steps: int, rate: float, rays: int, rng: Rng, pace: float = INNER_PACE
+    field: Method, sampler: RaySampler, steps: int, rate: float, rays: int, rng: Rng, pace: float = INNER_PACE
 ) -> float:
     """The inner loop: Adam, at a falling rate, of which the table gets the share `pace`. Returns the last error."""
 
     def learning_rate(parameter: str, moment: Moment) -> float:
         return rate * (1 - 0.8 * moment.progress) * (pace if parameter == _TABLE else 1)
 
-    return minimise(lambda _: _backward(field, picker, rays, rng), Optimiser(field, _ADAM), learning_rate, steps)
+    return minimise(lambda _: _backward(field, sampler, rays, rng), Optimiser(field, _ADAM), learning_rate, steps)
 
 
-def _backward(field: Method, picker: Picker, rays: int, rng: Rng) -> float:
-    batch = picker.draw(rays, rng).batch
+def _backward(field: Method, sampler: RaySampler, rays: int, rng: Rng) -> float:
+    batch = sampler.draw(rays, rng).batch
     return float((field.backward(batch).colours - batch.targets).square().sum()) / max(1, batch.targets.numel())
 
 
@@ -131,21 +132,22 @@ class SceneFamily:
         return _OUTER_PACE if parameter == _TABLE else 1
 
     def adapt(self, twin: Method, rng: Rng) -> float:
-        return self._descend(twin, self._picker(drawn(self.members, rng)), rng)
+        return self._descend(twin, self._sampler(drawn(self.members, rng)), rng)
 
     def differentiate(self, twin: Method, rng: Rng) -> float:
         """From one view to all. Kernels have only first derivatives, so this is MAML's first-order form."""
         member = drawn(self.members, rng)
-        self._descend(twin, self._picker(member, int(rng.integers(len(member)))), rng)
-        return _backward(twin, self._picker(member), self.recipe.inner_batch * self.recipe.inner_steps // 2 + 1, rng)
+        self._descend(twin, self._sampler(member, int(rng.integers(len(member)))), rng)
+        return _backward(twin, self._sampler(member), self.recipe.inner_batch * self.recipe.inner_steps // 2 + 1, rng)
 
-    def _descend(self, twin: Method, picker: Picker, rng: Rng) -> float:
-        recipe, twin.coarseness, twin.maturity = self.recipe, self.start.coarseness, self.start.maturity
-        return descend(twin, picker, recipe.inner_steps, recipe.inner_rate, recipe.inner_batch, rng)
+    def _descend(self, twin: Method, sampler: RaySampler, rng: Rng) -> float:
+        recipe, start = self.recipe, self.start
+        twin.marcher.coarseness, twin.penalty_ramp = start.marcher.coarseness, start.penalty_ramp
+        return descend(twin, sampler, recipe.inner_steps, recipe.inner_rate, recipe.inner_batch, rng)
 
-    def _picker(self, member: Photos, view: int | None = None) -> Picker:
+    def _sampler(self, member: Photos, view: int | None = None) -> RaySampler:
         photos, backdrop = member if view is None else member.only(view), self.description.backdrop
-        return Picker(photos, self.start.space, self.start.settings.focus, self.backdrops.get(member, backdrop))
+        return RaySampler(photos, self.start.space, self.start.settings.focus, self.backdrops.get(member, backdrop))
 
 
 def _usual_recipe(task: str, kind: Kind) -> dict[str, Any]:

@@ -11,9 +11,9 @@ import numpy as np
 from rayloom.base.errors import explained
 from rayloom.devices.seeding import seeded
 from rayloom.geometry.space import Space, Triple
-from rayloom.methods.base import Moment
 from rayloom.methods.hash import Hash
 from rayloom.methods.registry import checked_settings
+from rayloom.methods.steps import Moment
 from rayloom.priors.conditional import Conditional, Lesson
 from rayloom.priors.fields import FieldStart, albums_of, backdrops_of, shared_framing
 from rayloom.priors.meta import Pacing, Rng

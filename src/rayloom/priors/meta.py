@@ -15,8 +15,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
 
 from rayloom.base.errors import RayloomError
+from rayloom.base.settings import Positive
 from rayloom.base.threads import in_parallel
-from rayloom.methods.base import Moment, Positive, refresh_is_due
+from rayloom.methods.schedules import refresh_is_due
+from rayloom.methods.steps import Moment
 from rayloom.rendering.parallel import torch_threads
 from rayloom.training.budget import Budget, Step, Tally
 from rayloom.training.optimiser import Optimiser

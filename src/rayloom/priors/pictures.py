@@ -13,7 +13,7 @@ from torch.func import functional_call
 
 from rayloom.base.errors import RayloomError, explained
 from rayloom.devices.choice import current_device
-from rayloom.methods.base import Moment
+from rayloom.methods.steps import Moment
 from rayloom.priors.meta import Kind, Recipe, Rng, drawn
 from rayloom.signals.fitting import Schedule, fitting_steps
 from rayloom.signals.network import CoordinateNetwork, Design

@@ -5,10 +5,10 @@ import torch
 
 from rayloom.geometry.space import Space, Triple
 from rayloom.kernels.lifting import LIFTED, lift
-from rayloom.methods.base import Batch
+from rayloom.methods.steps import Batch
 from rayloom.priors.meta import Rng
 from rayloom.scenes.photos import Photos
-from rayloom.training.picker import Picker
+from rayloom.training.ray_sampler import RaySampler
 
 _PLAIN = 2.5 / 255
 _VARIED = 0.5  # Not wholly, since a part of the object may have the backdrop's colour.
@@ -21,7 +21,7 @@ class Posed:
 
     def __init__(self, photos: Photos, space: Space, backdrop: Triple | None) -> None:
         self.photos, self.views = photos, np.arange(len(photos))
-        self._picker, self._lenses = Picker(photos, space, 0, backdrop), photos.lenses(space.field_from_world)
+        self._sampler, self._lenses = RaySampler(photos, space, 0, backdrop), photos.lenses(space.field_from_world)
         self._backdrop, self._contrast = 255 * np.array(backdrop or (), np.float32), photos.contrast()
 
     def pixels(self, views: np.ndarray) -> int:
@@ -33,7 +33,7 @@ class Posed:
         tiles = np.concatenate([np.arange(*firsts[view : view + 2], dtype=np.int32) for view in np.sort(views)])
         reach = np.cumsum(self._contrast[tiles] + self._contrast[tiles].mean() + 1e-6, dtype=float)
         chosen = tiles[reach.searchsorted((np.arange(count) + rng.random()) / count * reach[-1])]
-        batch = self._picker.draw_in(chosen, rng).batch
+        batch = self._sampler.draw_in(chosen, rng).batch
         if len(self._backdrop):  # A fog in its colour would explain it as well as empty space does, so it must vary.
             plain = (batch.targets - batch.backgrounds).abs().amax(1) < _PLAIN
             other = torch.from_numpy(rng.random((int(plain.sum()), 3), np.float32))

@@ -14,10 +14,11 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rayloom.base.settings import Positive, Weight
 from rayloom.kernels.hashgrid import FEATURES
 from rayloom.kernels.lifting import LIFTED
-from rayloom.methods.base import Batch, Positive, Weight
 from rayloom.methods.hash import Hash
+from rayloom.methods.steps import Batch
 from rayloom.priors.conditional import FIT_RAYS, Conditional, Design, Guise, Lesson, deviates, fit_groups
 from rayloom.priors.meta import Pacing, Rng
 from rayloom.priors.posed import Posed

@@ -22,6 +22,7 @@ Cells = Any  # A value for each: a NumPy array on the CPU, where that is quicker
 
 _PROBES_AT_ONCE, _PROBES_ON_A_GPU = 16384, 2**19
 _GROWTHS, _LAST_CHANCES = 4, 8
+_KEEP = 0.7  # The share of its peak that a cell keeps through a refresh.
 _JITTERS = 4099  # A prime, so that the pattern of probes does not line up with the rows of the grid.
 
 
@@ -58,15 +59,15 @@ class Occupancy(nn.Module):
         self.peaks.copy_(torch.from_numpy(possible.view(np.int8) - 1))
         self.occupy(possible)
 
-    def refresh(self, density: Density, threshold: float, keep: float, rng: np.random.Generator) -> None:
-        """Fade the peaks of the occupied cells and their neighbours to the share `keep`, and probe them anew.
+    def refresh(self, density: Density, threshold: float, rng: np.random.Generator) -> None:
+        """Fade the peaks of the occupied cells and their neighbours, and probe them anew.
 
         A surface may cross only a corner of its cell, and would get a hole there, so no cell goes after one probe.
         """
         if self.peaks.is_cpu:
-            least: Cells = self._probe_faint(density, threshold, keep, rng)
+            least: Cells = self._probe_faint(density, threshold, rng)
         else:
-            least = self._probe(self.gaps <= 1, density, keep, rng).clamp(max=threshold)
+            least = self._probe(self.gaps <= 1, density, _KEEP, rng).clamp(max=threshold)
             for _ in range(_LAST_CHANCES // 4):  # Here every refresh gives every cell these.
                 self._probe((self.gaps == 0) & (least == threshold), density, 1, rng)
         self.occupy(_cells(self.peaks) >= least)
@@ -79,11 +80,11 @@ class Occupancy(nn.Module):
             self._probe(_gaps_round(peaks >= least) == 1, density, 1, rng)
         self.occupy(peaks >= least)
 
-    def _probe_faint(self, density: Density, threshold: float, keep: float, rng: np.random.Generator) -> float:
+    def _probe_faint(self, density: Density, threshold: float, rng: np.random.Generator) -> float:
         """Ask only where the answer matters. Returns the least peak that now counts as occupied."""
         peaks, gaps = self.peaks.numpy().ravel(), self.gaps.numpy().ravel()
         faint = np.empty(len(peaks) + 1, np.int32)
-        count, faded, total = fade(peaks, gaps, np.float32(keep), np.float32(threshold), faint)
+        count, faded, total = fade(peaks, gaps, np.float32(_KEEP), np.float32(threshold), faint)
         faint = faint[:count]
         if (mean := _under_mean(total + self._probe_cells(faint, density, 1, rng), faded)) < threshold:
             return mean

@@ -27,7 +27,7 @@ class Rays(NamedTuple):
             near, far = near.maximum(self.windows[:, 0]), far.minimum(self.windows[:, 1])
         return self._replace(windows=torch.stack([near, far], 1))
 
-    def dice(self) -> torch.Generator:
+    def generator(self) -> torch.Generator:
         """Threads cannot share PyTorch's generator and still repeat exactly. Training rays' offsets are as random."""
         return torch.Generator(self.offsets.device).manual_seed(int(self.offsets[0] * 2**24))
 

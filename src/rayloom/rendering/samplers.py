@@ -19,7 +19,7 @@ from rayloom.kernels.marching import MARCHER, Lattice
 from rayloom.rendering.rays import Rays
 
 # Points in the grid (n, 3) and directions (n, 3) -> density for one unit of the grid (n,), and values (n, channels).
-Field = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+Query = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 _RAYS_FOR_A_THREAD = 256
 _SMALLEST_ROUND, _SMALLEST_ON_A_GPU = 128, 2**17  # Asking a field about fewer samples takes no less time.
@@ -38,7 +38,7 @@ class Samples(NamedTuple):
 
 
 def march(
-    rays: Rays, lattice: Lattice, field: Field, cutoff: float, stride: int, about: Tensor | None = None
+    rays: Rays, lattice: Lattice, field: Query, cutoff: float, stride: int, about: Tensor | None = None
 ) -> tuple[Samples, Tensor, Tensor]:
     """Take even steps through the occupied cells, until a ray's light has fallen to `cutoff`.
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from rayloom.base.threads import spans
 from rayloom.devices.choice import current_device
 from rayloom.devices.tensors import CPU
-from rayloom.methods.base import Moment
+from rayloom.methods.steps import Moment
 from rayloom.rendering.parallel import torch_threads
 from rayloom.signals.fused import FusedNetwork
 from rayloom.signals.network import CoordinateNetwork

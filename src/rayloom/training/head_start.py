@@ -5,7 +5,8 @@ import torch
 
 from rayloom.base.jit import working_seconds
 from rayloom.geometry.space import transformed
-from rayloom.methods.base import Method, Moment
+from rayloom.methods.base import FieldMethod
+from rayloom.methods.steps import Moment
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.optimising import minimise
 
@@ -14,7 +15,7 @@ _AIR, _SURFACE = 0.5, 40.0  # Densities. Both are far from certain, so the photo
 _BLUR = 0.01
 
 
-def give_head_start(method: Method, world_points: np.ndarray) -> float:
+def give_head_start(method: FieldMethod, world_points: np.ndarray) -> float:
     """Without this, surfaces may first form just in front of the cameras, and stay there. Returns the time taken."""
     space, began = method.space, working_seconds()
     places = space.to_grid(transformed(space.field_from_world, world_points))

@@ -1,45 +1,54 @@
-"""The one training loop."""
+"""Training on rays: what a step of the optimisation loop is, for a method or a stage of a bake."""
 
 import math
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rayloom.base.errors import RayloomError
 from rayloom.base.progress import log
 from rayloom.devices.seeding import SEEDING
 from rayloom.devices.tensors import on_host
-from rayloom.methods.base import Method, Moment, refresh_is_due
-from rayloom.methods.corrections import Correction
-from rayloom.training.budget import FEWEST_RAYS, MOST_RAYS, Budget, Step, Tally, spend
+from rayloom.methods.corrections.base import Correction
+from rayloom.methods.schedules import refresh_is_due
+from rayloom.methods.steps import Moment
+from rayloom.methods.trainable import RayTrainable
+from rayloom.training.budget import FEWEST_RAYS, MOST_RAYS, Budget, Step, Tally
 from rayloom.training.optimiser import Optimiser
-from rayloom.training.picker import Picker
+from rayloom.training.optimising import optimise
 from rayloom.training.ranks import ALONE, Ranks
+from rayloom.training.ray_sampler import RaySampler
 from rayloom.training.sharing import backward_together
 
 
 class Trainer:
     """Several `ranks` each hold the whole state and draw the same rays, so any one of them could go on alone."""
 
-    def __init__(self, method: Method, picker: Picker, seed: int, tally: Tally, ranks: Ranks = ALONE) -> None:
-        self.method, self.picker, self.seed, self.tally, self.ranks = method, picker, seed, tally, ranks
+    def __init__(
+        self, method: RayTrainable, sampler: RaySampler, seed: int, tally: Tally, ranks: Ranks = ALONE
+    ) -> None:
+        self.method, self.sampler, self.seed, self.tally, self.ranks = method, sampler, seed, tally, ranks
         self.optimiser = Optimiser(method, method.adam)
         self._most_samples = math.inf  # In a step, once a GPU's memory has run out.
         self._last_samples = 0
-        self._aim()
+        for correction in self._corrections:
+            correction.start(sampler.aim)
+
+    @property
+    def _corrections(self) -> Iterable[Correction]:
+        return self.method.photo_corrections.values()
 
     def run(self, budget: Budget) -> Iterator[Step]:
         """Train until the budget is spent. The caller may save or stop between any two steps, on the same clock."""
-        return spend(budget, self.tally, self._step_that_fits, self.ranks)
+        return optimise(self._backward_that_fits, self, self.method.rate_of, budget, self.tally, self.seed, self.ranks)
 
-    def _step_that_fits(self, progress: float) -> float:
+    def _backward_that_fits(self, moment: Moment) -> float:
         """If a GPU has no room for a step, forget it and halve the batch. A rank cannot do that alone."""
         while True:
             try:
-                return self._step(progress)
+                return self._backward(moment)
             except torch.OutOfMemoryError:
                 if self.ranks.count > 1 or self.tally.next_rays <= FEWEST_RAYS:
                     raise
@@ -48,43 +57,43 @@ class Trainer:
             self._most_samples = min(self._most_samples, self._last_samples or self.method.settings.batch) / 2
             log.warning("The GPU's memory ran out, so steps now take at most %d samples.", self._most_samples)
 
-    def _step(self, progress: float) -> float:
-        method, tally = self.method, self.tally
-        moment = Moment(tally.steps, progress, np.random.default_rng([self.seed, tally.steps]), self.ranks.follow)
+    def _backward(self, moment: Moment) -> float:
+        self._prepare(moment)
+        draw = self.sampler.draw(self.tally.next_rays, moment.rng, self.method.photo_chances)
+        for correction in self._corrections:
+            correction.correct(draw)
+        if self.ranks.count > 1 and not draw.batch.targets.is_cpu:  # One GPU's draw need not repeat on another.
+            self.ranks.follow([*(part for part in draw.batch.rays if part is not None), *draw.batch[1:], draw.tiles])
+        colours, samples = backward_together(self.method, draw.batch, self.ranks)
+        for correction in self._corrections:
+            correction.observe(draw, colours)
+        self._count(moment, len(colours), samples)
+        return self.sampler.observe(draw, colours)
+
+    def _prepare(self, moment: Moment) -> None:
+        method: Any = self.method
         with SEEDING:
             torch.default_generator.manual_seed(int(moment.rng.integers(2**63)))
         if not method.training:
             method.train()
-        if method.poses is not None:
-            method.poses.prepare(method, moment)
+        for correction in self._corrections:
+            correction.prepare(method, moment)
         method.prepare(moment)
-        if self.ranks.count > 1 and refresh_is_due(tally.steps):  # Unlike processors round differently.
+        self.sampler.prepare(moment)
+        if self.ranks.count > 1 and refresh_is_due(moment.step):  # Unlike processors round differently.
             self.ranks.follow(list(method.state_dict().values()))
-        self.picker.prepare(moment)
-        draw = self.picker.draw(tally.next_rays, moment.rng, method.chances)
-        if self.ranks.count > 1 and not draw.batch.targets.is_cpu:  # A GPU's sums and dice need not repeat on another.
-            self.ranks.follow([*(part for part in draw.batch.rays if part is not None), *draw.batch[1:], draw.tiles])
-        colours, samples = backward_together(method, draw.batch, self.ranks)
-        error = self.picker.learn(draw, colours)
-        if not math.isfinite(error):
-            raise RayloomError(f"Training diverged at step {tally.steps}. Try a lower --learning-rate.")
-        self.optimiser.step(tally.steps + 1, partial(self._learning_rate, moment))
-        if method.poses is not None and method.poses.rate:
-            method.poses.move()
-            self._aim()
-        tally.steps, tally.rays, tally.samples = tally.steps + 1, tally.rays + len(colours), tally.samples + samples
-        self._last_samples = samples
-        growth = min(2, min(method.batch_samples(moment), self._most_samples) / max(1, samples))
+
+    def _count(self, moment: Moment, rays: int, samples: int) -> None:
+        """Also choose as many rays for the next step as will take the samples that the method asks for."""
+        tally = self.tally
+        tally.rays, tally.samples, self._last_samples = tally.rays + rays, tally.samples + samples, samples
+        growth = min(2, min(self.method.batch_samples(moment), self._most_samples) / max(1, samples))
         tally.next_rays = min(max(FEWEST_RAYS, round(tally.next_rays * growth)), MOST_RAYS)
-        return error
 
-    def _aim(self) -> None:
-        if (poses := self.method.poses) is not None:
-            self.picker.aim(poses.field_from_camera.cpu().numpy())
-
-    def _learning_rate(self, moment: Moment, name: str) -> float:
-        part = getattr(self.method, name.partition(".")[0])
-        return part.learning_rate(moment) if isinstance(part, Correction) else self.method.learning_rate(name, moment)
+    def step(self, count: int, learning_rate: Callable[[str], float]) -> None:
+        self.optimiser.step(count, learning_rate)
+        for correction in self._corrections:
+            correction.finish(self.sampler.aim)
 
     def release(self) -> None:
         """Leave the method as an ordinary module, ready to render."""
@@ -100,4 +109,7 @@ class Trainer:
             torch.as_tensor(value).copy_(torch.from_numpy(state[name]))
 
     def _state(self) -> dict[str, np.ndarray | Tensor]:
-        return self.optimiser.state | {f"picker.{name}": value for name, value in self.picker.state().items()}
+        parts = {name: correction.training_state() for name, correction in self.method.photo_corrections.items()}
+        states: dict[str, Mapping[str, np.ndarray | Tensor]] = {"sampler": self.sampler.state(), **parts}
+        named = {f"{owner}.{name}": value for owner, state in states.items() for name, value in state.items()}
+        return self.optimiser.state | named

@@ -1,4 +1,7 @@
-"""Stepping parameters: Adam, a leaner RMSprop for tables, SOAP for small matrices. `torch.optim` is slow to import."""
+"""Stepping each parameter by the rule of its group (`fields/groups.py`). `torch.optim` is slow to import.
+
+A *rule* makes a parameter's update, for the device that it is on, and keeps its state in arrays that it asks for.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,8 +15,9 @@ from torch import Tensor, nn
 from rayloom.base.memory import Lender, aligned_zeros
 from rayloom.base.threads import in_parallel, over_spans, thread_count
 from rayloom.devices.launching import for_each
-from rayloom.fields.hashgrid import HashGrid, Pull, in_fixed_order
-from rayloom.fields.networks import TinyNetwork, gradient_array
+from rayloom.fields.groups import Group, groups_of
+from rayloom.fields.hashgrid import Pull, in_fixed_order
+from rayloom.fields.networks import gradient_array
 from rayloom.fields.rows import Rows
 from rayloom.kernels.descent import (
     TABLE_LANES,
@@ -41,71 +45,92 @@ class Adam(NamedTuple):
         return Descent(*map(np.float32, (rate, 1 - self.beta_1, 1 - self.beta_2, self.epsilon, rate * decay)))
 
 
+Update = Callable[[int, float], None]  # Takes the step's number and the learning rate.
+
+
+class _Slot(NamedTuple):
+    """A parameter, as a rule sees it."""
+
+    value: Any
+    group: Group
+    adam: Adam
+    state: dict[str, Any]  # By kind.
+
+    def zeros(self, kind: str, size: int) -> Any:
+        """A new part of the state: an array on the CPU, and a tensor on a GPU."""
+        self.state[kind] = aligned_zeros(size) if self.value.is_cpu else self.value.new_zeros(size)
+        return self.state[kind]
+
+
 class Optimiser:
     def __init__(self, module: nn.Module, adam: Sequence[float] = ()) -> None:
-        self._choice = Adam(*adam)
-        self._state: dict[str, np.ndarray | Tensor] = {}
-        self._grids = {grid.table: grid for grid in module.modules() if isinstance(grid, HashGrid)}
-        networks = [network for network in module.modules() if isinstance(network, TinyNetwork) and network.soap]
-        self._soaped = {matrix for network in networks for matrix in network.weights}
-        values = {name: value for name, value in module.named_parameters() if value.requires_grad}
-        self._rows = {name: value for name, value in values.items() if isinstance(value, Rows)}
-        self._updates = {name: self._update_for(name, value) for name, value in values.items()}
-        for rows in self._rows.values():
-            rows.origins = None
+        self._adam, groups = Adam(*adam), groups_of(module)
+        self._slots = {name: _Slot(module.get_parameter(name), group, self._adam, {}) for name, group in groups.items()}
+        self._updates = {name: _RULES[slot.group.rule](slot) for name, slot in self._slots.items()}
+        self._resizable = {name: slot for name, slot in self._slots.items() if isinstance(slot.value, Rows)}
+        for slot in self._resizable.values():
+            slot.value.origins = None
 
     @property
     def state(self) -> dict[str, np.ndarray | Tensor]:
         self._follow_rows()
-        return self._state
+        return {f"{kind}.{name}": array for name, slot in self._slots.items() for kind, array in slot.state.items()}
 
     def step(self, count: int, learning_rate: Callable[[str], float]) -> None:
         """Take step number `count`, from 1, and clear the gradients."""
         self._follow_rows()
         for name, update in self._updates.items():
-            update(count, learning_rate(name) * math.sqrt(1 - self._choice.beta_2**count))
+            update(count, learning_rate(name) * math.sqrt(1 - self._adam.beta_2**count))
 
     def release(self) -> None:
-        for grid in self._grids.values():
-            grid.pending = None
-            grid.keep_as(torch.float32)
-        for rows in self._rows.values():
-            rows.pending = None
-
-    def _update_for(self, name: str, value: nn.Parameter) -> Callable[[int, float], None]:
-        def state(kind: str, size: int) -> Any:
-            self._state[f"{kind}.{name}"] = zeros = aligned_zeros(size) if value.is_cpu else value.new_zeros(size)
-            return zeros
-
-        if value in self._soaped:  # A GPU's steps are bound by launches, so it leaves the bases as they are.
-            soap = Soap.new(*value.shape)
-            self._state |= {f"{kind}.{name}": array for kind, array in soap._asdict().items()}
-            if value.is_cpu:
-                moments = (state(kind, value.numel()).reshape(value.shape) for kind in ("mean", "square"))
-                return partial(_soap_update, self._choice, value, soap, *moments)
-        if not value.is_cpu:
-            grid = self._grids.get(value)
-            if grid or (isinstance(value, Rows) and value.lean):
-                squares = state("square", value.numel() // FEATURES if grid else len(value))
-                return partial(_gpu_rmsprop, self._choice, value, squares, grid.decay if grid else 0)
-            return partial(_gpu_adam, self._choice, value, state("mean", value.numel()), state("square", value.numel()))
-        if value in self._grids:
-            return _TableUpdate(self._choice, self._grids[value], state("square", value.numel() // FEATURES))
-        if isinstance(value, Rows) and value.lean:
-            return _RowUpdate(self._choice, value, state("square", len(value)))
-        return partial(_adam_update, self._choice, value, state("mean", value.numel()), state("square", value.numel()))
+        """Leave the parameters as ordinary tensors."""
+        for update in self._updates.values():
+            if isinstance(update, _SparseUpdate):
+                update.release()
 
     def _follow_rows(self) -> None:
         """Give new rows the state of those that they came from. From zero, their first steps would be far too long."""
-        for name, rows in self._rows.items():
-            if rows.origins is not None:
-                before = {key: array for key, array in self._state.items() if key.partition(".")[2] == name}
-                self._updates[name] = self._update_for(name, rows)
-                for key, old in before.items():
-                    new = torch.as_tensor(self._state[key]).view(len(rows), -1)
+        for name, slot in self._resizable.items():
+            if (rows := slot.value).origins is not None:
+                before = dict(slot.state)
+                self._updates[name] = _RULES[slot.group.rule](slot)
+                for kind, old in before.items():
+                    new = torch.as_tensor(slot.state[kind]).view(len(rows), -1)
                     new[:] = torch.as_tensor(old).view(-1, new.shape[1])[rows.origins]
-                    new *= rows.calm ** (2 if key.startswith("square") else 1)
+                    new *= rows.calm ** (2 if kind == "square" else 1)
                 rows.origins = None
+
+
+def _adam_rule(slot: _Slot) -> Update:
+    moments = (slot.zeros(kind, slot.value.numel()) for kind in ("mean", "square"))
+    return partial(_adam_update if slot.value.is_cpu else _gpu_adam, slot.adam, slot.value, *moments)
+
+
+def _soap_rule(slot: _Slot) -> Update:
+    """A GPU's steps are bound by launches, so it takes Adam's, and leaves the bases as they are."""
+    soap = Soap.new(*slot.value.shape)
+    slot.state.update(soap._asdict())
+    if not slot.value.is_cpu:
+        return _adam_rule(slot)
+    moments = (slot.zeros(kind, slot.value.numel()).reshape(slot.value.shape) for kind in ("mean", "square"))
+    return partial(_soap_update, slot.adam, slot.value, soap, *moments)
+
+
+def _table_rule(slot: _Slot) -> Update:
+    squares = slot.zeros("square", slot.value.numel() // FEATURES)
+    if slot.value.is_cpu:
+        return _TableUpdate(slot.adam, slot.group, squares)
+    return partial(_gpu_rmsprop, slot.adam, slot.value, squares, slot.group.decay)
+
+
+def _rows_rule(slot: _Slot) -> Update:
+    squares = slot.zeros("square", len(slot.value))
+    if slot.value.is_cpu:
+        return _RowUpdate(slot.adam, slot.value, squares)
+    return partial(_gpu_rmsprop, slot.adam, slot.value, squares, 0)
+
+
+_RULES = {"adam": _adam_rule, "soap": _soap_rule, "table": _table_rule, "rows": _rows_rule}
 
 
 def _adam_update(choice: Adam, value: Tensor, means: np.ndarray, squares: np.ndarray, count: int, rate: float) -> None:
@@ -140,19 +165,30 @@ def _gpu_rmsprop(choice: Adam, value: Tensor, squares: Tensor, decay: float, cou
         value.grad = None
 
 
-class _TableUpdate:
+class _SparseUpdate:
+    """While it lives, backward passes leave their gradient in the parameter's `pending` list, not in a dense `grad`."""
+
+    def release(self) -> None:
+        raise NotImplementedError
+
+
+class _TableUpdate(_SparseUpdate):
     """Builds a table's gradient one level at a time and uses it at once, so that it never leaves the cache."""
 
-    def __init__(self, choice: Adam, grid: HashGrid, squares: np.ndarray) -> None:
-        self._choice = choice
+    def __init__(self, choice: Adam, group: Group, squares: np.ndarray) -> None:
+        self._choice, self._decay, grid = choice, group.decay, group.grid
         self._grid, self._squares = grid, squares
         self._scratch = Lender(lambda: aligned_zeros(max(span.stop - span.start for span in grid.spans)))
         grid.pending = []
-        if grid.halved and HAS_FLOAT16:
+        if group.half and HAS_FLOAT16:
             grid.keep_as(torch.float16)
 
+    def release(self) -> None:
+        self._grid.pending = None
+        self._grid.keep_as(torch.float32)
+
     def __call__(self, count: int, rate: float) -> None:
-        grid, descent = self._grid, self._choice.descent(rate, self._grid.decay)
+        grid, descent = self._grid, self._choice.descent(rate, self._decay)
         pulls, grid.pending = in_fixed_order(grid.pending or []), []
         if grid.table.grad is None and thread_count() <= len(grid.spans):
             in_parallel(partial(self._update_level, pulls, descent), reversed(range(len(grid.spans))))
@@ -170,13 +206,16 @@ class _TableUpdate:
         table_rmsprop(self._grid.array()[span], gradient, self._squares[span.start // FEATURES :], descent)
 
 
-class _RowUpdate:
+class _RowUpdate(_SparseUpdate):
     """Steps only the rows that got a gradient. Each thread owns a run of rows, so nothing needs atomics."""
 
     def __init__(self, choice: Adam, rows: Rows, squares: np.ndarray) -> None:
         self._choice, self._rows, self._squares = choice, rows, squares
         self._gradient = aligned_zeros(*rows.shape)
         rows.pending = rows.pending or []
+
+    def release(self) -> None:
+        self._rows.pending = None
 
     def __call__(self, count: int, rate: float) -> None:
         rows, descent = self._rows, self._choice.descent(rate)

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from rayloom.base.errors import RayloomError
-from rayloom.methods.base import Moment
+from rayloom.methods.steps import Moment
 from rayloom.training.budget import Budget, Step, Tally, spend
 from rayloom.training.ranks import ALONE, Ranks
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from rayloom.fields.twists import exponential
-from rayloom.methods.poses import even_mixers, placed
+from rayloom.methods.corrections.poses import even_mixers, placed
 from rayloom.rendering.rays import Rays, Renderer
 from rayloom.scenes.photos import Photos
 from rayloom.scenes.scene import View
-from rayloom.training.picker import Picker
+from rayloom.training.ray_sampler import RaySampler
 
 _RAYS, _FOCUS = 2048, 0.9  # Nearly all are drawn where the photo has contrast.
 _WIDEST = 0.03  # In radians.
@@ -31,8 +31,8 @@ def registered(renderer: Renderer, view: View, other_starts: Sequence[np.ndarray
     if not rgba[..., 3][... if mask is None else mask].any():
         return view
     photos = Photos.load([View(view.name, camera, rgba) if mask is None else view])
-    picker = Picker(photos, space, _FOCUS, space.background)
-    rays, targets, backgrounds = picker.draw(_RAYS, np.random.default_rng(0)).batch
+    sampler = RaySampler(photos, space, _FOCUS, space.background)
+    rays, targets, backgrounds = sampler.draw(_RAYS, np.random.default_rng(0)).batch
     poses = placed([camera, *map(camera.posed, other_starts)], space)
     directions = rays.directions.double() @ poses[0, :3, :3]  # In the camera's axes.
 

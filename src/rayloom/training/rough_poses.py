@@ -19,9 +19,9 @@ from rayloom.geometry.alignment import aligning, differences
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.rigs import Rig
 from rayloom.geometry.space import Kind, Space
+from rayloom.methods.corrections.poses import even_mixers, placed
 from rayloom.methods.hash import Hash
 from rayloom.methods.hash_defaults import modest_defaults
-from rayloom.methods.poses import even_mixers, placed
 from rayloom.rendering.model import Capture
 from rayloom.scenes.framing import Framing, frame_scene
 from rayloom.scenes.photos import Photos
@@ -29,7 +29,7 @@ from rayloom.scenes.scene import Scene
 from rayloom.training.budget import Budget, Tally
 from rayloom.training.head_start import give_head_start
 from rayloom.training.loop import Trainer
-from rayloom.training.picker_gpu import picker_for
+from rayloom.training.ray_sampler_gpu import sampler_for
 
 # The settings for poses that may be far off.
 FAR_OFF: dict[str, Any] = {"pose_rate": 2e-3, "pose_every": 1, "pose_wait": 0.25, "coarse_to_fine": 0.5}
@@ -72,17 +72,17 @@ def _one_pass(scene: Scene, photos: Photos, framing: Framing, budget: Budget, se
     settings = modest_defaults(space, 30) | _small(space, photos) | FAR_OFF | (_BOLDER if framing.outlines else {})
     with seeded(seed):
         method = Hash(space, Hash.Settings(**settings))
-        method.meet(Capture.of(scene, None).refined(photos.cameras))
+        method.set_up(Capture.of(scene, None).refined(photos.cameras))
         if current_device() != method.device:
             method.to(current_device())
         if framing.points is not None:
             tally.seconds = give_head_start(method, framing.points)
-    trainer = Trainer(method, picker_for(method, photos, framing.backdrop), seed, tally)
+    trainer = Trainer(method, sampler_for(method, photos, framing.backdrop), seed, tally)
     with progress_bar("Finding rough poses") as report:
         for step in trainer.run(budget):
             report(step.progress)
-    assert method.poses is not None
-    return method.poses.applied_to(photos.cameras), tally.seconds
+    poses: Any = method.photo_corrections["poses"]
+    return poses.applied_to(photos.cameras), tally.seconds
 
 
 def _small(space: Space, photos: Photos) -> dict[str, Any]:

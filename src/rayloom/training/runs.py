@@ -11,17 +11,19 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, Field
+from torch import Tensor
 
 from rayloom.base.errors import RayloomError
 from rayloom.base.records import DAMAGED, RUN_FILE, Stored, read_record, write_record
 from rayloom.base.store import Output, contents, output_folder
 from rayloom.devices.seeding import seeded
 from rayloom.geometry.space import Space, Triple
-from rayloom.methods.base import Method
+from rayloom.methods.base import FieldMethod
 from rayloom.methods.registry import BUILT_IN, checked_settings, find_method, name_of
 from rayloom.methods.stored import StoredMethod
 from rayloom.rendering.model import Capture
 from rayloom.training.budget import Budget, Tally
+from rayloom.training.upgrades import upgraded_settings
 from rayloom.training.weights import Arrays, load_checked, read_tensors, write_tensors
 
 FORMAT = 1
@@ -51,8 +53,20 @@ class RunRecord(BaseModel):
         return self.training_file is None and self.tally.steps == 0
 
 
-class Run(StoredMethod[RunRecord, Method]):
+class Run(StoredMethod[RunRecord, FieldMethod]):
     """A trained field. It is a `Model`, and `method` is the PyTorch module."""
+
+    @property
+    def period(self) -> tuple[float, float] | None:
+        return self.method.period
+
+    def at(self, time: float) -> "Run":
+        """This model held still at an instant."""
+        return Run(self.folder, self.record, self.method.at(time))
+
+    def under(self, light: str | Tensor) -> "Run":
+        """This model in a training photo's light, in the "mean" one, or in a blend such as "dawn:noon:0.3"."""
+        return Run(self.folder, self.record, self.method.under(light))
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r}, method={self.record.method!r}, steps={self.record.tally.steps})"
@@ -73,12 +87,12 @@ def read_run(folder: Path) -> tuple[RunRecord, Arrays]:
         return read_run(folder)  # Training has just saved again.
 
 
-def open_run(folder: Path, method: str | type[Method] | None = None) -> Run:
+def open_run(folder: Path, method: str | type[FieldMethod] | None = None) -> Run:
     """A method from outside the package must be named: a run folder never decides what gets imported."""
     return built_run(folder, *read_run(folder), method)
 
 
-def built_run(folder: Path, record: RunRecord, tensors: Arrays, method: str | type[Method] | None) -> Run:
+def built_run(folder: Path, record: RunRecord, tensors: Arrays, method: str | type[FieldMethod] | None) -> Run:
     if method is None and record.method not in BUILT_IN:
         raise RayloomError(
             f"{folder} was trained with the method {record.method!r}, which is not part of Rayloom. "
@@ -87,10 +101,11 @@ def built_run(folder: Path, record: RunRecord, tensors: Arrays, method: str | ty
     kind = find_method(method or record.method)
     if name_of(kind).rpartition(":")[2] != record.method.rpartition(":")[2]:  # Its module may have moved.
         raise RayloomError(f"{folder} was trained with the method {record.method}, not {name_of(kind)}.")
-    settings = checked_settings(kind, record.settings, folder / RECORD_FILE, DAMAGED if method is None else "")
+    stored = upgraded_settings(kind, record.settings)
+    settings = checked_settings(kind, stored, folder / RECORD_FILE, DAMAGED if method is None else "")
     with seeded(record.seed):
         module = kind(record.space, settings)
-        module.meet(record.capture)
+        module.set_up(record.capture)
     try:
         module.make_room(tensors)
     except ValueError as error:

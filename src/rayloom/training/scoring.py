@@ -20,7 +20,7 @@ from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.rendering.rays import Renderer
 from rayloom.scenes.images import png_bytes
 from rayloom.scenes.scene import View
-from rayloom.training.lights import right_half
+from rayloom.training.fitting_appearance import right_half
 from rayloom.training.metrics import PROTOCOL, ground_truth, psnr, ssim
 from rayloom.training.ranks import ALONE, Ranks
 

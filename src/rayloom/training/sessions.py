@@ -15,7 +15,7 @@ from rayloom.base.records import DAMAGED
 from rayloom.base.store import Output
 from rayloom.devices.tensors import CPU
 from rayloom.geometry.cameras import Camera, same_place
-from rayloom.methods.base import Method
+from rayloom.methods.base import FieldMethod
 from rayloom.rendering.frames import render_frame
 from rayloom.rendering.model import Capture
 from rayloom.scenes.images import write_png
@@ -25,11 +25,12 @@ from rayloom.training import runs
 from rayloom.training.budget import DEFAULT_SECONDS, Budget, Tally
 from rayloom.training.history import History
 from rayloom.training.loop import Trainer
-from rayloom.training.picker_gpu import picker_for
 from rayloom.training.ranks import ALONE, LostRankError, Ranks
+from rayloom.training.ray_sampler_gpu import sampler_for
 from rayloom.training.runs import Run, RunRecord
 from rayloom.training.scoring import remove_scores
 from rayloom.training.starting import Plan, move_to_gpu, new_run, photos_of
+from rayloom.training.upgrades import upgraded_training_state
 from rayloom.training.weights import Arrays, arrays_of, check_tensors, read_tensors
 
 _SAVE_EVERY_SECONDS = 20
@@ -87,7 +88,7 @@ class Session:
     def join(
         cls,
         folder: Path,
-        method: str | type[Method] | None,
+        method: str | type[FieldMethod] | None,
         read: Callable[[Capture], tuple[Scene, Capture]],
         ranks: Ranks,
     ) -> "Session":
@@ -103,12 +104,13 @@ class Session:
 
     @classmethod
     def _of(cls, run: Run, photos: Photos, history: History, ranks: Ranks) -> "Session":
-        picker = picker_for(run.method, photos, run.record.backdrop)
-        return cls(run, Trainer(run.method, picker, run.record.seed, run.record.tally, ranks), history)
+        sampler = sampler_for(run.method, photos, run.record.backdrop)
+        return cls(run, Trainer(run.method, sampler, run.record.seed, run.record.tally, ranks), history)
 
     def _restore(self, state: Arrays, path: Path) -> None:
+        state = upgraded_training_state(state)
         try:
-            self.trainer.picker.restore_queue(state["picker.queue"])
+            self.trainer.sampler.restore_queue(state["sampler.queue"])
         except (KeyError, ValueError):
             raise RayloomError(f"{path} does not belong to these photos. {DAMAGED}") from None
         check_tensors(path, state, self.trainer.state(), runs.RECORD_FILE)
@@ -163,9 +165,9 @@ class Session:
             raise
 
     def save(self, output: Output | None) -> None:
-        record, poses = self.run.record, self.run.method.poses
-        if poses is not None:
-            record.capture = record.capture.refined(poses.applied_to(list(record.capture.train.values())))
+        record = self.run.record
+        for correction in self.run.method.photo_corrections.values():
+            record.capture = correction.recorded(record.capture)
         if output:
             runs.write_run(output.staging, record, arrays_of(self.run.method), self.trainer.state())
             self.history.write(output.staging / runs.LOG_FILE)

@@ -7,11 +7,12 @@ from safetensors import torch as tensor_files
 from rayloom.fields.hashgrid import HashGrid, Pull, in_fixed_order
 from rayloom.fields.rows import RowPull, Rows
 from rayloom.kernels.hashgrid import FEATURES
-from rayloom.methods.base import Batch, Method, Outcome
+from rayloom.methods.steps import Batch, Outcome
+from rayloom.methods.trainable import RayTrainable
 from rayloom.training.ranks import Ranks
 
 
-def backward_together(method: Method, batch: Batch, ranks: Ranks) -> Outcome:
+def backward_together(method: RayTrainable, batch: Batch, ranks: Ranks) -> Outcome:
     """`method.learn(batch)`. A step touches little of a hash table, so its pulls travel in place of its gradient."""
     if ranks.count == 1:
         return method.learn(batch)

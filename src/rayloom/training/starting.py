@@ -14,19 +14,20 @@ from rayloom.devices.choice import current_device, tried_on_gpu, using_device
 from rayloom.devices.seeding import seeded
 from rayloom.devices.tensors import CPU
 from rayloom.geometry.space import Kind, Space
-from rayloom.methods.base import Method
+from rayloom.methods.base import FieldMethod, Method
+from rayloom.methods.corrections import CORRECTIONS
 from rayloom.methods.registry import check_fields_shapes, checked_settings, find_preset, name_of
-from rayloom.methods.wild import wild_defaults
 from rayloom.rendering.model import Capture
 from rayloom.scenes.framing import frame_scene
 from rayloom.scenes.photos import Photos
 from rayloom.scenes.scene import Scene
 from rayloom.scenes.silhouettes import possible_cells
 from rayloom.scenes.sizing import choose_shrink
+from rayloom.training.batch_size import batch_for
 from rayloom.training.budget import DEFAULT_SECONDS, Budget, Tally, effort
 from rayloom.training.head_start import give_head_start
 from rayloom.training.loop import Trainer
-from rayloom.training.picker_gpu import picker_for
+from rayloom.training.ray_sampler_gpu import sampler_for
 from rayloom.training.rough_poses import FAR_OFF, rough_poses
 from rayloom.training.runs import Run, RunRecord
 
@@ -37,7 +38,7 @@ _GPU_BATCH = 4  # For a budget in seconds, a GPU's batches are so many times as 
 class Plan:
     """What is asked of a new run."""
 
-    method: type[Method]
+    method: Any  # The class of a method, or of a student.
     settings: Mapping[str, Any]
     budget: Budget | None
     seed: int = 0
@@ -60,11 +61,20 @@ def new_run(folder: Path, scene: Scene, capture: Capture, plan: Plan) -> tuple[R
     moving = scene.has_times or plan.method.moves
     framing = frame_scene(scene, photos, plan.kind, roughly=far_off, moving=moving)
     space, budget, spent = framing.space, plan.budget_for(framing.space.kind), searched
-    settings = _settings(plan, space, wild=asked.wild, far_off=far_off)
-    with seeded(plan.seed):
-        method = plan.method(space, settings)
-        method.meet(posed, scene.points)
+    chosen = _chosen_settings(plan, asked, space, far_off=far_off)
+
+    def built() -> FieldMethod:
+        method = plan.method(space, checked_settings(plan.method, chosen))
+        method.set_up(posed, scene.points)
         check_fields_shapes(method)
+        return method
+
+    # Timing would make a budget in steps unrepeatable. A method that chooses its own batch knows its speed.
+    if budget.seconds and "batch" not in chosen and asked.batch == Method.Settings.batch:
+        with seeded(plan.seed):
+            chosen["batch"] = batch_for(built(), budget.seconds, asked.batch)
+    with seeded(plan.seed):
+        settings = (method := built()).settings
         if move_to_gpu(method, photos) != current_device():
             with using_device("cpu"):  # Begin again, with photos and settings that suit it.
                 return new_run(folder, scene, capture, plan)
@@ -90,7 +100,7 @@ def new_run(folder: Path, scene: Scene, capture: Capture, plan: Plan) -> tuple[R
     return Run(folder, record, method), photos
 
 
-def _asked(plan: Plan, scene: Scene) -> Method.Settings:
+def _asked(plan: Plan, scene: Scene) -> Any:
     """The plan's own settings, checked now, since a typing error should not have to wait for the photos."""
     asked = checked_settings(plan.method, plan.settings)
     find_preset(plan.method, plan.preset)
@@ -101,24 +111,24 @@ def _asked(plan: Plan, scene: Scene) -> Method.Settings:
     return asked
 
 
-def _settings(plan: Plan, space: Space, *, wild: bool, far_off: bool) -> Method.Settings:
+def _chosen_settings(plan: Plan, asked: Any, space: Space, *, far_off: bool) -> dict[str, Any]:
     """Each overrules those before it: the method's defaults, those for a GPU or flawed photos, the preset, the plan."""
     method, budget = plan.method, plan.budget_for(space.kind)
     chosen = dict(method.defaults(space, effort(budget, current_device())))
     if budget.seconds and current_device() != CPU:
         chosen["batch"] = min(_GPU_BATCH * chosen.get("batch", method.Settings.batch), 2**24)
-    if wild:
-        chosen |= wild_defaults(chosen, space)
+    for correction in CORRECTIONS.values():
+        chosen |= correction.defaults(asked, chosen, space) if isinstance(asked, correction.Settings) else {}
     if far_off:
-        chosen |= FAR_OFF
-    return checked_settings(method, chosen | find_preset(method, plan.preset)(space) | dict(plan.settings))
+        chosen |= {name: value for name, value in FAR_OFF.items() if hasattr(asked, name)}
+    return chosen | find_preset(method, plan.preset)(space) | dict(plan.settings)
 
 
-def move_to_gpu(method: Method, photos: Photos) -> torch.device:
+def move_to_gpu(method: FieldMethod, photos: Photos) -> torch.device:
     """Move `method` to the current GPU, if a copy can take a step there. That also warms up all that it needs."""
 
-    def take_a_step(twin: Method) -> None:
-        next(Trainer(twin, picker_for(twin, photos, None), 0, Tally()).run(Budget(steps=1)))
+    def take_a_step(copy: FieldMethod) -> None:
+        next(Trainer(copy, sampler_for(copy, photos, None), 0, Tally()).run(Budget(steps=1)))
 
     if current_device() != CPU and tried_on_gpu(method, take_a_step):
         method.to(current_device())

@@ -21,7 +21,7 @@ from rayloom.base.progress import log, progress_bar
 from rayloom.base.threads import in_parallel
 from rayloom.geometry.cameras import unit
 from rayloom.kernels.blocks import BLOCK
-from rayloom.methods.base import Method
+from rayloom.rendering.volume import Volume
 
 DEFAULT_MEGABYTES = 40
 _PHONE_BLOCKS, _PHONE_ENTRIES = 300_000, 2**24  # 300 and 67 MB of textures.
@@ -101,7 +101,7 @@ def bake_snerg(source: Source, recipe: Recipe) -> Bake:
     return Bake(record, {name: content for group in named for name, content in group.items()})
 
 
-def _choose_blocks(field: Method, sightlines: Sightlines, recipe: Recipe) -> Blocks:
+def _choose_blocks(field: Volume, sightlines: Sightlines, recipe: Recipe) -> Blocks:
     """As fine as the photos and the field are, unless the page, a phone or this machine's memory would overflow."""
     space, settings = field.space, field.settings
     most, entries = (MOST_BLOCKS, 0.9 * MOST_ENTRIES) if recipe.megabytes else (_PHONE_BLOCKS, _PHONE_ENTRIES)

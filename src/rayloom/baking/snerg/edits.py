@@ -11,7 +11,6 @@ from torch.nn import functional
 
 from rayloom.baking.sightlines import Sightlines
 from rayloom.baking.snerg.tuning import shader_for
-from rayloom.baking.survey import skipping_lattice
 from rayloom.base.progress import Report, progress_bar
 from rayloom.devices.seeding import seeded
 from rayloom.editing.assembly import Assembly, Layer
@@ -22,12 +21,14 @@ from rayloom.geometry.space import Space
 from rayloom.kernels.fused import CHANNELS
 from rayloom.kernels.marching import Lattice
 from rayloom.kernels.regrid import regrid
-from rayloom.methods.base import Method, Moment
 from rayloom.methods.hash import deferred_shading
+from rayloom.methods.steps import Moment
 from rayloom.rendering.compositing import composite
+from rayloom.rendering.occupancy import Occupancy
 from rayloom.rendering.parallel import infer_in_parallel, torch_threads
 from rayloom.rendering.rays import Rays, Rendered
 from rayloom.rendering.samplers import march
+from rayloom.rendering.volume import Volume
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.optimising import minimise
 
@@ -45,7 +46,7 @@ _SHARED_WIDTH = 64  # One part's shader, half as wide, fits two parts 3 dB worse
 class _Source:
     """A part's field, asked at points of the assembly's grid."""
 
-    method: Method
+    method: Volume
     layer: Layer
     space: Space  # The assembly's.
 
@@ -86,35 +87,39 @@ class _Source:
 
     @cached_property
     def is_deferred(self) -> bool:
-        return self.method.field(torch.zeros(1, 3), torch.eye(3)[:1])[1].shape[1] == CHANNELS - 1
+        return self.method.count_channels() == CHANNELS - 1
 
     @cached_property
     def _lattice(self) -> Lattice:
-        return skipping_lattice(self.method)
+        return self.method.occupied_grid()
 
 
-class Blend(Method):
+class Blend(Volume):
     """Each part's colour and features pass through a linear map of its own, so that one shader can serve them all.
 
     Frames are still the assembly's, which makes it the teacher of its own bake.
     """
 
     @dataclass(frozen=True)
-    class Settings(Method.Settings):
+    class Settings(Volume.Settings):
         finest: int = 1
 
-    def __init__(self, assembly: Assembly, methods: list[Method]) -> None:
+    def __init__(self, assembly: Assembly, methods: list[Volume]) -> None:
         """`methods` has the field of each part."""
         pairs = list(zip(methods, assembly.layers, strict=True))
         samples = max(method.settings.samples * layer.scale for method, layer in pairs)
         finest = max(getattr(m.settings, "finest", 2 * m.settings.samples) * layer.scale for m, layer in pairs)
-        settings = self.Settings(cells=_CELLS, samples=int(np.clip(samples, 64, 1024)), finest=round(finest))
+        settings = self.Settings(samples=int(np.clip(samples, 64, 1024)), finest=round(finest))
         super().__init__(assembly.space, settings)
+        self.occupancy = Occupancy(self.space, _CELLS)
         self._assembly, self._sources = assembly, [_Source(*pair, assembly.space) for pair in pairs]
         self.rays_at_once, self.shader = assembly.rays_at_once, _turned(shader_for(methods[0]), assembly.layers[0])
         self.maps = nn.Parameter(torch.eye(CHANNELS)[:, 1:].repeat(len(methods), 1))
         self._find_empty_space()
         self.eval()
+
+    def march_grid(self) -> Lattice:
+        return self.occupancy.lattice(1 / self.settings.samples)
 
     def density(self, points: Tensor) -> Tensor:
         total = torch.zeros(len(points))
@@ -159,7 +164,7 @@ class Blend(Method):
 
     def _examples(self, rays: Rays) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """For the rays that meet something: the composited shares, alpha, direction, and the colour to learn."""
-        samples, density, shares = march(rays, self.lattice(), self._unmapped, self.settings.cutoff, self.stride)
+        samples, density, shares = march(rays, self.march_grid(), self._unmapped, self.settings.cutoff, self.stride)
         sums = composite(samples, density, shares)[1]
         alpha, colours = sums[:, ::CHANNELS].sum(1), torch.zeros(len(sums), 3)
         for number, source in enumerate(self._sources):
@@ -173,7 +178,7 @@ class Blend(Method):
         shares = torch.zeros(len(points), len(self._sources), CHANNELS)
         for number, source in enumerate(self._sources):
             rows, places, stretch = source.locate(points)
-            density, values = source.method.lit_field(places, source.layer.turned(directions[rows]))
+            density, values = source.method.viewed_field(places, source.layer.turned(directions[rows]))
             density = density * stretch * (source.gaps_at(places) < 0) + _LEAST_DENSITY
             values = values if source.is_deferred else functional.pad(values[:, :3], (0, CHANNELS - 4), value=0.5)
             shares[rows, number] = density[:, None] * functional.pad(values, (1, 0), value=1)
@@ -211,7 +216,7 @@ def _turned(shader: TinyNetwork, layer: Layer) -> TinyNetwork:
     return shader
 
 
-def blend_of(assembly: Assembly, methods: list[Method]) -> Blend:
+def blend_of(assembly: Assembly, methods: list[Volume]) -> Blend:
     blend = Blend(assembly, methods)
     if len(methods) > 1:  # A part on its own keeps its shader.
         with progress_bar("Fitting one shader") as report:

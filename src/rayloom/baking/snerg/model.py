@@ -18,20 +18,20 @@ from rayloom.kernels.fused import CHANNELS
 from rayloom.kernels.gpu_voxels import look_up_voxels, voxel_pre_pass
 from rayloom.kernels.marching import Lattice
 from rayloom.kernels.voxels import AIR, FAINTEST, OPAQUE, Grid
-from rayloom.methods.base import Method
 from rayloom.methods.hash import deferred_shading
 from rayloom.rendering.parallel import rendered_by
 from rayloom.rendering.rays import Rays, Rendered
 from rayloom.rendering.samplers import scouted
+from rayloom.rendering.volume import Volume
 
 _BLOCKS_AT_ONCE = 8192
 
 
-class Snerg(Method):
-    """Frames come from a kernel of its own. As a `Method` it is also a field, which can be baked again."""
+class Snerg(Volume):
+    """Frames come from a kernel of its own. As a `Volume` it is also a field, which can be baked again."""
 
     @dataclass(frozen=True)
-    class Settings(Method.Settings):
+    class Settings(Volume.Settings):
         finest: int = 1
 
     rays_at_once = 16384
@@ -40,13 +40,13 @@ class Snerg(Method):
         self, blocks: Blocks, step: float, codes: np.ndarray, gain: float, basis: np.ndarray, shader: TinyNetwork
     ) -> None:
         """`codes` has a row for each voxel and one for the void. `gain` and `basis` are as in `Grid`."""
-        super().__init__(blocks.space, self.Settings(cells=64, cutoff=CUTOFF, finest=BLOCK * blocks.resolution))
+        super().__init__(blocks.space, self.Settings(cutoff=CUTOFF, finest=BLOCK * blocks.resolution))
         self.blocks, self.shader = blocks, shader
         self.grid = Grid(blocks.lattice(step), blocks.entries, np.float32(gain), basis.astype("f4"), shader.arrays())
         self.atlas = _atlas(blocks, codes)
         self._runner = Runner(lambda: kernels.new_workspace(self.grid.shader))
 
-    def lattice(self) -> Lattice:
+    def march_grid(self) -> Lattice:
         return self.grid.lattice
 
     def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:

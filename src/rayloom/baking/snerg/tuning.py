@@ -22,8 +22,9 @@ from rayloom.kernels.fused import CHANNELS
 from rayloom.kernels.network import Matrices
 from rayloom.kernels.pixels import TILE
 from rayloom.kernels.voxels import AIR, ROCK, Grid, Loose, ShaderGradients
-from rayloom.methods.base import Method, Moment
+from rayloom.methods.steps import Moment
 from rayloom.rendering.parallel import infer_in_parallel
+from rayloom.rendering.volume import Volume, unwrapped
 from rayloom.training.budget import Budget, Tally
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.optimising import optimise
@@ -49,7 +50,7 @@ class Draft:
     shader: TinyNetwork
 
 
-def draft_of(field: Method, blocks: Blocks, direction: np.ndarray, report: Report) -> Draft:
+def draft_of(field: Volume, blocks: Blocks, direction: np.ndarray, report: Report) -> Draft:
     """Ask `field` at each voxel. One without deferred shading gives its colour along `direction`, and no features."""
     stride = float(np.interp(field.settings.samples * blocks.space.pixel_size, _FIELD_STEPS, _STEPS))
     voxels, step = aligned_zeros(len(blocks) * VOXELS + 1, CHANNELS), stride / (BLOCK * blocks.resolution)
@@ -57,7 +58,7 @@ def draft_of(field: Method, blocks: Blocks, direction: np.ndarray, report: Repor
 
     def fill(span: slice) -> None:
         points = torch.from_numpy(blocks.points(span))
-        density, values = field.lit_field(points, along.expand_as(points))
+        density, values = field.viewed_field(points, along.expand_as(points))
         rows = torch.from_numpy(voxels[span.start * VOXELS : span.stop * VOXELS])
         rows[:, 0] = ((density * step).log() - AIR).nan_to_num(0).clamp(0, ROCK - AIR)
         if values.shape[1] == CHANNELS - 1:
@@ -71,10 +72,10 @@ def draft_of(field: Method, blocks: Blocks, direction: np.ndarray, report: Repor
     return Draft(blocks, step, voxels, np.zeros(len(voxels), np.float32), shader_for(field))
 
 
-def shader_for(field: Method) -> TinyNetwork:
-    own, inputs = getattr(field, "shader", None), CHANNELS + HARMONICS
+def shader_for(field: Volume) -> TinyNetwork:
+    own, inputs = getattr(unwrapped(field), "shader", None), CHANNELS + HARMONICS
     if isinstance(own, TinyNetwork) and (len(own.weights[0]), own.weights[-1].shape[1]) == (inputs, CHANNELS):
-        return copy.deepcopy(own)
+        return copy.deepcopy(own).cpu()
     with seeded():
         shader = TinyNetwork(inputs, _SHADER_WIDTH, _SHADER_WIDTH, CHANNELS)
     torch.nn.init.zeros_(shader.weights[-1])

@@ -12,22 +12,23 @@ import torch
 from torch import Tensor
 
 from rayloom.baking.sightlines import Sightlines
-from rayloom.baking.survey import skipping_lattice
-from rayloom.baking.teachers import RenderPicker, Source
+from rayloom.baking.teachers import RenderSampler, Source
 from rayloom.base.progress import progress_bar
 from rayloom.geometry.space import Space
 from rayloom.kernels.marching import Lattice
-from rayloom.methods.base import Method
+from rayloom.methods.corrections.exposure import Exposure
+from rayloom.methods.trainable import RayTrainable
 from rayloom.rendering.occupancy import Occupancy
+from rayloom.rendering.volume import Volume
 from rayloom.training.budget import Budget, Tally
 from rayloom.training.loop import Trainer
 from rayloom.training.metrics import psnr_of
-from rayloom.training.picker import Picker
+from rayloom.training.ray_sampler import RaySampler
 from rayloom.training.weights import Arrays
 
 
 @dataclass(frozen=True, eq=False)
-class Lessons:
+class DistillationContext:
     """All that a student can learn from, and the budget for it."""
 
     source: Source
@@ -36,7 +37,7 @@ class Lessons:
     spent: Tally  # By all stages so far.
 
     @property
-    def teacher(self) -> Method:
+    def teacher(self) -> Volume:
         return self.source.field
 
     @property
@@ -48,19 +49,19 @@ class Lessons:
         return Sightlines(self.source.cameras, self.space)
 
     @cached_property
-    def lattice(self) -> Lattice:
+    def occupied_grid(self) -> Lattice:
         """The teacher's occupied cells. Outside them it may never have been trained, so its answers mean nothing."""
-        return skipping_lattice(self.teacher)
+        return self.teacher.occupied_grid()
 
     @torch.no_grad()
-    def ask(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+    def query(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         """The teacher's density (n,), and the colour (n, 3) that an opaque sample there shows along each direction."""
-        density, values = self.teacher.lit_field(points, directions)
+        density, values = self.teacher.viewed_field(points, directions)
         return density, self.teacher.shade(values, torch.ones_like(density), directions)
 
     def confine(self, occupancy: Occupancy) -> None:
         """Rule out the cells that overlap none of the teacher's."""
-        possible, ratio = self.lattice.gaps == 0, float(self.lattice.resolution) / occupancy.resolution
+        possible, ratio = self.occupied_grid.gaps == 0, float(self.occupied_grid.resolution) / occupancy.resolution
         for axis, cells in enumerate(occupancy.shape):
             edges, last = np.arange(cells + 1) * ratio, possible.shape[axis]
             first, stop = (ends.astype(int).clip(0, last) for ends in (np.floor(edges[:-1]), np.ceil(edges[1:])))
@@ -68,15 +69,17 @@ class Lessons:
             possible = before.take(stop, axis) > before.take(first, axis)
         occupancy.confine(possible)
 
-    def train(self, method: Method, share: float, title: str, most_rays: float = math.inf) -> None:
+    def train(self, stage: RayTrainable, share: float, title: str, most_rays: float = math.inf) -> None:
         """Spend a `share` of the budget in the training loop, on the photos or else on the teacher's renders."""
         seconds, steps, source = self.budget.seconds, self.budget.steps, self.source
         budget = Budget(seconds and share * seconds, steps and math.ceil(share * steps))
         if source.photos:
-            picker = Picker(source.photos, self.space, method.settings.focus, source.backdrop or method.backdrop)
+            sampler = RaySampler(source.photos, self.space, stage.settings.focus, source.backdrop)
+            if self.space.kind != "object":
+                stage.exposure_gains = Exposure(len(source.photos))
         else:
-            picker = RenderPicker(self.teacher, source.cameras, method.settings.focus)
-        trainer = Trainer(method, picker, self.seed + self.spent.steps, Tally())
+            sampler = RenderSampler(self.teacher, source.cameras, stage.settings.focus)
+        trainer = Trainer(stage, sampler, self.seed + self.spent.steps, Tally())
         with torch.enable_grad(), progress_bar(title) as report:
             for step in trainer.run(budget):
                 report(step.progress, f"{psnr_of(step.error):.1f} dB" if step.error > 0 else "")
@@ -87,18 +90,13 @@ class Lessons:
         self.spent.seconds += trainer.tally.seconds
 
 
-class Student(Method):
-    """What is stored of it is its settings and its `state_dict`. As a `Method` it can teach in its turn."""
+class Student(Volume):
+    """What is stored of it is its settings and its `state_dict`. What trains it is no part of it, but a stage."""
 
-    default_seconds: ClassVar[float] = 60
-    # The settings of every method that have no part in this bake. They are refused, and not stored.
-    unused: ClassVar[frozenset[str]] = frozenset(
-        {"refine_poses", "rough_poses", "pose_rate", "pose_every", "pose_wait", "coarse_to_fine", "head_start"}
-        | {"wild", "transients", "transient_cost", "least_uncertainty"}
-    )
+    default_seconds: ClassVar[float] = 120
 
     @classmethod
-    def taught(cls, lessons: Lessons, settings: Any) -> Self:
+    def taught(cls, context: DistillationContext, settings: Any) -> Self:
         """The whole bake."""
         raise NotImplementedError
 

@@ -13,13 +13,13 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from rayloom.baking.students.base import Lessons
+from rayloom.baking.students.base import DistillationContext
 from rayloom.baking.students.factorised import Factorised, like_nerf
 from rayloom.baking.students.leaves import Leaves
+from rayloom.fields.base import Preset
 from rayloom.fields.encodings import positional_encoding
 from rayloom.fields.mlp import MLP, Linear
 from rayloom.geometry.space import Space
-from rayloom.methods.base import Preset
 
 
 def direction_network(settings: "FastNerf.Settings") -> nn.Module:
@@ -48,11 +48,16 @@ def paper(space: Space) -> dict[str, Any]:
 class FastNerf(Leaves):
     @dataclass(frozen=True)
     class Settings(Leaves.Settings):
-        components: Annotated[int, Field(ge=8, le=32, multiple_of=8)] = 8  # D.
+        components: Annotated[int, Field(ge=8, le=32, multiple_of=8)] = 8
+        """The paper's D: colours at a point, and weights for a direction."""
         direction_depth: Annotated[int, Field(ge=1, le=16)] = 2
+        """Hidden layers of the directions' network."""
         direction_width: Annotated[int, Field(ge=8, le=512)] = 32
+        """Of those layers."""
         direction_octaves: Annotated[int, Field(ge=0, le=8)] = 1
-        latitudes: Annotated[int, Field(ge=2, le=1024)] = 128  # In the directions' cache. It has twice the longitudes.
+        """Of the positional encoding of directions."""
+        latitudes: Annotated[int, Field(ge=2, le=1024)] = 128
+        """In the directions' cache. It has twice as many longitudes."""
 
     presets: ClassVar[dict[str, Preset]] = {"paper": paper}
 
@@ -62,13 +67,13 @@ class FastNerf(Leaves):
         return cls(space, settings, nodes, leaves, settings.components, table)
 
     @classmethod
-    def untrained_field(cls, lessons: Lessons, settings: Any) -> Factorised:
-        return Factorised(lessons, settings, direction_network(settings), settings.components)
+    def untrained_field(cls, context: DistillationContext, settings: Any) -> Factorised:
+        return Factorised(context, settings, direction_network(settings), settings.components)
 
     @classmethod
     def extracted(cls, field: Factorised) -> Self:
         """Both caches. Each weight is scaled to a harmonic's size, and its colours the other way, to suit 16 bits."""
-        seen = field.basis(field.lessons.sightlines.batch(0, 4096).rays.directions)
+        seen = field.basis(field.context.sightlines.batch(0, 4096).rays.directions)
         scales = (4 * math.pi * seen.square().mean(0)).sqrt().clamp(min=1e-3)
         cache = cls.filled(field, scales)
         cache.table[:] = field.basis(table_directions(field.settings.latitudes)) / scales

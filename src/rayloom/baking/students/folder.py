@@ -1,14 +1,12 @@
 """The folder of a student: student.json, and the safetensors file that it names."""
 
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from rayloom.baking.students.base import Lessons, Student
-from rayloom.baking.students.fastnerf import FastNerf
-from rayloom.baking.students.kilonerf import KiloNerf
-from rayloom.baking.students.plenoctree import PlenOctree
+from rayloom.baking.students.base import DistillationContext, Student
 from rayloom.base.errors import RayloomError
 from rayloom.base.memory import require_memory
 from rayloom.base.records import DAMAGED, STUDENT_FILE, Stored, read_record, write_record
@@ -18,9 +16,14 @@ from rayloom.methods.registry import checked_settings
 from rayloom.methods.stored import StoredMethod
 from rayloom.rendering.model import Capture
 from rayloom.training.budget import Tally
+from rayloom.training.upgrades import upgraded_settings, upgraded_student
 from rayloom.training.weights import arrays_of, load_checked, read_tensors, write_tensors
 
-FORMS: dict[str, type[Student]] = {"plenoctree": PlenOctree, "kilonerf": KiloNerf, "fastnerf": FastNerf}
+FORMS = {
+    "plenoctree": "rayloom.baking.students.plenoctree:PlenOctree",
+    "kilonerf": "rayloom.baking.students.kilonerf:KiloNerf",
+    "fastnerf": "rayloom.baking.students.fastnerf:FastNerf",
+}
 
 FORMAT = 1
 RECORD_FILE = STUDENT_FILE
@@ -49,16 +52,21 @@ class Taught(StoredMethod[StudentRecord, Student]):
         return f"Taught({str(self.folder)!r}, form={self.record.form!r})"
 
 
-def write_student(folder: Path, form: str, student: Student, lessons: Lessons) -> StudentRecord:
-    source, exports = lessons.source, student.exports()
+def form_of(name: str) -> type[Student]:
+    """A form is imported only when it is used."""
+    return resolve_name(FORMS[name])
+
+
+def write_student(folder: Path, form: str, student: Student, context: DistillationContext) -> StudentRecord:
+    source, exports = context.source, student.exports()
     if not all(tensor.isfinite().all() for tensor in student.state_dict().values()):
         raise RayloomError("Training diverged, so nothing was written. Try a lower --learning-rate.")
     record = StudentRecord(
         form=form,
-        settings={name: value for name, value in vars(student.settings).items() if name not in student.unused},
+        settings=vars(student.settings),
         tuned_on="photos" if source.photos else "renders",
-        seed=lessons.seed,
-        tally=lessons.spent,
+        seed=context.seed,
+        tally=context.spent,
         facts=student.facts(),
         field_file=write_tensors(folder, "student", arrays_of(student)),
         space=student.space,
@@ -78,14 +86,14 @@ def files_to_render(folder: Path) -> list[Path]:
 
 def open_student(folder: Path, _: object = None) -> Taught:
     record = _read(folder)
-    kind, path = FORMS[record.form], folder / record.field_file
-    settings = checked_settings(kind, record.settings, folder / RECORD_FILE, DAMAGED)
+    kind, path = form_of(record.form), folder / record.field_file
+    settings = checked_settings(kind, upgraded_settings(kind, record.settings), folder / RECORD_FILE, DAMAGED)
     require_memory(folder, 2 * _size(path), "Close other programs, or bake it smaller.")
     arrays = read_tensors(path)
     try:
         with seeded():
             student = kind.shaped_for(record.space, settings, arrays)
-        load_checked(student, path, arrays, RECORD_FILE)
+        load_checked(student, path, upgraded_student(arrays, student.state_dict()), RECORD_FILE)
         student.loaded()
     except (KeyError, TypeError, ValueError) as error:
         raise RayloomError(f"{path} holds no sound {record.form}: {error}. {DAMAGED}") from None

@@ -17,11 +17,13 @@ from torch.nn import functional
 
 from rayloom.baking.students import kilonerf_cells as cells
 from rayloom.baking.students import kilonerf_fused as fused
-from rayloom.baking.students.base import Lessons, Student
+from rayloom.baking.students.base import DistillationContext, Student
 from rayloom.base.jit import working_seconds
 from rayloom.base.memory import aligned_zeros, require_memory
 from rayloom.base.progress import progress_bar
+from rayloom.base.settings import Positive, Share, Weight
 from rayloom.devices.launching import for_each
+from rayloom.fields.base import Preset
 from rayloom.fields.encodings import FourierFeatures, positional_encoding
 from rayloom.fields.networks import gradient_array
 from rayloom.geometry.space import Space
@@ -29,9 +31,14 @@ from rayloom.kernels import grouped
 from rayloom.kernels.fused import CHANNELS, LOGIT_LIMIT
 from rayloom.kernels.gpu_networks import ask_network
 from rayloom.kernels.grouped import AIR, HEADS, LEAST, UNIT, WIDTH, Lesson, Networks
-from rayloom.methods.base import Batch, Moment, Outcome, Positive, Preset, Share, Weight
+from rayloom.kernels.marching import Lattice
+from rayloom.methods.losses import HuberSettings, PenaltySettings, loss_defaults
+from rayloom.methods.steps import Batch, Moment, Outcome
+from rayloom.methods.trainable import RayTrainable
+from rayloom.rendering.marcher import Cells
 from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.rendering.rays import Rays, Rendered
+from rayloom.rendering.volume import BackwardSettings
 from rayloom.training.optimiser import Adam
 from rayloom.training.weights import Arrays
 
@@ -62,42 +69,59 @@ def paper(space: Space) -> dict[str, Any]:
 
 class KiloNerf(Student):
     @dataclass(frozen=True)
-    class Settings(Student.Settings):
-        # The networks. Lengths are in the grid, whose longest side is 1.
-        resolution: Annotated[int, Field(ge=1, le=cells.MOST_CELLS)] | None = None  # Cells along that side, or...
-        networks: Annotated[int, Field(ge=1, le=2**17)] = 2000  # ...about how many should be occupied.
+    class Settings(BackwardSettings, HuberSettings, PenaltySettings, Student.Settings, RayTrainable.Settings):
+        networks: Annotated[int, Field(ge=1, le=2**17)] = 2000
+        """About how many cells should be occupied. Each has a network."""
+        resolution: Annotated[int, Field(ge=1, le=cells.MOST_CELLS)] | None = None
+        """Cells along the longest side, in place of --networks."""
         position_octaves: Octaves = 4
+        """Of the positional encoding of points."""
         direction_octaves: Octaves = 2
-        lowest: Positive = 2.0  # Of the position's frequencies, in radians for half a cell.
-        activation: Literal["relu", "exp"] = "exp"  # Of density.
-        feature: bool = False  # The linear layer before the direction's. It adds nothing that the next cannot do.
-        # Empty space.
-        voxels: Annotated[int, Field(ge=1)] | None = None  # Along a cell's side. None makes about `cells` in all.
-        probes: Annotated[int, Field(ge=1, le=8)] = 2  # Along a voxel's side.
-        threshold: Positive | None = None  # The density that occupies a voxel. None gives a step a thickness of 0.5.
-        only_seen: bool = True  # Leave out what no training camera saw.
-        cutoff: Share = 0.01
-        # Distillation, for each network.
+        """Of the positional encoding of directions."""
+        lowest: Positive = 2.0
+        """The lowest frequency of points, in radians for half a cell."""
+        activation: Literal["relu", "exp"] = "exp"
+        """Of density."""
+        feature: bool = False
+        """The paper's linear layer before the direction's. It adds nothing that the next cannot do."""
+        voxels: Annotated[int, Field(ge=1)] | None = None
+        """Of the occupancy grid, along a cell's side, in place of --cells."""
+        probes: Annotated[int, Field(ge=1, le=8)] = 2
+        """The teacher is probed at the cube of so many points in a voxel."""
+        threshold: Positive | None = None
+        """The density that occupies a voxel. By default, what gives a step an optical depth of 0.5."""
+        only_seen: bool = True
+        """Leave out what no training camera saw."""
         examples: Annotated[int, Field(ge=64, le=2**22)] = 4096
-        distil_steps: Annotated[int, Field(ge=0, le=10**7)] = 500  # 0 trains from scratch.
+        """Points at which each network is distilled."""
+        distil_steps: Annotated[int, Field(ge=0, le=10**7)] = 500
+        """For each network. 0 trains from scratch."""
         distil_batch: Annotated[int, Field(ge=1, le=2**16)] = 64
+        """Examples in a step of distillation."""
         distil_rate: Positive = 0.015
-        stretch: Positive | None = None  # The length whose opacity is compared. None is one step.
-        weigh_colour: bool = True  # By the teacher's opacity, since the colour of air shows nowhere.
-        # Tuning.
-        rays: Annotated[int, Field(ge=64, le=2**17)] | None = None  # In a step, in place of `batch`.
-        learning_rate: Positive = 0.005
+        """Distillation's learning rate. --learning-rate is that of tuning."""
+        stretch: Positive | None = None
+        """The length whose opacity distillation compares. By default, one step."""
+        weigh_colour: bool = True
+        """Weigh distillation's colour error by the teacher's opacity, since the colour of air shows nowhere."""
+        rays: Annotated[int, Field(ge=64, le=2**17)] | None = None
+        """In a step of tuning, in place of --batch."""
         schedule: Literal["linear", "paper"] = "linear"
-        gloss_penalty: Weight = 0.0  # On the norms of the two layers that see the direction.
+        """How the learning rates fall."""
+        gloss_penalty: Weight = 0.0
+        """The penalty on the norms of the two layers that see the direction."""
+        cells: Cells = 64**3
+        """About how many voxels the occupancy grid has."""
+        cutoff: Share = 0.01
+        learning_rate: Positive = 0.005
 
     presets: ClassVar[dict[str, Preset]] = {"paper": paper}
-    default_seconds, rays_at_once = 120, 32768
-    unused = Student.unused | {"growth", "skip", "faintest"}
+    rays_at_once = 32768
 
     def __init__(self, space: Space, settings: Any, occupied: np.ndarray) -> None:
         """Only cells with `occupied` voxels get a network. By now `settings` must have `resolution` and `voxels`."""
-        super().__init__(space, replace(settings, cells=64))
-        self.settings, self.occupancy = settings, cells.voxel_grid(space, settings.resolution * settings.voxels)
+        super().__init__(space, settings)
+        self.occupancy = cells.voxel_grid(space, settings.resolution * settings.voxels)
         self.occupancy.register_buffer("peaks", torch.empty(0), persistent=False)  # It is never probed again.
         self.position = FourierFeatures(settings.lowest * positional_encoding(3, settings.position_octaves).frequencies)
         self.direction = positional_encoding(3, settings.direction_octaves)
@@ -118,7 +142,6 @@ class KiloNerf(Student):
             direction=grouped.encoding_table(self.direction.frequencies.numpy()),
             rectified=settings.activation == "relu",
         )
-        self._tuner, self._samples_a_ray = fused.Tuner(), 1.0
 
     @classmethod
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
@@ -127,7 +150,7 @@ class KiloNerf(Student):
         networks = round(max(200, min(2800 * time**0.35, 3 * (pixels / 12) ** 2)))
         samples = round(max(96, min(0.55 * pixels, 384 if space.kind == "object" else 480)))
         steps = round(max(100, 400 * time**0.65))
-        return super().defaults(space, seconds) | {
+        return loss_defaults(space) | {
             "networks": networks,
             "batch": 120 * networks,  # Every step passes over all weights.
             "samples": samples,
@@ -169,34 +192,37 @@ class KiloNerf(Student):
         density = outputs[:, 0].clamp(-LOGIT_LIMIT, LOGIT_LIMIT).exp()
         return density * self.occupancy.holds(points), outputs[:, 1:].sigmoid()
 
+    def march_grid(self) -> Lattice:
+        return self.occupancy.lattice(1 / self.settings.samples)
+
     def render_rays(self, rays: Rays) -> Rendered:
         """Section 3.4: skip empty voxels, end opaque rays, and group the samples by network."""
         if not rays.origins.is_cpu:
             return super().render_rays(rays)
-        return fused.render(self.networks, rays, self.lattice(), self.settings.cutoff)
+        return fused.render(self.networks, rays, self.march_grid(), self.settings.cutoff)
 
     # Training: section 3.3.
 
     @classmethod
-    def taught(cls, lessons: Lessons, settings: Settings) -> Self:
+    def taught(cls, context: DistillationContext, settings: Settings) -> Self:
         began = working_seconds()
-        student = cls.untrained(lessons, settings)
-        student.distil(lessons)
-        lessons.spent.seconds += working_seconds() - began
-        lessons.train(student, max(0.25, 1 - lessons.spent.seconds / (lessons.budget.seconds or math.inf)), "Tuning")
-        student._tuner = fused.Tuner()
+        student = cls.untrained(context, settings)
+        student.distil(context)
+        context.spent.seconds += working_seconds() - began
+        share = max(0.25, 1 - context.spent.seconds / (context.budget.seconds or math.inf))
+        context.train(Tuning(student), share, "Tuning")
         return student
 
     @classmethod
-    def untrained(cls, lessons: Lessons, settings: Settings) -> Self:
+    def untrained(cls, context: DistillationContext, settings: Settings) -> Self:
         """A network for each cell in which the teacher has anything."""
-        space, only_seen = lessons.space, settings.only_seen
+        space, only_seen = context.space, settings.only_seen
         finest = min(space.grid(settings.cells)[1], cells.MOST_VOXELS)
-        seen = cells.surfaces(lessons, finest) if only_seen or not settings.resolution else np.empty((0, 3))
+        seen = cells.surfaces(context, finest) if only_seen or not settings.resolution else np.empty((0, 3))
         resolution = settings.resolution or cells.resolution_for(seen, settings.networks)
         voxels = settings.voxels or max(finest // resolution, math.ceil(cells.FEWEST_VOXELS / resolution))
         grid, threshold = cells.voxel_grid(space, resolution * voxels), settings.threshold or settings.samples / 2
-        occupied = cells.occupied_voxels(lessons, grid, threshold, settings.probes, seen if only_seen else None)
+        occupied = cells.occupied_voxels(context, grid, threshold, settings.probes, seen if only_seen else None)
         student = cls(space, replace(settings, resolution=resolution, voxels=voxels), occupied)
         student.occupancy.occupy(occupied)
         student.initialise()
@@ -212,7 +238,7 @@ class KiloNerf(Student):
         self.networks.weights[AIR + 1 :] = torch.cat([*layers, heads]).numpy()
         self.networks.weights[AIR, -1, 0] = -LOGIT_LIMIT
 
-    def distil(self, lessons: Lessons) -> None:
+    def distil(self, context: DistillationContext) -> None:
         """Each network copies the teacher at random points of its cell's occupied voxels, in random directions."""
         settings, networks = self.settings, self.networks
         stretch, steps = settings.stretch or 1 / settings.samples, np.arange(1, settings.distil_steps + 1)
@@ -220,17 +246,17 @@ class KiloNerf(Student):
         if settings.schedule == "linear":
             rates *= np.minimum(1, steps / _WARM_UP_STEPS) * (1 - 0.99 * steps / max(1, len(steps)))
         plan = np.float32(stretch), settings.distil_batch, rates.astype(np.float32), Adam().descent(0)
-        places, sightlines = np.argwhere(networks.numbers), lessons.sightlines.batch(0, 2**14).rays.directions
+        places, sightlines = np.argwhere(networks.numbers), context.sightlines.batch(0, 2**14).rays.directions
 
         def targets(points: Tensor, directions: Tensor) -> Tensor:
             """Opacity, not density: huge densities all look alike, yet would swamp the loss."""
-            (density, colour), rows = lessons.ask(points, directions), torch.zeros(len(points), CHANNELS)
+            (density, colour), rows = context.query(points, directions), torch.zeros(len(points), CHANNELS)
             rows[:, 0], rows[:, 1:HEADS] = 1 - (-stretch * density).exp(), colour
             rows[:, -1] = rows[:, 0] if settings.weigh_colour else 1
             return rows
 
         def teach(number: int) -> None:
-            rng = np.random.default_rng([lessons.seed, number])
+            rng = np.random.default_rng([context.seed, number])
             points = cells.points_within(self.occupancy, places[number - 1], settings.voxels, settings.examples, rng)
             directions = sightlines[rng.integers(len(sightlines), size=settings.examples)]
             answers = torch.cat(list(map(targets, points.split(_ASKED_AT_ONCE), directions.split(_ASKED_AT_ONCE))))
@@ -242,28 +268,6 @@ class KiloNerf(Student):
         if settings.distil_steps:
             with progress_bar("Distilling") as report:
                 infer_in_parallel(teach, range(AIR + 1, len(networks.weights)))
-
-    def backward(self, batch: Batch) -> Outcome:
-        gradients, settings = gradient_array(self.weights), self.settings
-        outcome = self._tuner.backward(self.networks, gradients, batch, self.lattice(), settings)
-        self._samples_a_ray = max(1, outcome.samples) / max(1, len(batch.targets))
-        if settings.gloss_penalty:  # The loss here sums half squares, where the paper's is their mean.
-            weight, (*_, shader, heads) = settings.gloss_penalty * batch.targets.numel() / 2, self.networks.edges
-            for part in np.s_[:, shader : heads - 1], np.s_[:, heads - 1], np.s_[:, -4:-1], np.s_[:, -1, 1:HEADS]:
-                values = self.networks.weights[part]
-                gradients[part] += values * np.float32(weight / (np.linalg.norm(values) + 1e-12))
-        return outcome
-
-    def prepare(self, moment: Moment) -> None:
-        """The occupancy grid and the step stay as they are."""
-
-    def batch_samples(self, moment: Moment) -> float:
-        return self.settings.rays * self._samples_a_ray if self.settings.rays else super().batch_samples(moment)
-
-    def learning_rate(self, parameter: str, moment: Moment) -> float:
-        if self.settings.schedule == "paper":
-            return self.settings.learning_rate * 0.01**moment.progress
-        return super().learning_rate(parameter, moment)
 
     # Storage.
 
@@ -280,6 +284,33 @@ class KiloNerf(Student):
             "cells": "x".join(map(str, self.networks.numbers.shape)),
             "weights_a_network": sum(self.heights[:-1]) * WIDTH + HEADS * (WIDTH + 1),
         }
+
+
+class Tuning(RayTrainable):
+    """All networks together, on pixels. The occupancy grid and the step stay as they are."""
+
+    def __init__(self, student: KiloNerf) -> None:
+        super().__init__(student.space, student.settings)
+        self.student, self._tuner, self._samples_a_ray = student, fused.Tuner(), 1.0
+
+    def backward(self, batch: Batch) -> Outcome:
+        gradients, networks, settings = gradient_array(self.student.weights), self.student.networks, self.settings
+        outcome = self._tuner.backward(networks, gradients, batch, self.student.march_grid(), settings)
+        self._samples_a_ray = max(1, outcome.samples) / max(1, len(batch.targets))
+        if settings.gloss_penalty:  # The loss here sums half squares, where the paper's is their mean.
+            weight, (*_, shader, heads) = settings.gloss_penalty * batch.targets.numel() / 2, networks.edges
+            for part in np.s_[:, shader : heads - 1], np.s_[:, heads - 1], np.s_[:, -4:-1], np.s_[:, -1, 1:HEADS]:
+                values = networks.weights[part]
+                gradients[part] += values * np.float32(weight / (np.linalg.norm(values) + 1e-12))
+        return outcome
+
+    def batch_samples(self, moment: Moment) -> float:
+        return self.settings.rays * self._samples_a_ray if self.settings.rays else super().batch_samples(moment)
+
+    def learning_rate(self, parameter: str, moment: Moment) -> float:
+        if self.settings.schedule == "paper":
+            return self.settings.learning_rate * 0.01**moment.progress
+        return super().learning_rate(parameter, moment)
 
 
 def _linear(inputs: Tensor, layer: Tensor) -> Tensor:

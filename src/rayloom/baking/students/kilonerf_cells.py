@@ -6,7 +6,7 @@ import math
 import numpy as np
 import torch
 
-from rayloom.baking.students.base import Lessons
+from rayloom.baking.students.base import DistillationContext
 from rayloom.baking.survey import NOTHING_SEEN, survey
 from rayloom.base.errors import RayloomError
 from rayloom.base.progress import progress_bar
@@ -30,10 +30,10 @@ def voxel_grid(space: Space, voxels: int) -> Occupancy:
     return Occupancy(space, round(voxels**3 * math.prod(space.extent)))
 
 
-def surfaces(lessons: Lessons, voxels: int) -> np.ndarray:
+def surfaces(context: DistillationContext, voxels: int) -> np.ndarray:
     """Points that show in the training views, enough of them for a grid of so many voxels along its longest side."""
     with progress_bar("Finding surfaces") as report:
-        points = survey(lessons.teacher, lessons.sightlines, _SURVEY_SAMPLES * voxels**2, True, report)
+        points = survey(context.teacher, context.sightlines, _SURVEY_SAMPLES * voxels**2, True, report)
     if not len(points):
         raise RayloomError(NOTHING_SEEN)
     return points
@@ -49,14 +49,14 @@ def resolution_for(points: np.ndarray, cells: int) -> int:
 
 
 def occupied_voxels(
-    lessons: Lessons, grid: Occupancy, threshold: float, probes: int, seen: np.ndarray | None
+    context: DistillationContext, grid: Occupancy, threshold: float, probes: int, seen: np.ndarray | None
 ) -> np.ndarray:
     """Section 3.4: the voxels in which the teacher's density passes `threshold` at any of `probes`^3 points.
 
     Given the points that were `seen`, their voxels are occupied and only the neighbours of those are probed. That
     leaves out the hidden insides of things, but backs each surface thickly enough that no ray steps through it.
     """
-    lessons.confine(grid)
+    context.confine(grid)
     candidates, occupied = grid.gaps.numpy() == 0, np.zeros(grid.shape, bool)
     if seen is not None:
         occupied = _holding(seen, grid.resolution, grid.shape)
@@ -68,7 +68,7 @@ def occupied_voxels(
         for within in itertools.product((np.arange(probes) + 0.5) / probes, repeat=3):
             points = np.empty((len(left), 3), np.float32)
             for_each(len(left), cell_points, left, grid.shape, grid.resolution, np.array([within], np.float32), points)
-            dense = lessons.teacher.density(torch.from_numpy(points)).numpy() > threshold
+            dense = context.teacher.density(torch.from_numpy(points)).numpy() > threshold
             occupied.ravel()[left[dense]] = True
             if not len(left := left[~dense]):
                 break

@@ -4,6 +4,7 @@ Threads share out rays to trace, and networks for all else. So no two threads ad
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +18,8 @@ from rayloom.kernels.fused import CHANNELS, OVERFLOW
 from rayloom.kernels.grouped import HEADS, QUERY, Networks
 from rayloom.kernels.marching import Lattice
 from rayloom.kernels.network import BLOCK
-from rayloom.methods.base import Batch, Method, Outcome
 from rayloom.methods.hash_fused import kernel_loss
+from rayloom.methods.steps import Batch, Outcome
 from rayloom.rendering.parallel import rendered_by
 from rayloom.rendering.rays import Rays, Rendered
 
@@ -69,7 +70,7 @@ class Tuner:
         self._samples = SampleBuffer(lambda rows: aligned_zeros(2, rows, CHANNELS))  # Queries, and their outputs.
 
     def backward(
-        self, networks: Networks, gradients: np.ndarray, batch: Batch, lattice: Lattice, settings: Method.Settings
+        self, networks: Networks, gradients: np.ndarray, batch: Batch, lattice: Lattice, settings: Any
     ) -> Outcome:
         colours = np.empty((len(batch.targets), 3), f32)
         arrays = (*batch.rays.arrays(), batch.targets.numpy(), batch.backgrounds.numpy(), colours)

@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor
 
 from rayloom.baking.sightlines import Sightlines
-from rayloom.baking.students.base import Lessons, Student
+from rayloom.baking.students.base import DistillationContext, Student
 from rayloom.baking.students.factorised import Factorised, colour_of
 from rayloom.baking.students.octree import Octree
 from rayloom.baking.survey import NOTHING_SEEN, blocks_round, survey
@@ -19,6 +19,7 @@ from rayloom.base.errors import RayloomError
 from rayloom.base.memory import available_bytes
 from rayloom.base.progress import log, progress_bar
 from rayloom.base.runner import Runner
+from rayloom.base.settings import Positive, Share, Weight
 from rayloom.base.threads import in_parallel, spans, spans_up_to
 from rayloom.devices.launching import for_each
 from rayloom.geometry.space import Space
@@ -29,8 +30,9 @@ from rayloom.kernels.gpu_octree import fill_bases, render_leaves
 from rayloom.kernels.marching import Lattice
 from rayloom.kernels.occupancy import chessboard_distance
 from rayloom.kernels.octree import CUBE, DENSEST, MOST_RESOLUTION, MOST_UNITS, SHORTCUT, UNIT, Rates, Tree
-from rayloom.methods.base import Batch, Moment, Outcome, Positive, Share, Weight
 from rayloom.methods.hash import density_from
+from rayloom.methods.steps import Batch, Moment, Outcome
+from rayloom.methods.trainable import RayTrainable
 from rayloom.rendering.parallel import infer_in_parallel, rendered_by
 from rayloom.rendering.rays import Rays, Rendered
 from rayloom.training.weights import Arrays
@@ -49,19 +51,28 @@ _SEGMENTS_A_SAMPLE = 8  # A step of tuning crosses so many times `batch` leaves.
 class Leaves(Student):
     @dataclass(frozen=True)
     class Settings(Factorised.Settings):
-        resolution: Annotated[int, Field(ge=_LEAST_RESOLUTION, le=MOST_RESOLUTION)] = 512  # Along the longest side.
-        leaves: Annotated[int, Field(ge=1000, le=2**27)] = 10_000_000  # At most. The resolution gives way.
-        faintest: Positive = 0.005  # A leaf is empty unless it absorbs this share of the light...
-        least_weight: Share = 0.001  # ...and makes up so much of some training pixel.
-        leaf_samples: Annotated[int, Field(ge=1, le=1024)] = 1  # A leaf is their mean. One alone lies at its centre.
-        tuning: Share = 0.5  # The share of the budget for tuning the leaves.
-        passes: Positive = 4.0  # Tuning ends after so many over the pixels.
-        colour_rate: Weight = 120.0  # In tuning: of the first component...
-        gloss_rate: Weight = 15.0  # ...of the others...
-        density_rate: Weight = 40.0  # ...and of the logarithm of density.
+        resolution: Annotated[int, Field(ge=_LEAST_RESOLUTION, le=MOST_RESOLUTION)] = 512
+        """Leaves along the longest side."""
+        leaves: Annotated[int, Field(ge=1000, le=2**27)] = 10_000_000
+        """At most. The resolution gives way."""
+        faintest: Positive = 0.005
+        """A leaf is empty unless it has this optical depth."""
+        least_weight: Share = 0.001
+        """A leaf is empty unless it makes up so much of some training pixel."""
+        leaf_samples: Annotated[int, Field(ge=1, le=1024)] = 1
+        """A leaf is the mean of so many. One alone lies at its centre."""
+        tuning: Share = 0.5
+        """The share of the budget for tuning the leaves."""
+        passes: Positive = 4.0
+        """Tuning ends after so many over the pixels."""
+        colour_rate: Weight = 120.0
+        """In tuning, the learning rate of the first component."""
+        gloss_rate: Weight = 15.0
+        """That of the other components, which make colour depend on the view."""
+        density_rate: Weight = 40.0
+        """That of the logarithm of density."""
 
-    default_seconds, rays_at_once = 120, 16384
-    unused = Student.unused | {"growth", "cells", "skip", "negligible"}
+    rays_at_once = 16384
     nodes: Tensor
     densities: Tensor  # The first leaf is the void.
     coefficients: Tensor
@@ -73,22 +84,25 @@ class Leaves(Student):
         self.register_buffer("densities", torch.from_numpy(np.zeros(leaves + 1, f32)))
         self.register_buffer("coefficients", torch.from_numpy(np.zeros((leaves + 1, 3, components), np.int16)))
         self.register_buffer("table", table)
-        self._runner = Runner(lambda: kernels.new_workspace(components))
-        self._rays_left = self._most_rays = self._pace = 1.0  # Of tuning.
+        self.runner = Runner(lambda: kernels.new_workspace(components))
 
     @classmethod
     def blank(cls, space: Space, settings: Any, nodes: int, leaves: int) -> Self:
         raise NotImplementedError
 
     @classmethod
-    def untrained_field(cls, lessons: Lessons, settings: Any) -> Factorised:
+    def untrained_field(cls, context: DistillationContext, settings: Any) -> Factorised:
         raise NotImplementedError
 
     @classmethod
-    def taught(cls, lessons: Lessons, settings: Any) -> Self:
-        field = cls.untrained_field(lessons, settings)
+    def taught(cls, context: DistillationContext, settings: Any) -> Self:
+        field = cls.untrained_field(context, settings)
         field.learn_from_teacher_and_photos(1 - settings.tuning)
-        return cls.extracted(field).tune(lessons)
+        model = cls.extracted(field)
+        if settings.tuning:
+            most_rays = settings.passes * context.sightlines.pixels
+            context.train(LeafTuning(model, most_rays), settings.tuning, "Tuning leaves", most_rays)
+        return model
 
     @classmethod
     def defaults(cls, space: Space, seconds: float) -> dict[str, Any]:
@@ -143,8 +157,8 @@ class Leaves(Student):
         places, count = torch.from_numpy(octree.places()), field.settings.leaf_samples
 
         def fill(span: slice) -> None:
-            dice, rows = torch.Generator().manual_seed(span.start), slice(span.start + 1, span.stop + 1)
-            within = 0.5 if count == 1 else torch.rand(count, span.stop - span.start, 3, generator=dice)
+            generator, rows = torch.Generator().manual_seed(span.start), slice(span.start + 1, span.stop + 1)
+            within = 0.5 if count == 1 else torch.rand(count, span.stop - span.start, 3, generator=generator)
             exponent, coefficients = field.position(((places[span] + within) / resolution).view(-1, 3))
             model.densities[rows] = density_from(exponent, 1).view(count, -1).mean(0).clamp(max=DENSEST)
             units = coefficients.view(count, -1, 3, field.components).sum(0).mul_(scales / (count * UNIT))
@@ -158,7 +172,7 @@ class Leaves(Student):
     @classmethod
     def _choose_leaves(cls, field: Factorised) -> tuple[Octree, int]:
         """No dense grid is built. Rays find blocks that matter, and only their leaves are tried."""
-        settings, sightlines = field.settings, field.lessons.sightlines
+        settings, sightlines = field.settings, field.context.sightlines
         most = min(settings.leaves, available_bytes() // (_WORKING_BYTES_A_COEFFICIENT * 3 * field.components))
         finest = math.ceil(settings.resolution / BLOCK)
         with progress_bar("Finding surfaces") as report:
@@ -190,41 +204,12 @@ class Leaves(Student):
 
         def weigh(number: int) -> None:
             rays = sightlines.batch(number, _RAYS_AT_ONCE, together=16).rays
-            self._runner.call(partial(kernels.weigh_leaves, self.tree), *rays.arrays(), heaviest)
+            self.runner.call(partial(kernels.weigh_leaves, self.tree), *rays.arrays(), heaviest)
             report(number / batches)
 
         with progress_bar("Weighing leaves") as report:
             in_parallel(weigh, range(batches))
         return heaviest[1:]
-
-    # Tuning.
-
-    def tune(self, lessons: Lessons) -> Self:
-        """Plain gradient descent on the leaves' values. The shape of the tree stays."""
-        if self.settings.tuning:
-            self._rays_left = self._most_rays = self.settings.passes * lessons.sightlines.pixels
-            lessons.train(self, self.settings.tuning, "Tuning leaves", self._most_rays)
-        return self
-
-    def prepare(self, moment: Moment) -> None:
-        self._pace = min(1 - moment.progress, self._rays_left / self._most_rays)
-
-    def batch_samples(self, moment: Moment) -> float:
-        return _SEGMENTS_A_SAMPLE * self.settings.batch
-
-    def backward(self, batch: Batch) -> Outcome:
-        """The leaves are far too many to keep gradients for, so they move at once. Threads seldom meet in one."""
-        settings, colours = self.settings, np.empty((len(batch.targets), 3), f32)
-        arrays = *batch.rays.arrays(), batch.targets.numpy(), batch.backgrounds.numpy(), colours
-        each = self._pace * np.array(
-            [settings.colour_rate] + [settings.gloss_rate] * (self.coefficients.shape[2] - 1), f32
-        )
-        rates = Rates(f32(self._pace * settings.density_rate), each, f32(settings.huber))
-        crossed = self._runner.over_rows(
-            lambda work, *rows: kernels.learn_rays(self.tree, work, rates, *rows), arrays, 4 * LANES
-        )
-        self._rays_left -= len(colours)
-        return Outcome(torch.from_numpy(colours), sum(crossed))
 
     # Rendering.
 
@@ -234,9 +219,9 @@ class Leaves(Student):
             rendered, bases = Rendered(blank(count, 3), blank(count), blank(count)), self._bases(rays.directions)
             for_each(count, render_leaves, self._tree_here(), rays.tensors(), bases, tuple(rendered))
             return rendered
-        return rendered_by(partial(self._runner.call, partial(kernels.render_rays, self.tree)), rays, 8 * LANES)
+        return rendered_by(partial(self.runner.call, partial(kernels.render_rays, self.tree)), rays, 8 * LANES)
 
-    def lattice(self) -> Lattice:
+    def march_grid(self) -> Lattice:
         return self.tree.lattice._replace(resolution=self.tree.lattice.resolution / f32(CUBE))
 
     def density(self, points: Tensor) -> Tensor:
@@ -247,7 +232,7 @@ class Leaves(Student):
         if not points.is_cpu:
             return self.densities[leaves], colour_of(self.coefficients[leaves], self._bases(directions))
         colours = np.empty((len(points), 3), f32)
-        self._runner.call(partial(kernels.colour_leaves, self.tree), leaves.numpy(), directions.numpy(), colours)
+        self.runner.call(partial(kernels.colour_leaves, self.tree), leaves.numpy(), directions.numpy(), colours)
         return self.densities[leaves], torch.from_numpy(colours)
 
     def _leaves_at(self, points: Tensor) -> Tensor:
@@ -264,6 +249,33 @@ class Leaves(Student):
         bases = directions.new_empty(len(directions), self.coefficients.shape[2])
         for_each(len(directions), fill_bases, self.table, directions, bases)
         return bases
+
+
+class LeafTuning(RayTrainable):
+    """Plain gradient descent on the leaves' values. The shape of the tree stays."""
+
+    def __init__(self, model: Leaves, most_rays: float) -> None:
+        super().__init__(model.space, model.settings)
+        self.model, self._most_rays, self._rays_left, self._pace = model, most_rays, most_rays, 1.0
+
+    def prepare(self, moment: Moment) -> None:
+        self._pace = min(1 - moment.progress, self._rays_left / self._most_rays)
+
+    def batch_samples(self, moment: Moment) -> float:
+        return _SEGMENTS_A_SAMPLE * self.settings.batch
+
+    def backward(self, batch: Batch) -> Outcome:
+        """The leaves are far too many to keep gradients for, so they move at once. Threads seldom meet in one."""
+        settings, colours = self.settings, np.empty((len(batch.targets), 3), f32)
+        arrays = *batch.rays.arrays(), batch.targets.numpy(), batch.backgrounds.numpy(), colours
+        model, pace = self.model, self._pace
+        each = pace * np.array([settings.colour_rate] + [settings.gloss_rate] * (model.coefficients.shape[2] - 1), f32)
+        rates = Rates(f32(pace * settings.density_rate), each, f32(settings.huber))
+        crossed = model.runner.over_rows(
+            lambda work, *rows: kernels.learn_rays(model.tree, work, rates, *rows), arrays, 4 * LANES
+        )
+        self._rays_left -= len(colours)
+        return Outcome(torch.from_numpy(colours), sum(crossed))
 
 
 def _depth(resolution: int) -> int:

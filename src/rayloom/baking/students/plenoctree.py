@@ -14,16 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rayloom.baking.students.base import Lessons
+from rayloom.baking.students.base import DistillationContext
 from rayloom.baking.students.factorised import Factorised, like_nerf
 from rayloom.baking.students.leaves import Leaves
 from rayloom.baking.students.octree import filled_octants
 from rayloom.base.progress import log
 from rayloom.base.threads import spans_up_to
+from rayloom.fields.base import Preset
 from rayloom.geometry.harmonics import HARMONICS, harmonics
 from rayloom.geometry.space import Space
 from rayloom.kernels.octree import UNIT
-from rayloom.methods.base import Preset
 
 NPZ_FILE = "tree.npz"
 _LEAVES_AT_ONCE = 8192
@@ -45,7 +45,8 @@ def paper(space: Space) -> dict[str, Any]:
 class PlenOctree(Leaves):
     @dataclass(frozen=True)
     class Settings(Leaves.Settings):
-        npz: bool = True  # Also write the tree as svox and volrend read it.
+        npz: bool = True
+        """Also write the tree as svox and volrend read it."""
 
     presets: ClassVar[dict[str, Preset]] = {"paper": paper}
 
@@ -54,9 +55,9 @@ class PlenOctree(Leaves):
         return cls(space, settings, nodes, leaves, HARMONICS, torch.zeros(0, 0, HARMONICS))
 
     @classmethod
-    def untrained_field(cls, lessons: Lessons, settings: Any) -> Factorised:
+    def untrained_field(cls, context: DistillationContext, settings: Any) -> Factorised:
         """NeRF-SH."""
-        return Factorised(lessons, settings, Harmonics(), HARMONICS)
+        return Factorised(context, settings, Harmonics(), HARMONICS)
 
     def exports(self) -> Mapping[str, Callable[[Path], None]]:
         if self.settings.npz and self.space.kind != "object":

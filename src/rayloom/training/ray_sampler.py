@@ -1,6 +1,6 @@
 """Choosing the rays of each step. Tiles of the photos are drawn in proportion to their last error, plus a floor."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,10 +8,9 @@ from torch import Tensor
 
 from rayloom.geometry.space import Space, Triple
 from rayloom.kernels.pixels import draw_rays, lay_over, note_errors, pick_tiles
-from rayloom.methods.base import Batch, Moment
+from rayloom.methods.steps import Batch, Draw, Moment
 from rayloom.rendering.rays import Rays
 from rayloom.scenes.photos import Photos
-from rayloom.training.exposure import Exposure
 
 BATCHES_QUEUED = 32
 _OUTLIER_ERROR = 1.5  # A photo is an outlier if its relative error is so many times the upper quartile of all photos'.
@@ -29,13 +28,7 @@ def outlier_weights(errors: Tensor, contrast: Tensor) -> Tensor:
     return (_OUTLIER_ERROR * relative.sort().values[3 * len(relative) // 4] / relative).clamp(max=1).square()
 
 
-class Draw(NamedTuple):
-    batch: Batch
-    photos: Any  # Arrays on the CPU, and tensors on a GPU.
-    tiles: Any
-
-
-class Picker:
+class RaySampler:
     def __init__(self, photos: Photos, space: Space, focus: float, backdrop: Triple | None) -> None:
         self._album, self._lenses = photos.album, photos.lenses(space.field_from_world)
         self._focus, self._fades_in = focus, backdrop is None and space.kind != "object"
@@ -46,8 +39,6 @@ class Picker:
         self._contrast = self._photo_sums(self.errors)
         self.queue = np.zeros(0, np.int32)
         self.floor = np.ones(1)
-        # An object's pixels are partly background, which has no exposure.
-        self.exposure = Exposure(len(photos)) if space.kind != "object" else None
 
     def prepare(self, moment: Moment) -> None:
         """Fade a real scene's random backgrounds in.
@@ -66,12 +57,12 @@ class Picker:
 
     def draw(self, count: int, rng: np.random.Generator, chances: np.ndarray | None = None) -> Draw:
         """Up to `count` rays: those that fall on masked pixels are left out, and others by their photos' `chances`."""
-        if len(self.queue) < count:
+        if new_pass := len(self.queue) < count:
             self._refill(count, rng)
         tiles, self.queue = np.sort(self.queue[:count]), self.queue[count:]
         if chances is not None:
             tiles = tiles[rng.random(len(tiles)) < chances[self._album.first_tile.searchsorted(tiles, "right") - 1]]
-        return self.draw_in(tiles, rng)
+        return self.draw_in(tiles, rng)._replace(new_pass=new_pass)
 
     def draw_in(self, tiles: np.ndarray, rng: np.random.Generator) -> Draw:
         """A ray in each of these sorted tiles."""
@@ -82,27 +73,22 @@ class Picker:
         draw_rays(album.first_pixel, album.first_tile, self._lenses, tiles, spots, photos, pixels, origins, directions)
         rgba = album.pixels.view(np.uint32).take(pixels).view(np.uint8).reshape(-1, 4)
         lay_over(rgba, backgrounds, targets, usable)
-        if self.exposure:
-            self.exposure.correct(photos, targets)
         columns: list[np.ndarray] = [origins, directions, offsets, targets, backgrounds, photos, tiles]
         if not usable.all():
             self.errors[tiles[~usable]] *= 0.5
             columns = [column[usable] for column in columns]
         tensors = list(map(torch.from_numpy, columns[:6]))
-        return Draw(Batch(Rays(*tensors[:3])._replace(photos=tensors[5]), *tensors[3:5]), *columns[5:])
+        return Draw(Batch(Rays(*tensors[:3])._replace(photos=tensors[5]), *tensors[3:5]), columns[6])
 
-    def learn(self, draw: Draw, colours: Tensor) -> float:
+    def observe(self, draw: Draw, colours: Tensor) -> float:
         """Note each tile's error, and estimate the mean squared error of all pixels."""
         errors = self.errors.take(draw.tiles)
         estimate = note_errors(colours.numpy(), draw.batch.targets.numpy(), self.floor[0], errors)
         self.errors.put(draw.tiles, errors)
-        if self.exposure and len(colours):
-            self.exposure.note(draw.photos, draw.batch.targets.numpy(), colours.numpy())
         return estimate
 
     def state(self) -> dict[str, np.ndarray | Tensor]:
-        state: dict[str, np.ndarray | Tensor] = {"errors": self.errors, "queue": self.queue, "floor": self.floor}
-        return state | {"gains": self.exposure.gains, "sums": self.exposure.sums} if self.exposure else state
+        return {"errors": self.errors, "queue": self.queue, "floor": self.floor}
 
     def restore_queue(self, queue: np.ndarray) -> None:
         """The one part of the state whose length varies, and whose values index the photos."""
@@ -128,5 +114,3 @@ class Picker:
         self.floor[0] = floor = self._floor_for(mean)
         picked = pick_tiles(errors, floor, (mean + floor) * len(errors) / len(queue), rng.random(), queue)
         self.queue = rng.permutation(queue[:picked])
-        if self.exposure:
-            self.exposure.settle()

@@ -9,23 +9,25 @@ each camera, mixed into a twist such that each shifts the picture by as much, an
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.linalg import cross
 from torch.nn import functional
 
+from rayloom.base.settings import Positive, Share
 from rayloom.fields.twists import exponential
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.space import Space
-from rayloom.methods.corrections import Correction
+from rayloom.methods.corrections.base import Aim, Corrected, Correction
+from rayloom.methods.steps import Moment
+from rayloom.rendering.model import Capture
 from rayloom.rendering.rays import Rays
 from rayloom.rendering.samplers import Samples
-
-if TYPE_CHECKING:
-    from rayloom.methods.base import Method, Moment
 
 _PROBES = 7  # Along each side of the grid.
 _OUT_OF_VIEW = 0.01  # The weight of a probe that a camera does not see, in case it sees none.
@@ -35,11 +37,32 @@ _LAST_RATE = 0.02  # As a share of the first.
 _SHUT = 0.2  # The share of its time for which the window stays shut.
 
 
+@dataclass(frozen=True)
+class WindowSettings:
+    """Of a method whose field has a frequency window."""
+
+    coarse_to_fine: Share = 0.0
+    """With --refine-poses, the share of the budget over which BARF's frequency window lets detail in."""
+
+
 class Poses(Correction):
+    @dataclass(frozen=True)
+    class Settings:
+        refine_poses: bool = False
+        """Correct the training cameras' poses too. `rayloom poses RUN` exports them."""
+        rough_poses: Literal["before", "during", "given"] = "before"
+        """When poses that are far off are brought near: in a stage before the run, during it, or not at all."""
+        pose_rate: Positive = 5e-4
+        """How far a step may shift a picture, in radians."""
+        pose_every: Annotated[int, Field(ge=1, le=64)] = 4
+        """The cameras move once in so many steps."""
+        pose_wait: Share = 0.1
+        """The share of the budget for which the cameras rest, so as not to suit a young field's wrong depths."""
+
     field_from_camera: Tensor  # (photos, 4, 4) float64.
     mixers: Tensor  # (photos, 6, 6): from moves to a twist.
     drifts: Tensor  # (photos * 6, 7), orthonormal: the moves that turn, shift or scale all cameras as one.
-    opening: Tensor  # Of the field's coarse-to-fine window, from 0 to 1.
+    opening: Tensor  # Of the field's frequency window, from 0 to 1.
     grid_from_field: Tensor  # (regions, 4, 4)
     field_from_grid: Tensor
     boxes: Tensor  # (2, regions, 3): their lowest corners and their highest.
@@ -58,22 +81,33 @@ class Poses(Correction):
         for name, value in {"grid_from_field": maps, "field_from_grid": inverses, "boxes": boxes}.items():
             self.register_buffer(name, value, persistent=False)
 
-    def prepare(self, method: "Method", moment: "Moment") -> None:
+    @classmethod
+    def create(cls, method: Corrected, capture: Capture) -> Self | None:
+        return cls(list(capture.train.values()), method.space) if method.settings.refine_poses else None
+
+    def loaded(self, method: Corrected) -> None:
+        method.set_frequency_window(float(self.opening))
+
+    def start(self, aim: Aim) -> None:
+        aim(self.field_from_camera.cpu().numpy())
+
+    def prepare(self, method: Corrected, moment: Moment) -> None:
         """Set this step's `rate`, which is 0 while the cameras rest, and open the method's window further."""
         step, progress, settings = moment.step, moment.progress, method.settings
         warmth = min(1, max(0, (progress - settings.pose_wait) / _WARM_UP))
         self.rate = settings.pose_rate * warmth * _LAST_RATE ** (progress**2) * (step % settings.pose_every == 0)
         if (before := float(self.opening)) < 1:
-            opening = (progress / settings.coarse_to_fine - _SHUT) / (1 - _SHUT) if settings.coarse_to_fine else 1
+            share = settings.coarse_to_fine if isinstance(settings, WindowSettings) else 0
+            opening = (progress / share - _SHUT) / (1 - _SHUT) if share else 1
             self.opening.fill_(min(1, max(before, opening)))  # A run that is extended does not lose its detail again.
-            method.open_up(float(self.opening))
+            method.set_frequency_window(float(self.opening))
 
-    def learning_rate(self, moment: "Moment") -> float:
+    def learning_rate(self, moment: Moment) -> float:
         return self.rate
 
-    def tied(self, rays: Rays, samples: Samples) -> Tensor:
-        """The samples' points, with their gradient for `moves`. `kernels.poses.sum_wrenches` is the fused twin."""
-        points, owners = samples.points, samples.owners
+    def tie(self, rays: Rays, samples: Samples, points: Tensor) -> Tensor:
+        """`kernels.poses.sum_wrenches` gives the fused path the same gradient."""
+        owners = samples.owners
         if rays.photos is None or not self.rate:
             return points
         twists = (self.mixers * self.moves[:, None]).sum(2).index_select(0, rays.photos[owners])
@@ -89,8 +123,13 @@ class Poses(Correction):
 
     def back_propagate(self, wrenches: Tensor) -> None:
         """Add to the gradient of `moves`, given that of the twists."""
-        pull = (self.mixers * wrenches[:, :, None]).sum(1)
-        self.moves.grad = pull if self.moves.grad is None else self.moves.grad + pull
+        gradient = (self.mixers * wrenches[:, :, None]).sum(1)
+        self.moves.grad = gradient if self.moves.grad is None else self.moves.grad + gradient
+
+    def finish(self, aim: Aim) -> None:
+        if self.rate:
+            self.move()
+            self.start(aim)
 
     @torch.no_grad()
     def move(self) -> None:
@@ -99,6 +138,9 @@ class Poses(Correction):
         twists = (self.mixers * moves[:, None]).sum(2).double()
         self.field_from_camera.copy_(exponential(twists) @ self.field_from_camera)
         self.moves.zero_()
+
+    def recorded(self, capture: Capture) -> Capture:
+        return capture.refined(self.applied_to(list(capture.train.values())))
 
     def applied_to(self, cameras: Sequence[Camera]) -> list[Camera]:
         """`cameras` with the poses that have been learnt, in the world."""
