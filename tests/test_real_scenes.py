@@ -4,6 +4,7 @@ import functools
 import math
 import sys
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -14,9 +15,12 @@ from rayloom.geometry.cameras import look_at
 from rayloom.geometry.lenses import pack_lenses
 from rayloom.geometry.space import similarity
 from rayloom.kernels.pixels import rays_through
+from rayloom.methods.hash import Hash
 from rayloom.scenes import sizing
+from rayloom.scenes.framing import frame_scene
 from rayloom.scenes.images import resized
 from rayloom.scenes.masks import MaskImage
+from rayloom.scenes.photos import Photos
 from rayloom.training.metrics import ground_truth, psnr
 
 QUICK = {"steps": 200, "batch": 8192, "table_bits": 14}
@@ -88,6 +92,15 @@ def cut_out():
     return shoot(around(), BALLS)
 
 
+@functools.cache
+def of_type(kind):
+    """A scene, and its space."""
+    scene = {"object": cut_out, "forward": lambda: shoot(side_by_side()), "unbounded": room}[kind]()
+    space = frame_scene(scene, Photos.load(scene.train)).space
+    assert space.kind == kind
+    return scene, space
+
+
 @pytest.fixture(scope="module")
 def room_psnr(score):
     return score(room())[0]
@@ -96,6 +109,25 @@ def room_psnr(score):
 @pytest.fixture(scope="module")
 def cut_out_psnr(score):
     return score(cut_out())[0]
+
+
+@pytest.mark.parametrize("seconds", [5, 180])
+@pytest.mark.parametrize(
+    ("kind", "steps", "least"), [("object", 120, 33), ("forward", 120, 38), ("unbounded", 200, 28)]
+)
+def test_the_defaults_of_short_and_long_budgets_learn_every_type_of_scene(score, kind, steps, least, seconds):
+    scene, space = of_type(kind)
+    assert score(scene, steps=steps, **Hash.defaults(space, seconds))[0] > least
+
+
+@pytest.mark.parametrize("kind", ["object", "forward", "unbounded"])
+def test_no_default_jumps_with_the_budget_or_the_size_of_the_photos(kind):
+    spaces = [replace(of_type(kind)[1], pixel_size=1 / pixels) for pixels in np.geomspace(30, 3000, 400)]
+    by_budget = [Hash.defaults(spaces[300], seconds) for seconds in np.geomspace(0.1, 10_000, 1000)]
+    by_size = [Hash.defaults(space, 300) for space in spaces]
+    for before, after in [*pairwise(by_budget), *pairwise(by_size)]:
+        powers_of_two = {name: pytest.approx(before[name], rel=1) for name in ("table_bits", "shader_width")}
+        assert after == {name: pytest.approx(value, rel=0.09) for name, value in before.items()} | powers_of_two
 
 
 def test_an_objects_box_is_tight_wherever_it_stands_and_however_it_is_turned():

@@ -1,64 +1,92 @@
-"""The settings of `hash` for a scene and a budget."""
+"""The settings of a hash field for a scene, and for so many seconds of training on two cores.
+
+More time buys finer cells, shorter steps and larger tables, until the photos have no more to show.
+"""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from rayloom.geometry.space import Space
 from rayloom.methods.base import Method
 
-_BRIEF = 10  # Seconds.
+# Seconds, and the log2 of a level's table then. Collisions cost an object more than a larger table does.
+_OBJECT_TABLES = {5: 17, 30: 19, 60: 19, 100: 20, 300: 20, 600: 21}
+_REAL_TABLES = {5: 17, 20: 18, 60: 18, 100: 19, 300: 19, 600: 20}
+
+
+class _Detail(NamedTuple):
+    """What the budget and the photos resolve."""
+
+    finest: int
+    samples: int
+    cells: int
 
 
 def hash_defaults(space: Space, seconds: float) -> dict[str, Any]:
-    """`modest_defaults`, and what only the fused path's speed makes worth having."""
-    sizes, real = modest_defaults(space, seconds), space.kind != "object"
-    sizes |= {"soap": True, "half_table": True}
-    if seconds <= _BRIEF:  # So few rays cannot outweigh stronger penalties, nor one bad photo.
-        return sizes
-    finest = max(48, round(0.92 * sizes["finest"]))
-    coarsest = 16 if real else round(min(max(12, 13 * seconds**0.25), 30))  # Coarse cells find a shape sooner.
-    # For an object, collisions cost more than a table's size does, until it has room for all the surfaces.
-    roomy = max(17, (finest**2).bit_length() + 1)
-    table_bits = min(sizes["table_bits"] + (seconds > 25 and not real), roomy)
-    grid = {"coarsest": coarsest, "finest": finest, "table_bits": table_bits}
+    """Continuous in the budget and the pixels' size, but for tables and layers, whose sizes are powers of two."""
+    real, forward, detail = space.kind != "object", space.kind == "forward", _detail(space, seconds)
+    finest = max(48, round(0.92 * detail.finest))
+    table_bits = _table_bits(_REAL_TABLES if real else _OBJECT_TABLES, seconds, finest)
+    field = {
+        "coarsest": 16 if real else round(min(max(12, 13 * seconds**0.25), 30)),  # Coarse cells find a shape sooner.
+        "finest": finest,
+        "table_bits": int(table_bits),
+        "half_table": True,
+        "shader_width": 64 if seconds > 150 and not real else 32,
+    }
     marching = {
-        "samples": round(1.5 * sizes["samples"]),
+        "samples": round(1.5 * detail.samples),
         "haste": 1.4,
         "growth": 3.3 if real else 2.5,
-        "faintest": round(sizes["faintest"] / 1.4, 4),
-        "cells": min(2 * sizes["cells"], 2**24),
+        "faintest": 0.0321 if real else 0.0214,
+        "cells": min(2 * detail.cells, 2**24),
         "cutoff": 0.02 if real else 0.01,
     }
     learning = {
-        "batch": max(2**15, (4 if real else 3) * 2 ** (table_bits - 4)),
-        "focus": sizes["focus"] if real else 0.75,
+        "batch": max(2**15, round((4 if real else 3) * 2 ** (table_bits - 4))),  # Each step passes over the table.
+        "soap": True,
+        "focus": 0.3 if forward else 0.65 if real else 0.75,
         "huber": 0.2,
         "distortion": 0.02 if real else 0.012,
-        "decay": 0.08 if space.kind == "forward" else round(2.75 * sizes["decay"], 5),  # Few photos always need it.
+        # Forward-facing captures have few photos, so they overfit at any budget.
+        "decay": 0.08 if forward else round(0.055 / max(1, _half_minutes(seconds)), 5),
     }
-    return sizes | grid | marching | learning | {"shader_width": 64 if seconds > 150 and not real else 32}
+    return Method.defaults(space, seconds) | field | marching | learning
 
 
 def modest_defaults(space: Space, seconds: float) -> dict[str, Any]:
-    """Modest settings, from which fields that hold a `Hash` start too.
-
-    More time buys finer cells, shorter steps and larger tables, until the photos have no more to show.
-    """
-    time, real = min(seconds, 3600) / 30, space.kind != "object"
-    detail, cells_a_pixel = {"object": (760, 1.5), "forward": (1000, 0.9), "unbounded": (1500, 1)}[space.kind]
-    finest = min(detail * time**0.17, cells_a_pixel / space.pixel_size)
-    samples = max(96, min((420 if real else 330) * time**0.2, finest / 2))
+    """For a hash field that is part of another model: a warp's, a student's, a prior's, or that of a pose search."""
+    real, forward = space.kind != "object", space.kind == "forward"
     table_bits = 17 + sum(seconds > least for least in (10, 100, 600))
-    return Method.defaults(space, seconds) | {
+    own = {
         "coarsest": 16 if real else 24,
-        "finest": round(max(48, finest)),
-        "samples": round(samples),
         "growth": 3 if real else 2,
         "faintest": 0.045 if real else 0.03,
-        "cells": round(min((samples / 2) ** 3 * math.prod(space.extent), 2**21 * max(0.1, time) ** 0.5)) + 64,
         "table_bits": table_bits,
-        "batch": 2 ** max(15, table_bits - 3),  # Every step passes over the whole table.
-        # Forward-facing captures have few photos, whose flaws would be learnt by heart.
-        "decay": round((0.06 if space.kind == "forward" else 0.02) / max(1, time), 5),
-        "focus": 0.3 if space.kind == "forward" else 0.65,
+        "batch": 2 ** max(15, table_bits - 3),
+        "decay": round((0.06 if forward else 0.02) / max(1, _half_minutes(seconds)), 5),
+        "focus": 0.3 if forward else 0.65,
     }
+    return Method.defaults(space, seconds) | _detail(space, seconds)._asdict() | own
+
+
+def _half_minutes(seconds: float) -> float:
+    """The unit of the power laws here, which level off after an hour."""
+    return min(seconds, 3600) / 30
+
+
+def _detail(space: Space, seconds: float) -> _Detail:
+    time = _half_minutes(seconds)
+    finest, cells_a_pixel = {"object": (760, 1.5), "forward": (1000, 0.9), "unbounded": (1500, 1)}[space.kind]
+    resolved = min(finest * time**0.17, cells_a_pixel / space.pixel_size)
+    samples = max(96, min((330 if space.kind == "object" else 420) * time**0.2, resolved / 2))
+    cells = min((samples / 2) ** 3 * math.prod(space.extent), 2**21 * max(0.1, time) ** 0.5)
+    return _Detail(round(max(48, resolved)), round(samples), round(cells) + 64)
+
+
+def _table_bits(knots: dict[int, int], seconds: float, finest: int) -> float:
+    """Between the `knots`, but no more than holds all surfaces: some 4 entries for each cell of the grid's side."""
+    affordable = float(np.interp(np.log(seconds), np.log(list(knots)), list(knots.values())))
+    return min(affordable, max(17, math.log2(4 * finest**2)))
