@@ -112,7 +112,7 @@ def _camera(flight: _CameraPath, entry: _PathCamera) -> Camera:
 
 
 def _world_from_path(frame_file: Path, scene: Path | None) -> np.ndarray:
-    """nerfstudio's transform starts before the one that its scene file says has been applied already."""
+    """nerfstudio's transform includes its scene file's `applied_transform`, which the poses have already had."""
     if not frame_file.is_file():
         return np.eye(4)
     applied = _Applied()

@@ -42,14 +42,14 @@ def demo_scene(size: int = 256, train_views: int = 60, test_views: int = 8) -> S
     shapes = loom_shapes()
     lights = illuminate(shapes, LAMPS, resolution=min(max(3 * size, 192), 2048))
 
-    def photograph(shot: tuple[str, Bearing]) -> View:
-        name, bearing = shot
+    def photograph(viewpoint: tuple[str, Bearing]) -> View:
+        name, bearing = viewpoint
         camera = loom_camera(*bearing, size)
         return View(name, camera, trace(camera, shapes, lights))
 
-    shots = [(f"train_{index:03}", bearing) for index, bearing in enumerate(_spiral(train_views))]
-    shots += [(f"test_{index:03}", bearing) for index, bearing in enumerate(_ring(test_views))]
-    views = in_parallel(photograph, shots)
+    named = [(f"train_{index:03}", bearing) for index, bearing in enumerate(_spiral(train_views))]
+    named += [(f"test_{index:03}", bearing) for index, bearing in enumerate(_ring(test_views))]
+    views = in_parallel(photograph, named)
     return Scene(views[:train_views], views[train_views:])
 
 

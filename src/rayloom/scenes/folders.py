@@ -114,7 +114,7 @@ def _parts(listed: str) -> tuple[str, ...]:
 
 
 def _names_in(folder: Path) -> list[str]:
-    """Nothing, if there is no such folder or it is closed to us: searches try many places."""
+    """Empty for a folder that is missing or unreadable, since searches try many places."""
     try:
         return [path.name for path in folder.iterdir()]
     except (OSError, ValueError):

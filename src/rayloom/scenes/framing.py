@@ -24,7 +24,7 @@ _CORE_QUANTILES = (0.23, 0.77)
 _CORE_VIEWS = 1.4  # The core is at least so many times as wide as a photo, where that meets the scene.
 _SHELL = 0.22
 _NEAR_PLANE = 0.8  # Of the way to the nearest points, which may miss thin things in front of them.
-_DEPTH_FOR_DRIFT = 1.25
+_DEPTH_FOR_DISPARITY = 1.25
 _UNPOSED_SPREAD = 0.3  # How far cameras without poses may move sideways, for a near plane at 1.
 
 
@@ -89,7 +89,7 @@ def _object(rig: Rig, outlines: Silhouettes, centre: np.ndarray, roughly: bool, 
     local_from_world = similarity(1 / reach, centre, frame_along(rig.up()))
     low, high = (outlines.rough_bounds if roughly else outlines.sweep if moving else outlines.bounds)(local_from_world)
     middle = transformed(np.linalg.inv(local_from_world), (low + high) / 2)
-    pixel = _sight(outlines.photos.cameras, middle[None]).pixel / reach
+    pixel = _distances(outlines.photos.cameras, middle[None]).pixel / reach
     space = Space.around(low, high, pixel, outlines.backdrop or (1, 1, 1))
     reason = "the photos have a plain backdrop" if outlines.backdrop else "the photos are transparent round it"
     space = replace(space, field_from_world=space.field_from_world @ local_from_world)
@@ -100,7 +100,7 @@ def _box_round(points: np.ndarray, rig: Rig, photos: Photos) -> Space:
     local_from_world = similarity(1, rig.centre, frame_along(rig.up()))
     low, high = np.quantile(transformed(local_from_world, points), [0.02, 0.98], axis=0)
     margin = 0.15 * max((high - low).max(), rig.radius)
-    space = Space.around(low - margin, high + margin, _sight(photos.cameras, points).pixel, _background(photos))
+    space = Space.around(low - margin, high + margin, _distances(photos.cameras, points).pixel, _background(photos))
     return replace(space, field_from_world=space.field_from_world @ local_from_world)
 
 
@@ -149,8 +149,8 @@ def _frustum_round(positions: np.ndarray, rays: np.ndarray, local_from_world: np
     at_near = positions[:, None, :2] + at_infinity * (1 - positions[:, None, 2:])
     corners = np.concatenate([at_near, at_infinity]).reshape(-1, 2)
     low, high = corners.min(0), corners.max(0)
-    # Over the whole depth a ray drifts sideways by its camera's offset. That drift is all that photos tell depth by.
-    sides = np.append(high - low, _DEPTH_FOR_DRIFT * abs(at_near - at_infinity).max())
+    # Depth shows only as parallax, so the depth axis needs no more cells than the largest disparity spans.
+    sides = np.append(high - low, _DEPTH_FOR_DISPARITY * abs(at_near - at_infinity).max())
     scale = 1 / sides.max()
     return Space(
         "forward",
@@ -164,7 +164,7 @@ def _frustum_round(positions: np.ndarray, rays: np.ndarray, local_from_world: np
 
 def _unbounded(rig: Rig, photos: Photos, points: np.ndarray) -> Space:
     """The core holds the middle of the points, and the shell the rest of the world."""
-    closest, distance, pixel = _sight(photos.cameras, points)
+    closest, distance, pixel = _distances(photos.cameras, points)
     if (focus := rig.focus()) is not None:  # Close-ups may have no points of their own.
         closest = min(closest, 0.7 * np.linalg.norm(rig.positions - focus, axis=1).min())
     view = pixel * np.median([max(camera.width, camera.height) for camera in photos.cameras])
@@ -184,13 +184,13 @@ def _unbounded(rig: Rig, photos: Photos, points: np.ndarray) -> Space:
     )
 
 
-class _Sight(NamedTuple):
-    closest: float  # No camera faces much that is nearer.
+class _Distances(NamedTuple):
+    closest: float  # From any camera to the points in its view, leaving out a few outliers.
     distance: float  # From a typical camera to the points that it faces.
     pixel: float  # The width of a pixel there.
 
 
-def _sight(cameras: Sequence[Camera], points: np.ndarray) -> _Sight:
+def _distances(cameras: Sequence[Camera], points: np.ndarray) -> _Distances:
     rows, points = [], points[:: len(points) // 3000 + 1]
     for camera in cameras[:: len(cameras) // 1000 + 1]:
         offsets = points - camera.position
@@ -200,7 +200,7 @@ def _sight(cameras: Sequence[Camera], points: np.ndarray) -> _Sight:
         faced = np.sort(faced if len(faced) else distances)
         closest, distance = faced[min(2 + len(faced) // 200, len(faced) // 2)], faced[len(faced) // 2]
         rows.append((closest, distance, distance / camera.fx))
-    return _Sight(float(np.min(rows, 0)[0]), *np.median(rows, 0)[1:].tolist())
+    return _Distances(float(np.min(rows, 0)[0]), *np.median(rows, 0)[1:].tolist())
 
 
 def _rim_rays(photos: Photos, local_from_world: np.ndarray) -> np.ndarray:

@@ -35,7 +35,7 @@ _STORED_FROM_UPRIGHT = {
 _ROUNDING = 1e-3  # Floats that were blended or filtered stray this little outside 0..1.
 _BAND_ROWS = 32
 _EXACT_PIXELS = 4e6  # A JPEG up to this size is always decoded whole.
-_SPARE = 1.4  # Averaging again, by a fraction less than this, would blur.
+_SPARE = 1.4  # A second resampling by a smaller factor than this would blur.
 
 
 class _LiftedPixelLimit:
@@ -75,7 +75,7 @@ def read_metadata(path: Path) -> tuple[dict[int, Any], bytes | None]:
 
 
 def read_rgba(path: Path, *, upright: bool = False, size: Size | None = None) -> np.ndarray:
-    """With a `size`, it is `resized` to that, and several times sooner than by reading all of it first."""
+    """With a `size`, it is `resized` to that, several times faster than by decoding it whole first."""
     with opened(path) as image:
         orientation = _orientation(image) if upright != _opens_upright(image) else 1
         picture = _towards(image, size[::-1] if orientation in _SIDEWAYS else size) if size else image
@@ -102,7 +102,7 @@ def as_rgba(array: ArrayLike) -> np.ndarray:
 
 
 def resized(rgba: np.ndarray, width: int, height: int) -> np.ndarray:
-    """Average over each new pixel's area. Colour is weighted by alpha, so what hides under alpha 0 stays hidden."""
+    """Average over each new pixel's area. Colour is weighted by alpha, so transparent pixels add none."""
     old_height, old_width = rgba.shape[:2]
     if (old_width, old_height) == (width, height):
         return rgba
@@ -142,7 +142,7 @@ def png_bytes(pixels: np.ndarray) -> bytes:
 
 
 def jpeg_bytes(pixels: np.ndarray, **options: object) -> bytes:
-    """With colour at full resolution, or else small patches would trade theirs."""
+    """Without chroma subsampling, which would bleed colour between small patches."""
     return encoded(pixels, "JPEG", quality=95, subsampling=0, **options)
 
 

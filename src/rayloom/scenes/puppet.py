@@ -23,19 +23,19 @@ def puppet_scene(size: int = 200, train_views: int = 100, test_views: int = 20) 
     """Test views lie at other places, and at instants between those of the training views."""
     rng = np.random.default_rng(0)
 
-    def shots(split: str, times: np.ndarray) -> list[tuple[str, float, np.ndarray]]:
+    def viewpoints(split: str, times: np.ndarray) -> list[tuple[str, float, np.ndarray]]:
         turns, heights = rng.uniform(0, math.tau, len(times)), rng.uniform(0.1, 0.85, len(times))
         places = np.column_stack([np.cos(turns), np.sin(turns)]) * np.sqrt(1 - heights[:, None] ** 2)
         poses = [look_at(4 * place, (0, 0, 0)) for place in np.column_stack([places, heights])]
         return [(f"{split}_{number:03}", float(times[number]), pose) for number, pose in enumerate(poses)]
 
-    def photograph(shot: tuple[str, float, np.ndarray]) -> View:
-        name, time, pose = shot
+    def photograph(viewpoint: tuple[str, float, np.ndarray]) -> View:
+        name, time, pose = viewpoint
         camera, shapes = Camera.centred(pose, size, size, math.radians(36)), list(puppet_shapes(time))
         return View(name, camera, trace(camera, shapes, illuminate(shapes, _LAMPS, 2 * size)), time=time)
 
     gaps = np.linspace(0, train_views - 2, test_views).round() + 0.5
-    listed = shots("train", np.linspace(0, 1, train_views)) + shots("test", gaps / (train_views - 1))
+    listed = viewpoints("train", np.linspace(0, 1, train_views)) + viewpoints("test", gaps / (train_views - 1))
     views = in_parallel(photograph, listed)
     return Scene(views[:train_views], views[train_views:])
 

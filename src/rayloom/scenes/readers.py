@@ -16,7 +16,7 @@ from rayloom.scenes.scene import Scene
 
 
 class _Layout(NamedTuple):
-    marker: str  # What gives the layout away.
+    marker: str  # The files by which it is recognised, as messages name them.
     is_in: Callable[[Path], bool]
     read: Callable[[Path], Scene]
 

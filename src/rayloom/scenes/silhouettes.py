@@ -1,4 +1,4 @@
-"""What the photos' outlines say about where a scene can be."""
+"""The visual hull: where the photos' silhouettes allow an object to be."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,8 +14,8 @@ from rayloom.scenes.photos import Photos
 
 Box = tuple[np.ndarray, np.ndarray]  # Its lowest corner and its highest.
 
-_MOST_VIEWS = 128  # Further outlines cut off almost nothing more.
-_FAINT = 2  # Alpha up to this is the rounding error of nothing.
+_MOST_VIEWS = 128  # More silhouettes would hardly tighten the hull.
+_FAINT = 2  # Alpha up to this counts as transparent: it may be a rounding error.
 _LEAST_CLEAR = 0.05  # Of all tiles. Undistorting a photo leaves less than this transparent.
 _BACKDROP_TOLERANCE = 6
 _SEARCH_CELLS = 48
@@ -25,7 +25,7 @@ _ROUGH_MARGIN = 1.1
 @dataclass(frozen=True, eq=False)
 class Silhouettes:
     photos: Photos
-    shown: np.ndarray  # For each tile, whether any of the scene is known to be in it.
+    foreground: np.ndarray  # For each tile, whether the object covers any of it.
     backdrop: Triple | None = None  # The plain colour that outlines the scene, if alpha does not.
 
     @classmethod
@@ -61,7 +61,7 @@ class Silhouettes:
     def bounds(self, local_from_world: np.ndarray) -> Box:
         """The box round the object, in a frame where it lies within 1 of the origin."""
         lenses, box = self.photos.lenses(local_from_world), (np.full(3, -1.0), np.full(3, 1.0))
-        rays = self._shown_rays(lenses)
+        rays = self._foreground_rays(lenses)
         for _ in range(3):  # Each pass has finer cells than the last.
             box = self._tightened(box, lenses, rays)
         margin = (0.1 if self.backdrop else 0.01) * (box[1] - box[0]).max()  # Parts may have the backdrop's colour.
@@ -69,13 +69,13 @@ class Silhouettes:
 
     def rough_bounds(self, local_from_world: np.ndarray) -> Box:
         """A cube about the origin that nearly every ray through an outline meets, however wrong the poses are."""
-        origins, directions = self._shown_rays(self.photos.lenses(local_from_world))
+        origins, directions = self._foreground_rays(self.photos.lenses(local_from_world))
         reach = _ROUGH_MARGIN * np.quantile(np.linalg.norm(np.cross(origins, directions), axis=1), 0.995)
         return np.full(3, -reach), np.full(3, reach)
 
     def sweep(self, local_from_world: np.ndarray) -> Box:
-        """The cube round an object that moves, which no outline can carve: each shows it at another instant."""
-        origins, directions = self._shown_rays(self.photos.lenses(local_from_world))
+        """The cube round an object that moves, which has no visual hull: each photo shows another instant."""
+        origins, directions = self._foreground_rays(self.photos.lenses(local_from_world))
         centre = np.zeros(3)
         for _ in range(4):
             closest = origins + directions * ((centre - origins) * directions).sum(1, keepdims=True)
@@ -83,8 +83,8 @@ class Silhouettes:
         radius = 1.05 * np.linalg.norm(closest - centre, axis=1).max()
         return centre - radius, centre + radius
 
-    def sightings(self, lenses: np.ndarray, points: np.ndarray, radius: float) -> np.ndarray:
-        """How many of a choice of photos see each ball, or 0 if a few see that nothing is there."""
+    def view_counts(self, lenses: np.ndarray, points: np.ndarray, radius: float) -> np.ndarray:
+        """How many photos (of a subset) see a ball at each point, or 0 if it lies outside a few silhouettes."""
         views = _some(len(lenses), _MOST_VIEWS)
         fewest = 1 if len(views) < 8 else 2  # One bad outline must not cut a hole.
         veto = max(fewest, round(len(views) * (0.1 if self.backdrop else 0.03)))
@@ -92,16 +92,19 @@ class Silhouettes:
 
     @cached_property
     def _clearance(self) -> np.ndarray:
-        clearance, possible = np.zeros(len(self.shown), np.uint8), self.shown | self.photos.masked
+        clearance, possible = np.zeros(len(self.foreground), np.uint8), self.foreground | self.photos.masked
         for view in _some(len(self.photos), _MOST_VIEWS):
             self.photos.tiles_of(view, clearance)[:] = chessboard_distance(self.photos.tiles_of(view, possible))
         return clearance
 
     def _tightened(self, box: Box, lenses: np.ndarray, rays: tuple[np.ndarray, np.ndarray]) -> Box:
-        """What few photos see is hardly carved, so ask for as many sightings as leave the outlines filled."""
+        """The box round the hull, without parts that few photos see and so hardly carve, unless it needs them.
+
+        It needs them if rays through the silhouettes would otherwise miss it.
+        """
         cell = (box[1] - box[0]) / _SEARCH_CELLS
         points = box[0] + (np.indices((_SEARCH_CELLS,) * 3).reshape(3, -1).T + 0.5) * cell
-        seen = self.sightings(lenses, points, float(np.linalg.norm(cell)) / 2)
+        seen = self.view_counts(lenses, points, float(np.linalg.norm(cell)) / 2)
         if not seen.any():
             raise RayloomError("The photos' outlines share no point in space. Check that the poses belong to them.")
         kept = (points[seen >= max(1, share * seen.max())] for share in (0.9, 0.7, 0.5, 0.3, 0.15, 0))
@@ -110,9 +113,9 @@ class Silhouettes:
         first = next(index for index, share in enumerate(hits) if share >= hits[-1] - 1e-3)
         return boxes[min(first + 1, len(boxes) - 1)]
 
-    def _shown_rays(self, lenses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Origins and directions through a choice of the tiles that show something."""
-        tiles, first_tile = np.flatnonzero(self.shown), self.photos.album.first_tile
+    def _foreground_rays(self, lenses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Origins and directions through a subset of the foreground tiles."""
+        tiles, first_tile = np.flatnonzero(self.foreground), self.photos.album.first_tile
         if not len(tiles):
             raise RayloomError("Every training image is blank, or masked wherever it is not. Check the files.")
         tiles = tiles[_some(len(tiles), 20_000)]
@@ -130,7 +133,7 @@ def possible_cells(photos: Photos, outlines: Silhouettes | None, space: Space, c
     corner = np.array(space.extent) * 0.9999
     points = space.from_grid(np.minimum((np.indices(half).reshape(3, -1).T + 0.5) * 2 / resolution, corner))
     if outlines and not outlines.backdrop and space.kind == "object":
-        possible = outlines.sightings(lenses, points, 3**0.5 / resolution).reshape(half) > 0
+        possible = outlines.view_counts(lenses, points, 3**0.5 / resolution).reshape(half) > 0
     else:
         anything = np.zeros(len(photos.lowest), np.uint8)
         seen = _carved(lenses, photos.album.first_tile, anything, points, 0, 0.7 * space.near, -1, 2).reshape(half)

@@ -13,7 +13,7 @@ _BYTES_A_PIXEL = 4.5  # RGBA, and the tiles' summaries and errors.
 _DECODING_BYTES_A_PIXEL = 12  # Of each file that is open: Pillow's picture, its RGBA copy and the array.
 _RESERVE = 500 * 2**20  # For the field, its optimiser, checkpoints and the compiler.
 _RESERVE_A_SECOND, _LARGEST_FIELD_SECONDS = 2**20, 600  # Longer budgets choose larger tables and grids, up to a point.
-_SHORTEST_SIDE = 128  # Shrinking further to fit the memory would give a result of no use.
+_SHORTEST_SIDE = 128  # Photos are not shrunk below this to fit the memory: the result would be useless.
 
 
 def choose_shrink(views: Sequence[View], seconds: float, *, new_field: bool = True) -> int:

@@ -37,7 +37,7 @@ def find_points(photos: Photos) -> np.ndarray:
     for longer, shorter in pairwise(share * rig.radius for share in _BASELINES):
         closer = search(shorter)
         closer = closer[closer[:, 3] < 2.5 * longer]  # In a long capture, too near for the longer baseline to match.
-        if len(closer) > 0.15 * len(found):  # Fewer would be the wrong ones.
+        if len(closer) > 0.15 * len(found):  # So few are likely to be false matches.
             found = np.concatenate([found, closer])
     return found[:, :3]
 

@@ -34,7 +34,7 @@ def read_llff(path: Path) -> Scene:
 
 def _read_rows(path: Path) -> np.ndarray:
     try:
-        rows = np.lib.format.open_memmap(path, "r")  # Mapped, so that a header's claim allocates nothing.
+        rows = np.lib.format.open_memmap(path, "r")  # Mapped, so that a false size in the header allocates nothing.
     except (ValueError, TypeError, SyntaxError, TokenError, OverflowError):
         raise RayloomError("It is cut short, or is not a NumPy array of numbers. Export it again.") from None
     if rows.shape[1:] != (17,) or rows.dtype.kind not in "fiu":

@@ -30,7 +30,7 @@ class _Entry(NamedTuple):
 
 
 def read_split_files(path: Path) -> Scene:
-    """The validation split tests only where there is no test split."""
+    """The validation split is used for testing only if there is no test split."""
     test_file = next(filter(Path.is_file, map(path.with_name, _TEST_FILES)), None)
     train, test = _entries(path), _entries(test_file) if test_file else []
     notes = [f"The test views are those of {test_file.name}."] if test_file and test else []
@@ -50,7 +50,7 @@ def _entries(path: Path) -> list[_Entry]:
 
 
 def _listed_split(entries: list[_Entry]) -> tuple[list[_Entry], list[_Entry], list[str]]:
-    """nerfstudio's lists of file names. Without a list for training, whatever does not test trains."""
+    """nerfstudio's lists of file names. Without a list for training, all but the test views train."""
     shared = entries[0].shared
     paths = [_normalised(entry.frame.file_path) for entry in entries]
     test_key = "test_filenames" if shared.test_filenames else "val_filenames"

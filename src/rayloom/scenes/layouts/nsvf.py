@@ -96,7 +96,7 @@ def _number(word: str) -> float:
 
 
 def _split(views: Sequence[View]) -> tuple[Sequence[View], Sequence[View], list[str]]:
-    """By NSVF's prefixes, if every name has one. The validation split tests only where there is no test split."""
+    """By NSVF's prefixes, if every name has one. Without a test split, the validation split serves as one."""
     groups = {prefix: [v for v in views if v.name.startswith(prefix)] for prefix in (_TRAIN, _VALIDATION, _TEST)}
     if sum(map(len, groups.values())) < len(views) or len(groups[_TRAIN]) in (0, len(views)):
         return views, [], []
