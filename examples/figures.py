@@ -38,8 +38,8 @@ def draw_training(pictures, photo):
 def draw_ray(method, rays, picture):
     """The ray whose light is most evenly shared between two depths shows the most."""
     _, samples, weights, density, _ = method.trace(rays)
-    ray = int(torch.zeros(SIZE**2).index_add(0, samples.owners, weights * spread(samples, weights)).argmax())
-    own = samples.owners == ray
+    ray = int(torch.zeros(SIZE**2).index_add(0, samples.ray_indices, weights * spread(samples, weights)).argmax())
+    own = samples.ray_indices == ray
     distances, weights = samples.distances[own] / method.space.scale, weights[own]
 
     figure = Figure((8.5, 3), layout="constrained")
@@ -59,8 +59,8 @@ def draw_ray(method, rays, picture):
 
 
 def spread(samples, weights):
-    mean = torch.zeros(SIZE**2).index_add(0, samples.owners, weights * samples.paths)
-    return (samples.paths - mean[samples.owners]).abs().clamp(max=0.1)
+    mean = torch.zeros(SIZE**2).index_add(0, samples.ray_indices, weights * samples.t)
+    return (samples.t - mean[samples.ray_indices]).abs().clamp(max=0.1)
 
 
 def draw_samplers(method):

@@ -103,11 +103,11 @@ def test_compositing_and_distortion_match_their_formulas(counts):
     weights, sums = composite(samples, density, values)
     fast = weights, sums, distortion(samples, weights)
 
-    same_ray = (samples.owners[:, None] == samples.owners).float()
+    same_ray = (samples.ray_indices[:, None] == samples.ray_indices).float()
     thickness = density * samples.lengths
     weights = torch.exp(-same_ray.tril(-1) @ thickness) * (1 - torch.exp(-thickness))
-    sums = torch.zeros(len(counts), 5).index_add(0, samples.owners, weights[:, None] * values)
-    plain = weights, sums, weights @ (same_ray * abs(samples.paths[:, None] - samples.paths)) @ weights
+    sums = torch.zeros(len(counts), 5).index_add(0, samples.ray_indices, weights[:, None] * values)
+    plain = weights, sums, weights @ (same_ray * abs(samples.t[:, None] - samples.t)) @ weights
 
     pulls = [torch.randn_like(part) for part in plain]
     assert_close(fast, plain, atol=1e-4, rtol=1e-4)
@@ -124,10 +124,12 @@ def test_samples_lie_on_their_rays_a_step_apart_and_cover_them(kind):
     space, step = SPACES[kind], 0.01
     rays, lattice = random_rays(space, 300), Occupancy(space, 32**3).lattice(step)
     samples = march(rays, lattice, air, 0, 8)[0]
-    on_rays = (rays.origins[samples.owners] + samples.distances[:, None] * rays.directions[samples.owners]).double()
+    on_rays = (
+        rays.origins[samples.ray_indices] + samples.distances[:, None] * rays.directions[samples.ray_indices]
+    ).double()
     misses = np.linalg.norm(space.to_grid(on_rays.numpy()) - samples.points.numpy(), axis=1)
     assert np.mean(misses < 2e-3) > 0.995  # The rest lie on a border between regions, where the map jumps.
-    within = samples.owners.diff() == 0
+    within = samples.ray_indices.diff() == 0
     assert (samples.distances.diff()[within] > 0).all()
     assert samples.points.diff(dim=0).norm(dim=1)[within].quantile(0.9) == pytest.approx(step, rel=0.01)
     assert_close(samples.starts.diff() * step, ray_lengths(rays, lattice).clamp(min=0), atol=1.01 * step, rtol=0)
@@ -148,8 +150,8 @@ def test_skipping_keeps_exactly_the_samples_in_occupied_cells(kind, seed):
     occupancy.occupy(occupied)
     sparse = march(rays, occupancy.lattice(0.007), air, 0, 3)[0]
     wanted = occupied[tuple((dense.points * occupancy.resolution).long().T)]
-    keys = [set(zip(s.owners.tolist(), s.paths.tolist(), strict=True)) for s in (dense, sparse)]
-    expected = set(zip(dense.owners[wanted].tolist(), dense.paths[wanted].tolist(), strict=True))
+    keys = [set(zip(s.ray_indices.tolist(), s.t.tolist(), strict=True)) for s in (dense, sparse)]
+    expected = set(zip(dense.ray_indices[wanted].tolist(), dense.t[wanted].tolist(), strict=True))
     assert keys[1] <= keys[0]
     assert len(keys[1] ^ expected) <= 1  # A sample on a cell's face may round either way.
 
@@ -159,7 +161,7 @@ def test_samples_placed_by_path_are_those_that_marching_finds(kind):
     space = SPACES[kind]
     lattice, rays = Occupancy(space, 16**3).lattice(0.02), as_rays((0.45, 0.4, -0.7), (0.1, 0.05, 1), 0)
     marched = march(rays, lattice, air, 0, 8)[0]
-    placed = samples_at(rays, lattice, marched.paths[None], marched.lengths[None])
+    placed = samples_at(rays, lattice, marched.t[None], marched.lengths[None])
     assert len(marched.points) > 15
     assert_close(placed.points, marched.points)
 

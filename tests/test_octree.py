@@ -95,8 +95,8 @@ def test_an_interval_has_its_exact_length_even_along_a_face():
 @pytest.mark.parametrize("cutoff", [0, 0.3])
 def test_tuning_moves_leaves_by_their_finite_differences(cutoff):
     rates = {"colour_rate": 50, "gloss_rate": 50, "density_rate": 1, "huber": 9, "cutoff": cutoff}
-    model, dice = random_tree(SPACES["object"], **rates), torch.Generator().manual_seed(0)
-    batch = Batch(random_rays(model.space, 16), *torch.rand(2, 16, 3, generator=dice))
+    model, generator = random_tree(SPACES["object"], **rates), torch.Generator().manual_seed(0)
+    batch = Batch(random_rays(model.space, 16), *torch.rand(2, 16, 3, generator=generator))
     densities, coefficients = model.densities.clone(), model.coefficients.clone()
     LeafTuning(model, 16).backward(batch)
     d_densities, d_coefficients = (densities / model.densities).log().nan_to_num(), coefficients - model.coefficients

@@ -56,8 +56,11 @@ def test_tied_points_follow_their_cameras_through_every_region(kind):
     with torch.no_grad():
         poses.moves.normal_()
         slopes = poses.tie(rays, samples, samples.points) - samples.points
-        twists = (poses.mixers @ poses.moves[..., None])[rays.photos[samples.owners], :, 0].double()
-    places, along = torch.from_numpy(space.from_grid(samples.points.double().numpy())), rays.directions[samples.owners]
+        twists = (poses.mixers @ poses.moves[..., None])[rays.photos[samples.ray_indices], :, 0].double()
+    places, along = (
+        torch.from_numpy(space.from_grid(samples.points.double().numpy())),
+        rays.directions[samples.ray_indices],
+    )
     motions = screwed(1e-7 * twists, places) - places
     motions -= along * (motions * along).sum(1, keepdim=True)
     assert_alike(

@@ -52,7 +52,7 @@ def _least_weights(samples: Samples, weights: Tensor) -> Tensor:
     """For each sample, the weight below which it is haze. In smoke, no sample has much weight, but together they do."""
     alpha = per_ray(samples, weights)
     usual = per_ray(samples, weights * weights) / alpha
-    return torch.where(alpha > _SUBSTANTIAL, (usual / 6).clamp(max=LEAST_WEIGHT), LEAST_WEIGHT)[samples.owners]
+    return torch.where(alpha > _SUBSTANTIAL, (usual / 6).clamp(max=LEAST_WEIGHT), LEAST_WEIGHT)[samples.ray_indices]
 
 
 def blocks_round(points: np.ndarray, space: Space, finest: int, most: float) -> Blocks:

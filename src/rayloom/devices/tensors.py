@@ -30,7 +30,7 @@ def on_host(values: Tensor | np.ndarray) -> np.ndarray:
     return values.detach().cpu().contiguous().numpy() if isinstance(values, Tensor) else values
 
 
-def dice_on(device: torch.device, rng: np.random.Generator) -> torch.Generator:
+def generator_on(device: torch.device, rng: np.random.Generator) -> torch.Generator:
     return torch.Generator(device).manual_seed(int(rng.integers(2**63)))
 
 

@@ -1,7 +1,7 @@
 """A subject that moves: D-NeRF (Pumarola et al. 2021) and Nerfies (Park et al. 2021).
 
-A *warp* takes each sample from its instant to a canonical space, where a static field is asked. It knows the instant by
-a *code*: Fourier features of the time, as in D-NeRF, or if the photos have no times, one that each learns, as in
+A *warp* takes each sample from its instant to a canonical space, where a static field is queried. It gets the instant
+as a *code*: Fourier features of the time, as in D-NeRF, or if the photos have no times, one that each learns, as in
 Nerfies. The defaults suit a CPU, and `paper` has the published sizes.
 """
 
@@ -286,10 +286,10 @@ class Deform(Method):
         rays = trace.rays
         if (total := weights.sum()) == 0:
             return loss
-        # Threads cannot share PyTorch's generator and still repeat exactly. The rays' offsets are as random.
+        # The rays' offsets stand in for PyTorch's generator, which threads cannot share and still repeat exactly.
         spots = (torch.arange(_PROBES, device=weights.device) + rays.offsets[0]) / _PROBES
         shown = torch.searchsorted(weights.cumsum(0), spots * total).clamp(max=len(weights) - 1)
-        codes = self.codes(rays.photos, len(rays.offsets))[trace.samples.owners[shown]]
+        codes = self.codes(rays.photos, len(rays.offsets))[trace.samples.ray_indices[shown]]
         if settings.elastic:
             strains = strain(self.warp.jacobians(trace.samples.points[shown].detach(), codes))
             loss = loss + 1.5 * settings.elastic * total * robust(strains, settings.elastic_scale).mean()

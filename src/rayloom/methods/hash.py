@@ -90,7 +90,7 @@ class HashField(RadianceField):
         self.grid = HashGrid(space.extent, resolutions, 2**settings.table_bits)
         self.decoder = TinyNetwork(self.grid.width, settings.width, CHANNELS, rounded=True)
         self.shader = TinyNetwork(CHANNELS + HARMONICS, settings.shader_width, settings.shader_width, CHANNELS)
-        torch.nn.init.zeros_(self.shader.weights[-1])  # No view dependence until the photos ask for it.
+        torch.nn.init.zeros_(self.shader.weights[-1])  # It starts without view dependence.
         self.window: Tensor | None = None  # A weight for each of the grid's features, while detail is held back.
         self.stock_modules = self.grid, self.decoder, self.shader  # A subclass may put others in their place.
         self._bind_kernels()

@@ -64,7 +64,7 @@ def ray_penalties(settings: PenaltySettings, trace: Trace, ramp: float = 1) -> T
         haze = density.minimum(HAZE / samples.lengths)
         loss = loss + settings.sparsity * (2 * haze.square()).log1p().sum()
     if settings.crowding:
-        loss = loss + settings.crowding * weights @ (1 - samples.paths / settings.elbow_room).relu()
+        loss = loss + settings.crowding * weights @ (1 - samples.t / settings.elbow_room).relu()
     return loss
 
 

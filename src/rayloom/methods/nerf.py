@@ -1,6 +1,6 @@
 """NeRF (Mildenhall et al. 2020). Sections, equations and figures are that paper's.
 
-A network maps a position to density, and with a direction to colour. A coarse one is asked all along each ray, and
+A network maps a position to density, and with a direction to colour. A coarse one is queried along each ray, and
 tells a fine one where to look. The defaults suit a CPU, and `paper` has the published settings.
 """
 
@@ -223,7 +223,7 @@ class Nerf(NerfField, FieldMethod):
         def trace(network: Network, places: Tensor) -> Trace:  # Equation 3.
             samples, spread = course.samples(places), self.settings.noise if generator else 0
             noise = spread and spread * torch.randn(len(samples.points), generator=generator, device=places.device)
-            answer = self.query(network, self.points_of(rays, samples), rays.directions[samples.owners], noise)
+            answer = self.query(network, self.points_of(rays, samples), rays.directions[samples.ray_indices], noise)
             return self.composite(rays, samples, *self.marcher.masked(samples.points, *answer))
 
         if self.coarse is None:
@@ -256,12 +256,12 @@ class Nerf(NerfField, FieldMethod):
     def loss(self, batch: Batch) -> tuple[Tensor, Outcome]:
         """Equation 6: the squared error of both passes."""
         generator = batch.rays.generator()
-        course, loss, asked = self.course(batch.rays), batch.targets.new_zeros(()), 0
+        course, loss, queries = self.course(batch.rays), batch.targets.new_zeros(()), 0
         for trace in self.passes(course, generator):
             colours = Rendered(*map(course.for_all_rays, trace.rendered)).over(batch.backgrounds)
             loss = loss + functional.mse_loss(colours, batch.targets, reduction="sum")
-            asked += len(trace.weights)
-        return loss + self.penalty(trace), Outcome(colours.detach(), asked)
+            queries += len(trace.weights)
+        return loss + self.penalty(trace), Outcome(colours.detach(), queries)
 
     def prepare(self, moment: Moment) -> None:
         super().prepare(moment)

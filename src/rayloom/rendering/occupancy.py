@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rayloom.base.threads import spans, thread_count
 from rayloom.devices.launching import for_each
-from rayloom.devices.tensors import blank, dice_on
+from rayloom.devices.tensors import blank, generator_on
 from rayloom.geometry.space import Space
 from rayloom.kernels.marching import Lattice
 from rayloom.kernels.occupancy import LONGEST_GAP, cell_points, chessboard_distance, fade, spread_cell
@@ -29,7 +29,7 @@ _JITTERS = 4099  # A prime, so that the pattern of probes does not line up with 
 class Occupancy(nn.Module):
     """Each cell remembers the greatest density that was lately found in it. At first all are occupied."""
 
-    gaps: Tensor
+    gaps: Tensor  # The distance field: from each cell to the nearest occupied one, in cells.
     peaks: Tensor  # -1 where nothing may ever be.
 
     def __init__(self, space: Space, cells: int) -> None:
@@ -68,7 +68,7 @@ class Occupancy(nn.Module):
             least: Cells = self._probe_faint(density, threshold, rng)
         else:
             least = self._probe(self.gaps <= 1, density, _KEEP, rng).clamp(max=threshold)
-            for _ in range(_LAST_CHANCES // 4):  # Here every refresh gives every cell these.
+            for _ in range(_LAST_CHANCES // 4):  # On a GPU, all cells get these further probes.
                 self._probe((self.gaps == 0) & (least == threshold), density, 1, rng)
         self.occupy(_cells(self.peaks) >= least)
 
@@ -81,7 +81,7 @@ class Occupancy(nn.Module):
         self.occupy(peaks >= least)
 
     def _probe_faint(self, density: Density, threshold: float, rng: np.random.Generator) -> float:
-        """Ask only where the answer matters. Returns the least peak that now counts as occupied."""
+        """Probe only the cells that may be lost or gained. Returns the least peak that now counts as occupied."""
         peaks, gaps = self.peaks.numpy().ravel(), self.gaps.numpy().ravel()
         faint = np.empty(len(peaks) + 1, np.int32)
         count, faded, total = fade(peaks, gaps, np.float32(_KEEP), np.float32(threshold), faint)
@@ -95,17 +95,17 @@ class Occupancy(nn.Module):
         return threshold
 
     def _probe(self, which: Cells, density: Density, keep: float, rng: np.random.Generator) -> Tensor:
-        """Ask at a random point in each of these cells. Returns `_under_mean` of their new peaks."""
+        """Probe a random point in each of these cells. Returns `_under_mean` of their new peaks."""
         peaks, device = _cells(self.peaks).ravel(), self.peaks.device
         which = which.ravel() & (peaks >= 0)
         if self.peaks.is_cpu:
             cells = np.flatnonzero(which).astype(np.int32)
             return torch.tensor(_under_mean(self._probe_cells(cells, density, keep, rng), len(cells)))
-        # Asking in all cells takes a GPU less time than telling the host how many there are.
-        jitter = torch.rand(_JITTERS, 3, generator=dice_on(device, rng), device=device)
+        # Probing all cells takes a GPU less time than counting the chosen ones for the host.
+        jitter = torch.rand(_JITTERS, 3, generator=generator_on(device, rng), device=device)
         with torch.no_grad():
             parts = torch.arange(len(peaks), device=device).split(_PROBES_ON_A_GPU)
-            found = torch.cat([self._ask(cells, density, jitter) for cells in parts])
+            found = torch.cat([self._query(cells, density, jitter) for cells in parts])
         peaks.copy_(found.fmax(peaks * keep).where(which, peaks))
         return _under_mean(peaks.where(which, 0).sum(), which.sum())
 
@@ -114,20 +114,20 @@ class Occupancy(nn.Module):
         peaks, jitter = self.peaks.numpy().ravel(), rng.random((_JITTERS, 3), np.float32)
 
         def probe(span: slice) -> float:
-            found = np.fmax(peaks.take(cells[span]) * keep, self._ask(cells[span], density, jitter).numpy())
+            found = np.fmax(peaks.take(cells[span]) * keep, self._query(cells[span], density, jitter).numpy())
             peaks.put(cells[span], found)
             return float(found.sum())
 
         return sum(infer_in_parallel(probe, spans(len(cells), len(cells) // _PROBES_AT_ONCE + thread_count())))
 
-    def _ask(self, cells: Cells, density: Density, jitter: Cells) -> Tensor:
+    def _query(self, cells: Cells, density: Density, jitter: Cells) -> Tensor:
         points = blank((len(cells), 3), self.peaks.device)
         for_each(len(cells), cell_points, cells, self.shape, float(self.resolution), jitter, points)
         return density(points)
 
 
 def _under_mean(total: Any, count: Any) -> Any:
-    """A young field is faint everywhere. Never asking more of a cell than this keeps the grid from emptying."""
+    """The highest threshold that is used. A young field is faint everywhere, and a fixed one would empty the grid."""
     return 0.999 * total / (count + 1e-9)
 
 

@@ -28,7 +28,7 @@ class Rays(NamedTuple):
         return self._replace(windows=torch.stack([near, far], 1))
 
     def generator(self) -> torch.Generator:
-        """Threads cannot share PyTorch's generator and still repeat exactly. Training rays' offsets are as random."""
+        """Seeded by these rays' random offsets. Threads that shared PyTorch's own would not repeat exactly."""
         return torch.Generator(self.offsets.device).manual_seed(int(self.offsets[0] * 2**24))
 
     def tensors(self) -> tuple[Tensor, ...]:

@@ -1,4 +1,4 @@
-"""Choosing the points along rays at which a field is asked."""
+"""Choosing the points along rays at which a field is queried."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from rayloom.rendering.rays import Rays
 Query = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 _RAYS_FOR_A_THREAD = 256
-_SMALLEST_ROUND, _SMALLEST_ON_A_GPU = 128, 2**17  # Asking a field about fewer samples takes no less time.
+_SMALLEST_ROUND, _SMALLEST_ON_A_GPU = 128, 2**17  # A query of fewer samples takes no less time.
 _FLOOR = 1e-5  # Of a coarse weight, so that a ray that met nothing is still sampled.
 
 
@@ -30,69 +30,70 @@ class Samples(NamedTuple):
     """The samples of many rays, packed ray by ray and front to back."""
 
     starts: Tensor  # (rays + 1,): ray r has the samples from starts[r] to starts[r + 1].
-    owners: Tensor  # (n,): each sample's ray.
+    ray_indices: Tensor  # (n,): each sample's ray.
     points: Tensor  # (n, 3) in the grid.
     lengths: Tensor  # (n,): the stretch of its ray, in the grid, that each stands for.
-    paths: Tensor  # (n,): how far along its ray each lies, in the grid.
+    t: Tensor  # (n,): how far along its ray each lies, in the grid.
     distances: Tensor  # (n,): the same in the field.
 
 
 def march(
     rays: Rays, lattice: Lattice, field: Query, cutoff: float, stride: int, about: Tensor | None = None
 ) -> tuple[Samples, Tensor, Tensor]:
-    """Take even steps through the occupied cells, until a ray's light has fallen to `cutoff`.
+    """Take even steps through the occupied cells, until a ray's transmittance has fallen to `cutoff`.
 
-    Only the field can tell when that is, so it is asked in rounds, at first of `stride` samples a ray.
+    Only the field can tell when that is, so it is queried in rounds, at first of `stride` samples a ray.
     Returns the samples, and the field's density and values there, without gradients.
     With each point, the field gets its ray's row of `about`: by default, the direction.
     """
     about = rays.directions if about is None else about
-    marchers, lit = _launched(rays, lattice), torch.arange(len(rays.origins), device=rays.origins.device)
-    light, counts = torch.ones_like(lit, dtype=torch.float32), torch.zeros_like(lit)
+    marchers, active = _launched(rays, lattice), torch.arange(len(rays.origins), device=rays.origins.device)
+    transmittance, counts = torch.ones_like(active, dtype=torch.float32), torch.zeros_like(active)
     rounds: list[tuple[Tensor, ...]] = []
-    smallest, taken, step = _SMALLEST_ROUND if lit.is_cpu else _SMALLEST_ON_A_GPU, 0, float(lattice.step)
-    while len(lit) or not rounds:
-        # Long rays take ever more at once: few rounds, and a bounded share wasted.
-        most = max(stride, taken * stride // 12, smallest // max(1, len(lit)))
-        starts, owners, points, *along = _next_samples(marchers, lattice, lit, most)
+    smallest, taken, step = _SMALLEST_ROUND if active.is_cpu else _SMALLEST_ON_A_GPU, 0, float(lattice.step)
+    while len(active) or not rounds:
+        # Rounds grow with a ray's length, so there are few, and only a bounded share of samples lies past its end.
+        most = max(stride, taken * stride // 12, smallest // max(1, len(active)))
+        starts, ray_indices, points, *along = _next_samples(marchers, lattice, active, most)
         with torch.no_grad():
-            density, values = (part.float() for part in field(points, about.index_select(0, owners)))
-        ranks, going = torch.empty_like(owners), torch.empty_like(lit, dtype=torch.bool)
-        for_each(
-            len(lit), compositing.dim, lit, starts, density * step, float(cutoff), most, light, counts, ranks, going
-        )
-        rounds.append((ranks, owners, points, *along, density, values))
-        lit, taken = lit[going], taken + most
+            density, values = (part.float() for part in field(points, about.index_select(0, ray_indices)))
+        ranks, going = torch.empty_like(ray_indices), torch.empty_like(active, dtype=torch.bool)
+        outputs = transmittance, counts, ranks, going
+        for_each(len(active), compositing.dim, active, starts, density * step, float(cutoff), most, *outputs)
+        rounds.append((ranks, ray_indices, points, *along, density, values))
+        active, taken = active[going], taken + most
     ranks, *columns = map(torch.cat, zip(*rounds, strict=True))
     starts = _starts(counts)
     order = ranks.new_empty(int(starts[-1]))
     for_each(len(ranks), compositing.line_up, starts, columns[0], ranks, order)
-    owners, points, distances, paths, density, values = (column.index_select(0, order) for column in columns)
-    return Samples(starts, owners, points, torch.full_like(paths, step), paths, distances), density, values
+    ray_indices, points, distances, t, density, values = (column.index_select(0, order) for column in columns)
+    return Samples(starts, ray_indices, points, torch.full_like(t, step), t, distances), density, values
 
 
-class Sighting(NamedTuple):
+class PrePass(NamedTuple):
+    """What a GPU renders without gradients, before it packs the samples for training."""
+
     sums: Tensor  # (n, 8): alpha, and the other channels composited.
     nearness: Tensor
     counts: Tensor  # Of each ray's samples.
 
 
-def scouted(scout: PerItem, field: tuple[Any, ...], rays: Rays, lattice: Lattice, cutoff: float) -> Sighting:
+def pre_pass(kernel: PerItem, field: tuple[Any, ...], rays: Rays, lattice: Lattice, cutoff: float) -> PrePass:
     """March and composite in one of the GPU kernels of `kernels.gpu_tracing`."""
     count, device = len(rays.origins), rays.origins.device
-    sighting = Sighting(blank((count, CHANNELS), device), blank(count, device), blank(count, device, "int64"))
-    for_each(count, scout, field, lattice, float(cutoff), rays.tensors(), tuple(sighting))
-    return sighting
+    found = PrePass(blank((count, CHANNELS), device), blank(count, device), blank(count, device, "int64"))
+    for_each(count, kernel, field, lattice, float(cutoff), rays.tensors(), tuple(found))
+    return found
 
 
 def counted(rays: Rays, lattice: Lattice, counts: Tensor, room: int) -> Samples:
     """On a GPU: the first `counts` samples of each ray, in exactly `room` rows. Spare rows lie beyond all `starts`."""
     starts, each = _starts(counts).clamp_(max=room), torch.arange(len(counts), device=counts.device)
-    points, paths = (torch.zeros(room, *shape, device=counts.device) for shape in ([3], []))
-    owners = torch.arange(room, device=counts.device) % len(counts)  # Spread, or sums by owner would wait in line.
-    columns = owners, points, distances, paths = owners, points, torch.ones_like(paths), paths
+    points, t = (torch.zeros(room, *shape, device=counts.device) for shape in ([3], []))
+    ray_indices = torch.arange(room, device=counts.device) % len(counts)  # Spread, so atomic sums do not collide.
+    columns = ray_indices, points, distances, t = ray_indices, points, torch.ones_like(t), t
     for_each(len(counts), take_samples, _launched(rays, lattice), lattice, each, 0, starts, columns)
-    return Samples(starts, owners, points, torch.full_like(paths, float(lattice.step)), paths, distances)
+    return Samples(starts, ray_indices, points, torch.full_like(t, float(lattice.step)), t, distances)
 
 
 class Course(NamedTuple):
@@ -124,8 +125,8 @@ def through_cells(rays: Rays, lattice: Lattice) -> Course:
     def locate(places: Tensor, lengths: Tensor) -> Samples:
         steps = places * counts
         whole = steps.long().minimum(counts - 1)
-        paths = stops.take(firsts + whole) + (steps - whole - 0.5) * step
-        return samples_at(rays, lattice, paths.clamp(-rays.offsets[:, None] * step, ends), lengths)
+        t = stops.take(firsts + whole) + (steps - whole - 0.5) * step
+        return samples_at(rays, lattice, t.clamp(-rays.offsets[:, None] * step, ends), lengths)
 
     return Course(met, rays, counts[:, 0] * step, locate)
 
@@ -147,18 +148,17 @@ def between(rays: Rays, near: float, far: float) -> Course:
     return Course(met, rays, (farthest - nearest)[:, 0], locate)
 
 
-def stratified(rays: int, count: int, dice: torch.Generator | None, device: torch.device | None = None) -> Tensor:
-    """(rays, count) places, one in each of `count` equal bins: at random, or without `dice` in its middle."""
-    shape = rays, count
-    within = torch.rand(*shape, generator=dice, device=device) if dice else torch.full(shape, 0.5, device=device)
-    return (torch.arange(count, device=device) + within) / count
+def stratified(rays: int, count: int, generator: torch.Generator | None, device: torch.device | None = None) -> Tensor:
+    """(rays, count) places, one in each of `count` equal bins: at random, or without `generator` in its middle."""
+    within = torch.rand(rays, count, generator=generator, device=device) if generator else 0.5
+    return (torch.arange(count, device=device).expand(rays, -1) + within) / count
 
 
-def resampled(places: Tensor, weights: Tensor, count: int, dice: torch.Generator | None) -> Tensor:
+def resampled(places: Tensor, weights: Tensor, count: int, generator: torch.Generator | None) -> Tensor:
     """`count` new places a ray, as dense round each of the old `places` as that has weight, by inverting the CDF."""
     edges = functional.pad(functional.pad((places[:, 1:] + places[:, :-1]) / 2, (1, 0)), (0, 1), value=1)
     totals = functional.pad((weights + _FLOOR).cumsum(1), (1, 0))
-    wanted = stratified(len(places), count, dice, places.device) * totals[:, -1:]
+    wanted = stratified(len(places), count, generator, places.device) * totals[:, -1:]
     bins = (torch.searchsorted(totals, wanted, right=True) - 1).clamp(max=places.shape[1] - 1)
     within = (wanted - totals.gather(1, bins)) / totals.diff().gather(1, bins)
     return edges.gather(1, bins).lerp(edges.gather(1, bins + 1), within)
@@ -171,17 +171,17 @@ def ray_lengths(rays: Rays, lattice: Lattice) -> Tensor:
     return lengths
 
 
-def samples_at(rays: Rays, lattice: Lattice, paths: Tensor, lengths: Tensor) -> Samples:
-    """Samples at the sorted `paths` (rays, n), occupied or not. Every ray must meet the grid."""
-    points, distances = blank((paths.numel(), 3), paths.device), blank(paths.numel(), paths.device)
-    for_each(len(paths), marching.place_samples, _launched(rays, lattice), lattice, paths, points, distances)
-    return _packed(points, lengths, paths, distances)
+def samples_at(rays: Rays, lattice: Lattice, t: Tensor, lengths: Tensor) -> Samples:
+    """Samples at the sorted `t` (rays, n), occupied or not. Every ray must meet the grid."""
+    points, distances = blank((t.numel(), 3), t.device), blank(t.numel(), t.device)
+    for_each(len(t), marching.place_samples, _launched(rays, lattice), lattice, t, points, distances)
+    return _packed(points, lengths, t, distances)
 
 
-def _packed(points: Tensor, lengths: Tensor, paths: Tensor, distances: Tensor) -> Samples:
-    (count, each), numbers = paths.shape, torch.arange(len(paths) + 1, device=paths.device)
-    owners = numbers[:count, None].expand(count, each).flatten()
-    return Samples(numbers * each, owners, points, lengths.ravel(), paths.ravel(), distances.ravel())
+def _packed(points: Tensor, lengths: Tensor, t: Tensor, distances: Tensor) -> Samples:
+    (count, each), numbers = t.shape, torch.arange(len(t) + 1, device=t.device)
+    ray_indices = numbers[:count, None].expand(count, each).flatten()
+    return Samples(numbers * each, ray_indices, points, lengths.ravel(), t.ravel(), distances.ravel())
 
 
 def _starts(counts: Tensor) -> Tensor:
@@ -198,21 +198,21 @@ def _columns(rows: int, device: torch.device) -> tuple[Tensor, ...]:
     return blank(rows, device, "int64"), blank((rows, 3), device), blank(rows, device), blank(rows, device)
 
 
-def _next_samples(marchers: Records, lattice: Lattice, lit: Tensor, most: int) -> tuple[Tensor, ...]:
-    """Where each of the `lit` rays starts, and the owners, points, distances and paths of their next samples."""
-    if not lit.is_cpu:  # Threads that run at once cannot pack as they go, so they count first.
-        starts = lit.new_zeros(len(lit) + 1)
-        for_each(len(lit), take_samples, marchers, lattice, lit, most, starts, _columns(0, lit.device))
-        columns = _columns(int(starts.cumsum_(0)[-1]), lit.device)
-        for_each(len(lit), take_samples, marchers, lattice, lit, 0, starts, columns)
+def _next_samples(marchers: Records, lattice: Lattice, active: Tensor, most: int) -> tuple[Tensor, ...]:
+    """Where each of the `active` rays starts, and the ray indices, points, distances and t of their next samples."""
+    if not active.is_cpu:  # Threads that run at once cannot pack as they go, so they count first.
+        starts = active.new_zeros(len(active) + 1)
+        for_each(len(active), take_samples, marchers, lattice, active, most, starts, _columns(0, active.device))
+        columns = _columns(int(starts.cumsum_(0)[-1]), active.device)
+        for_each(len(active), take_samples, marchers, lattice, active, 0, starts, columns)
         return starts, *columns
-    rays, counts = lit.numpy(), np.empty(len(lit), np.int64)
+    rays, counts = active.numpy(), np.empty(len(active), np.int64)
 
     def march_some(span: slice) -> list[np.ndarray]:
-        columns = tuple(column.numpy() for column in _columns(len(rays[span]) * most, lit.device))
+        columns = tuple(column.numpy() for column in _columns(len(rays[span]) * most, active.device))
         found = marching.march_rays(marchers.numpy(), lattice, rays[span], most, counts[span], columns)
         return [column[:found] for column in columns]
 
-    parts = over_spans(march_some, len(lit), _RAYS_FOR_A_THREAD) or [march_some(slice(0))]
+    parts = over_spans(march_some, len(active), _RAYS_FOR_A_THREAD) or [march_some(slice(0))]
     packed = (torch.from_numpy(np.concatenate(column)) for column in zip(*parts, strict=True))
     return _starts(torch.from_numpy(counts)), *packed

@@ -78,7 +78,7 @@ class Volume(RadianceField):
             # A field that has faded everywhere must still learn, or it would stay blank for good.
             weighty = (weights > weights.mean().clamp(max=negligible)).nonzero()[:, 0]
             points = self.points_of(rays, samples).index_select(0, weighty)
-            again = field(points, about.index_select(0, samples.owners[weighty]))
+            again = field(points, about.index_select(0, samples.ray_indices[weighty]))
             density, values = (
                 old.index_copy(0, weighty, new.float()) for old, new in zip((density, values), again, strict=True)
             )

@@ -36,15 +36,15 @@ def with_appearance_of(method: FieldMethod, view: View) -> FieldMethod:
     _, sizes, axes = torch.linalg.svd(embeddings.flatten(1), full_matrices=False)
     basis, background = axes * sizes[:, None] / len(embeddings) ** 0.5, embeddings.new_tensor(method.space.background)
 
-    def lit(shares: Tensor) -> FieldMethod:
+    def viewed(shares: Tensor) -> FieldMethod:
         return method.under((shares @ basis).view_as(embeddings[0]))
 
     def residuals(shares: Tensor) -> Tensor:
-        return (lit(shares).render_rays(rays).over(background) - truth).ravel()
+        return (viewed(shares).render_rays(rays).over(background) - truth).ravel()
 
     shares, steps = basis.new_zeros(len(basis)), torch.eye(len(basis), device=basis.device)
     slopes = torch.stack([residuals(step) for step in steps]) - residuals(shares)
     for _ in range(_ROUNDS):
         trusted = slopes / (1 + ((residual := residuals(shares)) / _ROBUST_FROM).square())
         shares = shares - torch.linalg.solve(trusted @ slopes.T + _PRIOR * steps, trusted @ residual + _PRIOR * shares)
-    return lit(shares)
+    return viewed(shares)

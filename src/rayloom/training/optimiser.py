@@ -189,17 +189,17 @@ class _TableUpdate(_SparseUpdate):
 
     def __call__(self, count: int, rate: float) -> None:
         grid, descent = self._grid, self._choice.descent(rate, self._decay)
-        pulls, grid.pending = in_fixed_order(grid.pending or []), []
+        pending, grid.pending = in_fixed_order(grid.pending or []), []
         if grid.table.grad is None and thread_count() <= len(grid.spans):
-            in_parallel(partial(self._update_level, pulls, descent), reversed(range(len(grid.spans))))
+            in_parallel(partial(self._update_level, pending, descent), reversed(range(len(grid.spans))))
         else:  # The loss used the table directly, or there are more threads than levels.
             gradient = gradient_array(grid.table)
-            grid.scatter(gradient, pulls)
+            grid.scatter(gradient, pending)
             over_spans(lambda span: self._update(span, gradient[span], descent), len(gradient), TABLE_LANES)
 
-    def _update_level(self, pulls: list[Pull], descent: Descent, level: int) -> None:
+    def _update_level(self, pending: list[Pull], descent: Descent, level: int) -> None:
         with self._scratch.borrowed() as gradient:
-            self._grid.scatter_level(level, gradient, pulls)
+            self._grid.scatter_level(level, gradient, pending)
             self._update(self._grid.spans[level], gradient, descent)
 
     def _update(self, span: slice, gradient: np.ndarray, descent: Descent) -> None:
@@ -219,13 +219,13 @@ class _RowUpdate(_SparseUpdate):
 
     def __call__(self, count: int, rate: float) -> None:
         rows, descent = self._rows, self._choice.descent(rate)
-        values, pulls = rows.detach().numpy(), [[part.numpy() for part in pull] for pull in rows.take_pulls()]
+        values, pending = rows.detach().numpy(), [[part.numpy() for part in sparse] for sparse in rows.take_pulls()]
         gradient = self._gradient if rows.grad is None else rows.grad.numpy()  # The loss may use the rows directly.
 
         def update(span: slice) -> None:
             touched = np.full(span.stop - span.start, rows.grad is not None)
-            for pull in pulls:
-                scatter_rows(gradient[span], touched, span.start, *pull)
+            for sparse in pending:
+                scatter_rows(gradient[span], touched, span.start, *sparse)
             row_rmsprop(values[span], gradient[span], self._squares[span], np.flatnonzero(touched), descent)
 
         over_spans(update, len(rows))

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from rayloom.devices.launching import for_each
-from rayloom.devices.tensors import CPU, Delayed, dice_on
+from rayloom.devices.tensors import CPU, Delayed, generator_on
 from rayloom.geometry.space import Space, Triple
 from rayloom.kernels.pixels import draw_ray, note_ray
 from rayloom.methods.steps import Batch, Draw
@@ -38,11 +38,11 @@ class GpuRaySampler(RaySampler):
         self._outlier_weights = torch.ones_like(self._errors)  # For each tile, its photo's.
 
     def draw(self, count: int, rng: np.random.Generator, chances: np.ndarray | None = None) -> Draw:
-        """Exactly `count` rays. Those that fall on masked pixels meet nothing, and so teach nothing."""
+        """Exactly `count` rays. Those that fall on masked pixels get an empty window, and so no gradient."""
         if self._draws % BATCHES_QUEUED == 0:
             self._weigh_outliers()
         self._draws += 1
-        device, generator = self._device, dice_on(self._device, rng)
+        device, generator = self._device, generator_on(self._device, rng)
         tiles = self._tiles(count, generator, rng.random(), chances)
         photos = torch.searchsorted(self._first_tile, tiles, right=True) - 1
         spots, offsets, backgrounds = (

@@ -36,25 +36,25 @@ def registered(renderer: Renderer, view: View, other_starts: Sequence[np.ndarray
     poses = placed([camera, *map(camera.posed, other_starts)], space)
     directions = rays.directions.double() @ poses[0, :3, :3]  # In the camera's axes.
 
-    def misses(pose: Tensor) -> Tensor:
+    def residuals(pose: Tensor) -> Tensor:
         origins = pose[:3, 3].float().repeat(len(directions), 1)
         own = Rays(origins, (directions @ pose[:3, :3].T).float(), torch.full_like(rays.offsets, 0.5))
         return (renderer.render_rays(own).over(backgrounds) - targets).double().ravel()
 
     def best_of(candidates: Tensor) -> tuple[int, Tensor]:
-        tried = torch.stack([misses(pose) for pose in candidates])
+        tried = torch.stack([residuals(pose) for pose in candidates])
         return (best := int((tried / _ROBUST_FROM).square().log1p().sum(1).argmin())), tried[best]
 
-    best, miss = best_of(poses)
+    best, residual = best_of(poses)
     pose, width, world_from_field = poses[best], _WIDEST, np.linalg.inv(space.field_from_world)
     mixer = even_mixers([camera.posed(world_from_field @ pose.numpy())], space)[0].T
     for _ in range(_MOST_ROUNDS):
         ahead, behind = (exponential(side * width * mixer) @ pose for side in (1, -1))
-        slopes = torch.stack([misses(a) - misses(b) for a, b in zip(ahead, behind, strict=True)]) / (2 * width)
-        trusted = slopes / (1 + (miss / _ROBUST_FROM).square())
-        moves = -torch.linalg.pinv(trusted @ slopes.T, rtol=1e-6, hermitian=True) @ (trusted @ miss)
+        slopes = torch.stack([residuals(a) - residuals(b) for a, b in zip(ahead, behind, strict=True)]) / (2 * width)
+        trusted = slopes / (1 + (residual / _ROBUST_FROM).square())
+        moves = -torch.linalg.pinv(trusted @ slopes.T, rtol=1e-6, hermitian=True) @ (trusted @ residual)
         steps = torch.tensor([0, *_STRIDES])[:, None] * moves
-        best, miss = best_of(candidates := exponential(steps @ mixer) @ pose)
+        best, residual = best_of(candidates := exponential(steps @ mixer) @ pose)
         pose = candidates[best]
         if steps[best].norm() < width / 2:
             if width * camera.fx < 1:

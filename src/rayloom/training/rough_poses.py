@@ -2,7 +2,7 @@
 
 A scene's bounds, its carving and its head start all come from the poses, and are wrong when those are. So a small
 `hash` field in generous bounds learns the poses first, and is thrown away. If they moved far, a new field takes
-another *pass*, since the last one has learnt to excuse the cameras that are still wrong.
+another *pass*, since the last one has overfitted the cameras that are still wrong.
 """
 
 import math
@@ -33,7 +33,7 @@ from rayloom.training.ray_sampler_gpu import sampler_for
 
 # The settings for poses that may be far off.
 FAR_OFF: dict[str, Any] = {"pose_rate": 2e-3, "pose_every": 1, "pose_wait": 0.25, "coarse_to_fine": 0.5}
-# Outlines tell a young field its depths, so an object's cameras can set out at once, and go further.
+# Outlines constrain a young field's depths, so an object's cameras can move sooner and faster.
 _BOLDER: dict[str, Any] = {"pose_rate": 4e-3, "pose_wait": 0.08, "coarse_to_fine": 0.6}
 
 _COARSEST, _FINEST = 8, 160  # The small field's cells across a photo.

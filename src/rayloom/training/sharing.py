@@ -13,7 +13,7 @@ from rayloom.training.ranks import Ranks
 
 
 def backward_together(method: RayTrainable, batch: Batch, ranks: Ranks) -> Outcome:
-    """`method.learn(batch)`. A step touches little of a hash table, so its pulls travel in place of its gradient."""
+    """`method.learn(batch)`. A step touches little of a hash table, so its gradient travels as a sparse list."""
     if ranks.count == 1:
         return method.learn(batch)
     colours, samples = method.learn(batch.pick(ranks.share(len(batch.targets))))
@@ -28,15 +28,15 @@ def backward_together(method: RayTrainable, batch: Batch, ranks: Ranks) -> Outco
         value.grad = torch.zeros_like(value) if value.grad is None else value.grad
     ranks.add_up([value.grad for value in dense if value.grad is not None])
     ours = [np.array([samples], np.int64), colours.cpu().numpy().ravel(), *map(_packed, grids)]
-    counts, shares, *pulls = zip(*ranks.gathered(ours), strict=True)
-    for grid, theirs in zip(grids, pulls, strict=True):
+    counts, shares, *partials = zip(*ranks.gathered(ours), strict=True)
+    for grid, theirs in zip(grids, partials, strict=True):
         grid.pending = [_unpacked(grid, numbers) for numbers in theirs]
     return Outcome(torch.from_numpy(np.concatenate(shares)).view(-1, 3).to(colours.device), int(np.sum(counts)))
 
 
 def _exchange(rows: Rows, ranks: Ranks) -> None:
-    """Leave every rank with the pulls of all."""
-    parts = [part for pull in rows.take_pulls() for part in pull]
+    """Leave every rank with the sparse gradients of all."""
+    parts = [part for partial in rows.take_pulls() for part in partial]
     named = {str(number): part.contiguous().cpu() for number, part in enumerate(parts)}
     for theirs in map(tensor_files.load, ranks.collected([tensor_files.save(named)])):
         parts = [theirs[str(number)].to(rows.device) for number in range(len(theirs))]
@@ -44,10 +44,10 @@ def _exchange(rows: Rows, ranks: Ranks) -> None:
 
 
 def _packed(grid: HashGrid) -> np.ndarray:
-    """A grid's pending pulls as one: all points, then each level's gradients."""
-    pulls = in_fixed_order(grid.pending or [])
-    levels = [d_features[level, : len(points)] for level in range(len(grid.spans)) for points, d_features in pulls]
-    return np.concatenate([np.zeros(0, np.float32), *(points for points, _ in pulls), *levels], axis=None)
+    """A grid's pending gradients as one array: all points, then each level's features."""
+    partials = in_fixed_order(grid.pending or [])
+    levels = [d_features[level, : len(points)] for level in range(len(grid.spans)) for points, d_features in partials]
+    return np.concatenate([np.zeros(0, np.float32), *(points for points, _ in partials), *levels], axis=None)
 
 
 def _unpacked(grid: HashGrid, numbers: np.ndarray) -> Pull:

@@ -21,7 +21,7 @@ from rayloom.kernels.voxels import AIR, FAINTEST, OPAQUE, Grid
 from rayloom.methods.hash import deferred_shading
 from rayloom.rendering.parallel import rendered_by
 from rayloom.rendering.rays import Rays, Rendered
-from rayloom.rendering.samplers import scouted
+from rayloom.rendering.samplers import pre_pass
 from rayloom.rendering.volume import Volume
 
 _BLOCKS_AT_ONCE = 8192
@@ -67,7 +67,7 @@ class Snerg(Volume):
     def render_rays(self, rays: Rays) -> Rendered:
         if not rays.origins.is_cpu:
             grid = self.grid
-            coded, nearness, _ = scouted(
+            coded, nearness, _ = pre_pass(
                 voxel_pre_pass, (grid.entries, self.atlas, grid.gain), rays, grid.lattice, CUTOFF
             )
             sums = coded @ coded.new_tensor(grid.basis)

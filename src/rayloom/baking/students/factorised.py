@@ -119,7 +119,7 @@ class Factorised(Volume):
     def trace(self, rays: Rays) -> Trace:
         """Marching needs only density, and the basis is the same all along a ray."""
         samples = march(rays, self.march_grid(), self._density_alone, self.settings.cutoff, self.stride)[0]
-        basis = self.basis(rays.directions).index_select(0, samples.owners)
+        basis = self.basis(rays.directions).index_select(0, samples.ray_indices)
         return self.composite(rays, samples, *self.tabulated(samples.points, basis))
 
     def _density_alone(self, points: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
@@ -146,20 +146,20 @@ def colour_of(coefficients: Tensor, basis: Tensor) -> Tensor:
 class _Training(RayTrainable):
     """On pixels. The surfaces and the empty space are known already, so nothing is annealed."""
 
-    def __init__(self, pupil: Factorised) -> None:
-        super().__init__(pupil.space, pupil.settings)
-        self.pupil = pupil
+    def __init__(self, student: Factorised) -> None:
+        super().__init__(student.space, student.settings)
+        self.student = student
 
     def backward(self, batch: Batch) -> Outcome:
         return back_propagate(self, self.loss, batch, self.settings.batch // _SAMPLES_IN_A_PIECE)
 
     def loss(self, batch: Batch) -> tuple[Tensor, Outcome]:
         settings, space = self.settings, self.space
-        loss, outcome = huber_loss(settings, trace := self.pupil.trace(batch.rays), batch)
+        loss, outcome = huber_loss(settings, trace := self.student.trace(batch.rays), batch)
         loss = loss + ray_penalties(settings, trace)
         if settings.emptiness and (rays := len(batch.targets)):
             points = torch.rand(_EMPTY_POINTS_A_RAY * rays, 3, generator=batch.rays.generator())
-            density = self.pupil.density(points * torch.tensor(space.extent))
+            density = self.student.density(points * torch.tensor(space.extent))
             opacity = 1 - (-_EMPTY_LENGTH * space.scale * density).exp()
             loss = loss + settings.emptiness * 1.5 * rays * opacity.mean()  # Our loss is a sum of half squares.
         return loss, outcome
@@ -177,10 +177,10 @@ class _Imitation(_Training):
     """Matches a field to its teacher sample by sample along the photos' rays, which is far quicker than by pixels."""
 
     def loss(self, batch: Batch) -> tuple[Tensor, Outcome]:
-        pupil, rays, cutoff = self.pupil, batch.rays, self.settings.cutoff
-        samples, density, colours = march(rays, pupil.march_grid(), pupil.context.query, cutoff, Volume.stride)
-        exponent, coefficients = pupil.position(samples.points)
-        ours = colour_of(coefficients, pupil.basis(rays.directions).index_select(0, samples.owners))
+        student, rays, cutoff = self.student, batch.rays, self.settings.cutoff
+        samples, density, colours = march(rays, student.march_grid(), student.context.query, cutoff, Volume.stride)
+        exponent, coefficients = student.position(samples.points)
+        ours = colour_of(coefficients, student.basis(rays.directions).index_select(0, samples.ray_indices))
         loss = composite(samples, density, colours)[0] @ (ours - colours).square().sum(1)
         # Logarithms of optical depth.
         wanted, depth = (density * samples.lengths).log().clamp(_AIR, _ROCK), exponent + samples.lengths.log()

@@ -107,15 +107,14 @@ class Poses(Correction):
 
     def tie(self, rays: Rays, samples: Samples, points: Tensor) -> Tensor:
         """`kernels.poses.sum_wrenches` gives the fused path the same gradient."""
-        owners = samples.owners
         if rays.photos is None or not self.rate:
             return points
-        twists = (self.mixers * self.moves[:, None]).sum(2).index_select(0, rays.photos[owners])
+        twists = (self.mixers * self.moves[:, None]).sum(2).index_select(0, rays.photos[samples.ray_indices])
         regions = ((self.boxes[0] <= points[:, None]) & (points[:, None] <= self.boxes[1])).all(2).byte().argmax(1)
         # Places in the field stay homogeneous, as they may be infinitely far.
         places = (self.field_from_grid[regions] * functional.pad(points, (0, 1), value=1)[:, None]).sum(2)
         motions = cross(twists[:, :3], places[:, :3]) + twists[:, 3:] * places[:, 3:]
-        directions = rays.directions[owners]
+        directions = rays.directions[samples.ray_indices]
         # Sliding a ray along itself changes nothing but where it is sampled.
         motions = motions - directions * (motions * directions).sum(1, keepdim=True)
         mapped = (self.grid_from_field[regions, :, :3] * motions[:, None]).sum(2)

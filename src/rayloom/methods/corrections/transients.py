@@ -92,10 +92,10 @@ class Transients(Correction):
         with torch.no_grad():
             weights = ((1 - layer.opacity) * self.least_uncertainty / layer.uncertainty).square()[:, 0]
             chosen = torch.rand_like(weights) * weights.max() <= weights
-            taught, spared = chosen.nonzero()[:, 0], (~chosen).nonzero()[:, 0]
+            kept, dropped = chosen.nonzero()[:, 0], (~chosen).nonzero()[:, 0]
             behind, colours = batch._replace(targets=layer.taken_from(batch.targets)), torch.empty_like(batch.targets)
-            colours[spared] = method.render_rays(rays.pick(spared)).over(batch.backgrounds[spared])
-        colours[taught], samples = proceed(behind.pick(taught))
+            colours[dropped] = method.render_rays(rays.pick(dropped)).over(batch.backgrounds[dropped])
+        colours[kept], samples = proceed(behind.pick(kept))
         colours = layer.over(colours)
         misfit = (colours - batch.targets).square().mean(1, keepdim=True) / (2 * layer.uncertainty.square())
         (misfit + layer.uncertainty.log() + self.cost * layer.opacity).sum().backward()
