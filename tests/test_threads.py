@@ -15,6 +15,7 @@ from spaces import SPACES, random_rays
 from test_fused import SMALL, twins
 from test_kilonerf import lumpy
 
+from rayloom.baking.students.kilonerf import Tuning
 from rayloom.base import threads
 from rayloom.base.runner import Runner
 from rayloom.base.threads import fold_in_order, over_spans, pieces, using_threads
@@ -69,12 +70,12 @@ def test_pieces_cover_the_range_once_and_keep_to_their_limits(count, multiple, s
 
 
 @pytest.mark.parametrize("speeds", [[1, 1], [1 / 3, 1], [0.5, 1], [0.4] * 4 + [1] * 4, [1] * 6 + [0.5] * 8], ids=str)
-def test_unequal_cores_end_within_an_eighth_of_a_share_of_the_ideal(speeds):
+def test_unequal_cores_end_within_a_quarter_of_a_share_of_the_ideal(speeds):
     with using_threads(len(speeds)):
         cuts, clocks = pieces(10**6, 128), np.zeros(len(speeds))
     for at in cuts:
         clocks[clocks.argmin()] += (at.stop - at.start) / speeds[clocks.argmin()]
-    assert clocks.max() < 10**6 / sum(speeds) + 10**6 / (8 * len(speeds)) / min(speeds)
+    assert clocks.max() < 10**6 / sum(speeds) + 10**6 / (4 * len(speeds)) / min(speeds)
 
 
 def test_a_thread_that_is_held_back_leaves_the_other_most_of_the_work():
@@ -93,12 +94,12 @@ def test_results_are_folded_in_order_though_the_first_comes_last():
 
 def test_partial_gradients_begin_as_zeros_at_every_step():
     def work(_, gradients, at):
-        gradients[0][:] += np.arange(10_000)[at].sum()
+        gradients[0][:] += at.stop - at.start
 
     runner = Runner(list, [(2, 3)])
     with using_threads(3):
         for _ in range(2):
-            assert (runner.learn(work, pieces(10_000))[0][0] == sum(range(10_000))).all()
+            assert (runner.learn(work, pieces(10_000))[0][0] == 10_000).all()
 
 
 def random_batch(count):
@@ -125,13 +126,13 @@ def general_steps():
 
 
 def kilonerf_steps():
-    return trained(lumpy(), 2**14)
+    return trained(Tuning(lumpy()), 2**14)
 
 
 def signal_gradient():
     torch.manual_seed(0)
-    network, everything = CoordinateNetwork(Design(width=128, features=32)), slice(0, 8000)
-    fused = FusedNetwork(network, torch.rand(8000, 2), 8000)
+    network, everything = CoordinateNetwork(Design(width=32, features=8)), slice(0, 2**14)
+    fused = FusedNetwork(network, torch.rand(2**14, 2), 2**14)
     fused.backward(everything, raw := fused.forward(everything))
     return [raw, *(parameter.grad for parameter in network.parameters())]
 
@@ -148,5 +149,5 @@ def test_results_are_the_same_to_the_bit_when_a_thread_is_held_back(job):
         usual = list(job())
     with one_thread_held_back() as shares:
         held = list(job())
-    assert min(shares) <= 1 / 8
+    assert min(shares) <= 1 / 6
     assert all(a.any() and torch.equal(a, b) for a, b in zip(usual, held, strict=True))

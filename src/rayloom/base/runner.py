@@ -18,13 +18,15 @@ Workspace = TypeVar("Workspace")
 Buffer = TypeVar("Buffer")
 Result = TypeVar("Result")
 Arrays = tuple[np.ndarray, ...]
+_Gradients = tuple[np.ndarray, Arrays]  # One flat array, so that one call adds it, and a view of it for each shape.
 
 
 class Runner(Generic[Workspace]):
     def __init__(self, new_workspace: Callable[[], Workspace], shapes: Sequence[tuple[int, ...]] = ()) -> None:
         """`shapes` are those of the gradients that `learn` sums."""
         self._workspaces, self._shapes = Lender(new_workspace), shapes
-        self._spare: list[tuple[np.ndarray, Arrays]] = []
+        self._total: _Gradients | None = None
+        self._spare: list[_Gradients] = []
 
     def call(self, work: Callable[..., Result], *arguments: object) -> Result:
         """`work(workspace, *arguments)` on this thread."""
@@ -41,10 +43,20 @@ class Runner(Generic[Workspace]):
     def learn(
         self, work: Callable[[Workspace, Arrays, slice], Result], pieces: Sequence[slice]
     ) -> tuple[Arrays, list[Result]]:
-        """`work(workspace, gradients, piece)` adds to zeros. Returns the sums over all pieces, and their results."""
-        total, gradients = self._zeros()
+        """`work(workspace, gradients, piece)` adds to zeros. Returns the sums over all pieces, and their results.
 
-        def learn(at: slice) -> tuple[tuple[np.ndarray, Arrays], Result]:
+        The sums are overwritten by the next call.
+        """
+        if self._total is None:
+            self._total = self._zeros()
+        total, gradients = self._total
+        if not pieces:
+            total.fill(0)
+
+        def learn(at: slice) -> tuple[_Gradients | None, Result]:
+            if at is pieces[0]:  # Nothing is added to the total before this piece has ended.
+                total.fill(0)
+                return None, self.call(work, gradients, at)
             try:
                 partial = self._spare.pop()
                 partial[0].fill(0)
@@ -52,16 +64,16 @@ class Runner(Generic[Workspace]):
                 partial = self._zeros()
             return partial, self.call(work, partial[1], at)
 
-        def add(learnt: tuple[tuple[np.ndarray, Arrays], Result]) -> Result:
+        def add(learnt: tuple[_Gradients | None, Result]) -> Result:
             partial, result = learnt
-            np.add(total, partial[0], out=total)
-            self._spare.append(partial)
+            if partial is not None:
+                np.add(total, partial[0], out=total)
+                self._spare.append(partial)
             return result
 
         return gradients, fold_in_order(learn, pieces, add)
 
-    def _zeros(self) -> tuple[np.ndarray, Arrays]:
-        """One flat array, so that one call adds it, and a view of it for each shape."""
+    def _zeros(self) -> _Gradients:
         edges = [0, *accumulate(map(math.prod, self._shapes))]
         flat, parts = aligned_zeros(edges[-1]), zip(pairwise(edges), self._shapes, strict=True)
         return flat, tuple(flat[start:stop].reshape(shape) for (start, stop), shape in parts)

@@ -27,7 +27,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Folded = TypeVar("Folded")
 
-_HALVINGS = 3  # The last pieces are then an eighth of an equal share.
+_HALVINGS = 2  # The last pieces are then a quarter of an equal share. Each piece costs a trip through Python.
 
 
 def _usable_cores() -> int:
@@ -120,7 +120,7 @@ def spans_up_to(count: int, most: int) -> list[slice]:
 
 
 def pieces(count: int, multiple: int = 1, smallest: int = 1, largest: float = math.inf) -> list[slice]:
-    """Cut `range(count)` for the threads, at multiples of `multiple`: large pieces first, and ever smaller ones after.
+    """Cut `range(count)` for the threads, at multiples of `multiple`: large pieces first, and smaller ones after.
 
     Each round gives every thread an equal part of half of what is left. Equal cores then end together, and so does a
     core of a third of the others' speed, with few pieces in all. The halving stops before pieces fall below `smallest`,

@@ -22,8 +22,7 @@ from rayloom.rendering.parallel import infer_in_parallel, torch_threads
 from rayloom.signals.network import CoordinateNetwork
 
 _ENCODED_AT_ONCE = 1024
-_FEWEST_PRODUCTS = 2**24  # Rows times weights in a piece, so that Python's part of its time stays small.
-_FEWEST_ROWS = 2 * BLOCK  # And so that adding up its gradients does.
+_FEWEST_ROWS = 2048  # In a piece, unless a thread would get none. Its partial gradient costs as much as 50 rows.
 _MOST_KEPT = 2**26  # Bytes of hidden layers. Beyond the caches, fetching them is hardly faster than computing them.
 
 
@@ -51,7 +50,6 @@ class FusedNetwork:
         self._kept = _new_activations(sizes, batch, sines) if keep else None
         shapes = [*map(tuple, sizes), *((outputs,) for outputs, _ in sizes)]
         self._runner = Runner(lambda: _new_workspace(sizes, sines, rounded), shapes)
-        self._smallest = max(_FEWEST_ROWS, _FEWEST_PRODUCTS // sum(outputs * inputs for outputs, inputs in sizes))
         self._grid = network.encoding.grid if isinstance(network.encoding, HashFeatures) else None
         self._stored: np.ndarray | None = None  # The batch's features for a hash grid, and otherwise all points'.
         if batch and isinstance(network.encoding, HashFeatures):
@@ -73,7 +71,7 @@ class FusedNetwork:
                     hashgrid.encode(grid.table.detach().numpy(), grid.levels, self._places[batch][at], features)
                 perceptron.apply(*self._state(work, at), features, raw[at])
 
-        infer_in_parallel(lambda piece: self._runner.call(apply, piece), pieces(len(raw), BLOCK, self._smallest))
+        infer_in_parallel(lambda piece: self._runner.call(apply, piece), pieces(len(raw), BLOCK, _FEWEST_ROWS))
         return torch.from_numpy(raw)
 
     def backward(self, batch: slice, d_raw: Tensor) -> None:
@@ -85,7 +83,7 @@ class FusedNetwork:
                 state = *self._state(work, at), self._features(batch, at)
                 perceptron.apply_backward(*state, d_outputs[at], gradients[:depth], gradients[depth:], grid is not None)
 
-        cuts = pieces(len(d_outputs), BLOCK, self._smallest)
+        cuts = pieces(len(d_outputs), BLOCK, _FEWEST_ROWS)
         with torch_threads(1):
             gradients, _ = self._runner.learn(learn, cuts)
         for layer, gain, d_weight, d_bias in zip(self._linear, self._gains, gradients, gradients[depth:], strict=False):

@@ -25,7 +25,7 @@ from rayloom.rendering.rays import Rays, Rendered
 
 f32 = np.float32
 
-_FEWEST_RAYS = 2048  # In a piece. Each piece fetches every network's weights, for ever fewer samples as it shrinks.
+_RAYS_A_NETWORK = 32  # In a piece, or threads trace equal shares: each piece fetches every network's weights again.
 
 
 def as_queries(points: Tensor, directions: Tensor) -> np.ndarray:
@@ -74,7 +74,7 @@ class Tuner:
     ) -> Outcome:
         colours = np.empty((len(batch.targets), 3), f32)
         arrays = (*batch.rays.arrays(), batch.targets.numpy(), batch.backgrounds.numpy(), colours)
-        loss, cuts = kernel_loss(settings), pieces(len(colours), smallest=_FEWEST_RAYS)
+        loss, cuts = kernel_loss(settings), pieces(len(colours), smallest=_RAYS_A_NETWORK * len(networks.weights))
 
         def trace(samples: np.ndarray, rows: slice, at: slice) -> slice | None:
             work = kilonerf.new_workspace(networks, at.stop - at.start, *samples[:, rows])
