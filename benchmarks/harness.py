@@ -55,7 +55,7 @@ def one_thread(measure):
 
     @wraps(measure)
     def measured(*arguments, **options):
-        from rayloom.api.machine import computing
+        from rayloom.devices.computing import computing
 
         with computing("cpu", 1):
             return measure(*arguments, **options)

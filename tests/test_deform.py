@@ -159,7 +159,7 @@ def test_an_exported_test_view_is_placed_at_its_own_frame(rolling, tmp_path, mon
         instants[view.name] = model.method.viewing.time
         return view
 
-    monkeypatch.setattr("rayloom.api.refining.registered", note)
+    monkeypatch.setattr("rayloom.training.alignment.registered", note)
     assert not rayloom.export_poses(run, tmp_path / "scene", scene=scene).has_times
     assert instants == {"train_000": 1, "train_005": 5, "train_010": 10}  # The period begins at frame 1.
 

@@ -14,8 +14,8 @@ from comparing import files_in
 
 import rayloom
 from rayloom import RayloomError
-from rayloom.api import making
 from rayloom.base.store import output_folder
+from rayloom.commands import make as making
 from rayloom.geometry.rigs import frame_along
 from rayloom.geometry.space import similarity
 from rayloom.scenes.writers import write_blender
@@ -162,7 +162,7 @@ def test_a_forced_make_that_was_interrupted_does_not_go_on_with_the_earlier_run(
         patch.setattr(making, "train", interrupt)
         made(hold_out=None, force=True)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(making, "mesh_of", interrupt)
+        patch.setattr(making, "mesh", interrupt)
         made(hold_out=None, seconds=0.05)
     assert rayloom.info(tmp_path / "out" / "run")["test_views"] == 0
     assert not (tmp_path / "out" / "eval").exists()

@@ -24,7 +24,8 @@ from benchmarks import __main__ as benchmarks
 from benchmarks.inputs import WRITERS, write_walk
 from benchmarks.rows.commands import JOBS
 from rayloom import cli
-from rayloom.api import making
+from rayloom.commands import COMMANDS
+from rayloom.commands import make as making
 from rayloom.scenes.classes import phantom
 from rayloom.scenes.puppet import puppet_scene
 from rayloom.scenes.writers import write_blender
@@ -94,8 +95,9 @@ def small(monkeypatch, tmp_path, inputs):
         @wraps(function)
         def call(*arguments, **keywords):
             for key, value in inspect.signature(function).bind(*arguments, **keywords).arguments.items():
-                if key not in ("out", "kind") and isinstance(value, str | Path) and not Path(value).exists():
-                    inputs.get(str(value), lambda *_: None)(tmp_path / value, 0.1)
+                for each in value if key == "models" else [value]:
+                    if key not in ("out", "kind") and isinstance(each, str | Path) and not Path(each).exists():
+                        inputs.get(str(each), lambda *_: None)(tmp_path / each, 0.1)
             return function(*arguments, **keywords | SMALL.get(name, lambda _: {})(keywords))
 
         return call
@@ -106,7 +108,6 @@ def small(monkeypatch, tmp_path, inputs):
             monkeypatch.setattr(rayloom, name, shrunk(name, function))
             if name in SMALL and hasattr(making, name):
                 monkeypatch.setattr(making, name, getattr(rayloom, name))
-    monkeypatch.setattr("rayloom.api.models.load", rayloom.load)
     monkeypatch.setattr("rayloom.methods.nerf_weights._SETTINGS", {"near": 2, "far": 6, "skip": True, "cells": 16**3})
     monkeypatch.setattr("rayloom.baking.snerg.edits._LESSONS", 4)
     monkeypatch.setattr(LiveViewer, "wait", lambda _: None)
@@ -116,10 +117,10 @@ def check_without_running(words):
     """Lines that install, or that need other machines or minutes."""
     match [re.split(r"[/\\]", words[0])[-1], *words[1:]]:
         case ["rayloom", *arguments]:
-            cli.app.parse_args(arguments, exit_on_error=False)
+            cli.parse(arguments)
         case ["torchrun", *arguments]:
             own = arguments[arguments.index("rayloom") + 1 :]
-            assert cli.app.parse_args(own, exit_on_error=False)[0] in cli._SHARED
+            assert cli.parse(own).command.shared
         case ["python", "-m", "benchmarks", *patterns]:
             assert all(matching([*benchmarks.ROWS, "quick", "all"], pattern) for pattern in patterns)
         case ["pip", "install", *wanted] | ["python", "-m", "pip", "install", *wanted]:
@@ -191,14 +192,9 @@ def test_the_tables_are_the_stored_results_and_show_each_once():
         assert path.stem.startswith("gpu-") or shown.count(path.stem) == 1 or not json.loads(text_of(path))["table"]
 
 
-def commands_of(app):
-    for name in app:
-        if not name.startswith("-"):
-            yield from [f"{name} {inner}" for inner in commands_of(app[name])] or [name]
-
-
 def test_every_command_has_a_benchmark_row():
-    assert {job.command for job in JOBS.values()} == set(commands_of(cli.app))
+    assert {job.command for job in JOBS.values()} == set(COMMANDS)
     for job in JOBS.values():
-        cli.app.parse_args(job.words(keywords := job.keywords("large")), exit_on_error=False)
+        keywords = job.keywords("large")
+        assert cli.parse(job.words(keywords))
         inspect.signature(getattr(rayloom, job.function)).bind(*job.arguments, **keywords)

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,10 @@ from scipy.spatial import KDTree
 
 import rayloom
 from rayloom.geometry.cameras import Camera, look_at, unit
+from rayloom.meshing import formats
 from rayloom.meshing.atlas import lay_out
-from rayloom.meshing.formats import write_mesh, write_points
+from rayloom.meshing.formats import write_mesh
+from rayloom.meshing.formats.ply import write_points
 from rayloom.meshing.surface import Surface
 from rayloom.meshing.texture import draw
 from rayloom.scenes.raytracer import Material, Sphere, plain, trace, z_depth
@@ -164,10 +167,32 @@ def test_a_model_of_thin_air_is_refused(tmp_path):
         rayloom.mesh(haze, tmp_path / "haze.glb")
 
 
+def test_a_format_is_one_new_file(loom_run, tmp_path, monkeypatch):
+    (tmp_path / "count.py").write_text("def write(path, mesh):\n    path.write_text(str(len(mesh.faces)))\n")
+    monkeypatch.setattr(formats, "__path__", [*formats.__path__, str(tmp_path)])
+    made = rayloom.mesh(loom_run, tmp_path / "loom.count", resolution=16)
+    assert int((tmp_path / "loom.count").read_text()) == len(made.faces) > 0
+
+
+def test_progress_is_shown_from_the_first_rays_on(loom_run, monkeypatch, caplog):
+    def slow(rays):
+        shown.append(list(caplog.messages))
+        return render_rays(rays)
+
+    shown, render_rays = [], loom_run.method.render_rays
+    monkeypatch.setattr(loom_run.method, "render_rays", slow)
+    monkeypatch.setattr("rayloom.base.progress._LOG_SECONDS", 0)
+    with caplog.at_level("INFO", "rayloom"):
+        rayloom.mesh(loom_run, resolution=16, threads=1)
+    assert "Finding the subject" in shown[0][0]
+    assert all(len(later) > len(earlier) for earlier, later in pairwise(shown[:32]))
+    assert {line.split()[0] for line in caplog.messages} >= {"Finding", "Choosing", "Meshing"}
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--out {out}.stl", ".glb, .ply or .obj"),
+        ("--out {out}.stl", ".glb, .obj or .ply"),
         ("--out {out}.glb --points 10", ".ply"),
         ("--out {out}.glb --faces 0", "--faces"),
         ("--out {out}.glb --resolution 9999", "--resolution"),
@@ -178,6 +203,6 @@ def test_a_model_of_thin_air_is_refused(tmp_path):
 )
 def test_a_mistake_gets_one_line_and_writes_nothing(command, loom_run, tmp_path, flags, message):
     code, _, err = command("mesh", loom_run.folder, *flags.format(out=tmp_path / "mesh").split())
-    assert (code, len(err.splitlines())) == (2, 1)
-    assert message in err
+    assert (code, err.count("Error"), "Traceback" in err) == (2, 1, False)
+    assert message in err.splitlines()[-1]
     assert not any(tmp_path.iterdir())

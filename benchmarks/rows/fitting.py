@@ -29,7 +29,7 @@ def shepp_logan(side):
 
 def tasks(kind, source, stride=None, **options):
     """The measurements to fit, and those to score."""
-    from rayloom.api.fitting import _read, _split
+    from rayloom.commands.fit import _read, _split
 
     return _split(_read(kind, source, **options), None, stride)
 
@@ -196,7 +196,7 @@ def hash_speed():
 @row("fit-speed", needs=["kodak", "meshes"])
 def speed():
     from benchmarks.plain_fits import plain_fit
-    from rayloom.api.machine import computing
+    from rayloom.devices.computing import computing
     from rayloom.signals import defaults
     from rayloom.signals.fitting import Schedule, fit_network
     from rayloom.signals.network import CoordinateNetwork

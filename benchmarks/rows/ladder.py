@@ -10,7 +10,7 @@ TEACHER_SECONDS = 60
 
 
 def megabytes(folder):
-    from rayloom.api.models import files_of
+    from rayloom.models.opening import files_of
 
     return round(sum(path.stat().st_size for path in files_of(folder)) / 1e6, 1)
 

@@ -27,7 +27,7 @@ def scorer(run, scene):
 
 def real_scene(scene, form):
     from rayloom import load
-    from rayloom.api.machine import computing
+    from rayloom.devices.computing import computing
 
     run, folder = load(trained(scene)), scratch(f"{scene}-{form}")
     baking = rayloom("bake", run.folder, "--out", folder, "--to", form, "--steps", STEPS, "--threads", 1)

@@ -7,7 +7,11 @@ from pydantic import ValidationError
 
 
 class RayloomError(Exception):
-    """Names the file, the cause and the remedy in a line or two. The command line prints it and exits with 2."""
+    """A mistake that the user can mend. It names the file, the cause and the remedy in a line or two.
+
+    Like any message, it writes an option as Python's keyword, in backticks and with its equals sign. The command line
+    prints that as a flag, and exits with 2.
+    """
 
 
 class NoSurfaceError(RayloomError):

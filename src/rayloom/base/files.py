@@ -11,6 +11,8 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
+Place = str | os.PathLike[str]
+
 _PAUSES = (0.02, 0.1, 0.5, 2)  # Seconds.
 
 

@@ -4,14 +4,17 @@ Messages go through the logger `rayloom`. A terminal gets a live bar; anything e
 """
 
 import logging
+import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from rayloom.base.shell import as_flags
 
 log = logging.getLogger("rayloom")
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -53,6 +56,19 @@ def progress_bar(title: str) -> Iterator[Report]:
         yield report
 
 
+def counting(report: Report, total: int) -> Callable[[int], None]:
+    """Any thread may tell it how many more of `total` items are done."""
+    done, lock = 0, threading.Lock()
+
+    def count(more: int) -> None:
+        nonlocal done
+        with lock:
+            done += more
+            report(done / total)
+
+    return count
+
+
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
@@ -61,7 +77,7 @@ def duration(seconds: float) -> str:
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        console.print("Warning: " * warning + record.getMessage(), style="yellow" if warning else None)
+        console.print("Warning: " * warning + as_flags(record.getMessage()), style="yellow" if warning else None)
 
 
 _HANDLER = _ConsoleHandler()

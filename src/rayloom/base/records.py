@@ -16,6 +16,7 @@ Record = TypeVar("Record", bound=BaseModel)
 
 # The record of each kind of model, by which its folder is known without importing PyTorch.
 MODEL_FILES = RUN_FILE, BAKE_FILE, STUDENT_FILE, EDIT_FILE = "run.json", "bake.json", "student.json", "edit.json"
+FIT_FILE = "fit.json"
 DAMAGED = "It is damaged. Restore it from a copy, or make it again."
 
 

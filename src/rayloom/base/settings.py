@@ -11,7 +11,7 @@ import textwrap
 from itertools import pairwise
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -26,17 +26,29 @@ class Setting(NamedTuple):
     meaning: str
 
 
-def list_settings(settings: type) -> list[Setting]:
+class Listing(NamedTuple):
+    """What `--help` says of a command's further keywords."""
+
+    title: str
+    settings: list[Setting]
+    remark: str
+
+
+def list_settings(settings: type[Any]) -> list[Setting]:
     """The fields of a `Settings` class, those of its most general parts first."""
     meanings = {name: text for base in reversed(settings.__mro__[:-1]) for name, text in _meanings(base).items()}
-    types, usual = get_type_hints(settings), settings()
-    names = [field.name for field in dataclasses.fields(settings)]
-    return [Setting(name, types[name], getattr(usual, name), meanings.get(name, "")) for name in names]
+    if issubclass(settings, BaseModel):
+        fields = settings.model_fields.items()
+        known = {name: (each.annotation, None if each.is_required() else each.default) for name, each in fields}
+    else:
+        types, usual = get_type_hints(settings), settings()
+        known = {each.name: (types[each.name], getattr(usual, each.name)) for each in dataclasses.fields(settings)}
+    return [Setting(name, kind, default, meanings.get(name, "")) for name, (kind, default) in known.items()]
 
 
 def _meanings(settings: type) -> dict[str, str]:
     """Python discards the strings under attributes, so they are read from the source."""
-    if not inspect.get_annotations(settings):
+    if settings is BaseModel or not inspect.get_annotations(settings):
         return {}
     try:
         source = textwrap.dedent(inspect.getsource(settings))

@@ -32,6 +32,7 @@ from rayloom.geometry.space import transformed
 from rayloom.scenes.ply import ply_bytes
 from rayloom.scenes.scene import MAX_IMAGES
 
+LONGEST_SIDE = 1600
 _MIN_SIZE = 64
 _BYTES_PER_IMAGE, _BYTES_PER_PAIR = 2_000_000, 4  # Features, matches and the model; the table of likenesses.
 
@@ -40,7 +41,7 @@ def estimate_poses(
     input: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
-    size: int = 1600,
+    size: int = LONGEST_SIDE,
     frames: int | None = None,
     force: bool = False,
     threads: int | None = None,

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 from rayloom.base.errors import NoSurfaceError
+from rayloom.base.progress import progress_bar
 from rayloom.geometry.cameras import Camera, unit
 from rayloom.geometry.rigs import Rig, frame_along
 from rayloom.rendering.boxes import Box
@@ -34,7 +35,8 @@ def find_subject(renderer: Renderer, cameras: Sequence[Camera], within: Box | No
     """
     rig, space = Rig.of(cameras), renderer.space
     bounds = within or (Box.of(space) if space.kind == "object" else None)
-    seen = glimpse(renderer, cameras, bounds)
+    with progress_bar("Finding the subject") as report:
+        seen = glimpse(renderer, cameras, bounds, report=report)
     if len(seen.points) < _FEWEST_POINTS and within:
         raise NoSurfaceError(f"The model shows nothing solid in the box {within}. Choose another, with `rayloom view`.")
     if len(seen.points) < _FEWEST_POINTS:

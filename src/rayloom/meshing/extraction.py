@@ -29,9 +29,9 @@ _SPECK = 0.002  # A piece with less than this share of the largest one's faces i
 
 @dataclass(frozen=True)
 class Detail:
-    faces: int = 200_000
-    resolution: int | None = None  # Voxels along the longest side.
-    texture_size: int = 4096
+    faces: int
+    resolution: int | None  # Voxels along the longest side.
+    texture_size: int
 
     def __post_init__(self) -> None:
         limits = {"faces": (100, 20_000_000), "resolution": (16, 2048), "texture_size": (64, 16384)}
@@ -43,7 +43,9 @@ class Detail:
 def extract_mesh(renderer: Renderer, cameras: Sequence[Camera], box: Box, detail: Detail) -> Mesh:
     """The surfaces in `box` that the capture's `cameras` can see."""
     nothing = NoSurfaceError(f"The model has no surface in the box {box}. Choose another, with `rayloom view`.")
-    if not len(footprints := glimpse(renderer, cameras, box, views=16, side=64).footprints):
+    with progress_bar("Choosing the voxels") as report:
+        footprints = glimpse(renderer, cameras, box, views=16, side=64, report=report).footprints
+    if not len(footprints):
         raise nothing
     pixel = float(np.median(footprints))
     voxel = max(box.sides) / detail.resolution if detail.resolution else _usual_voxel(box, pixel)

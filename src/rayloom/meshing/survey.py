@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rayloom.base.progress import Report
+from rayloom.base.progress import Report, counting
 from rayloom.geometry.cameras import Camera
 from rayloom.rendering.boxes import Box, Cropped
 from rayloom.rendering.frames import render_frame
@@ -46,16 +46,15 @@ def survey(renderer: Renderer, cameras: Sequence[Camera], box: Box, voxel: float
     """What lies outside the box gives no colour. It only hides the sides that the capture could not see."""
     exact, grown = (each.moved(renderer.space.field_from_world) for each in (box, box.grown(_MARGIN * voxel)))
     renderers = Firm(Cropped(renderer, exact)), _Surroundings(renderer, exact, grown)
-    voxels_from_world, done = box.local_from_world(voxel), []
+    voxels_from_world = box.local_from_world(voxel)
+    on_pixels = counting(report, len(renderers) * sum(camera.width * camera.height for camera in cameras))
 
     def shoot(camera: Camera) -> Shot:
-        frame, around = (render_frame(each, camera) for each in renderers)
+        frame, around = (render_frame(each, camera, on_pixels) for each in renderers)
         # A ray that leaves the box may still share its pixel with a voxel in a floor that goes on outside.
         depth = np.where(around.alpha >= SOLID, around.depth, np.float32(np.inf))
         depth = np.where(frame.alpha >= SOLID, frame.depth, depth) / np.float32(voxel)
         depth[(around.alpha >= SOLID) & (around.depth == 0)] = _UNKNOWN
-        done.append(camera)
-        report(len(done) / len(cameras))
         return Shot(camera.moved(voxels_from_world), depth, frame.rgba(renderer.space.background))
 
     return infer_in_parallel(shoot, cameras)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from rayloom.base.errors import RayloomError
+from rayloom.devices.computing import torch_threads
 from rayloom.geometry.space import Space
 from rayloom.methods import schedules
 from rayloom.methods.corrections import CORRECTIONS, CorrectionSettings
@@ -33,7 +34,6 @@ from rayloom.methods.steps import Batch, Moment, Outcome
 from rayloom.methods.trainable import RayTrainable, Trainable
 from rayloom.rendering.marcher import Marched, Marcher
 from rayloom.rendering.model import Capture
-from rayloom.rendering.parallel import torch_threads
 from rayloom.rendering.rays import Rays, Rendered
 from rayloom.rendering.samplers import Samples
 from rayloom.rendering.volume import BackwardSettings, Trace

@@ -41,10 +41,14 @@ class Design(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    voxels: Annotated[int, Field(ge=12, le=96)] = 32  # Along the longest side of the finest level.
-    width: Width = 32  # Of the field's hidden layer.
-    code: Annotated[int, Field(ge=1, le=512)] = 32  # Its length.
-    group: Annotated[int, Field(ge=1, le=64)] = 4  # Members in a task.
+    voxels: Annotated[int, Field(ge=12, le=96)] = 32
+    """Along the longest side of the finest level."""
+    width: Width = 32
+    """Of the field's hidden layer."""
+    code: Annotated[int, Field(ge=1, le=512)] = 32
+    """The length of a member's latent code."""
+    group: Annotated[int, Field(ge=1, le=64)] = 4
+    """Members in a task."""
 
     @property
     def photo_side(self) -> int:

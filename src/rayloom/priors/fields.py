@@ -39,6 +39,7 @@ from rayloom.training.optimiser import Optimiser
 from rayloom.training.optimising import minimise
 from rayloom.training.ray_sampler import RaySampler
 
+ON_THE_CPU = "A prior for scenes takes many tiny steps, so it"
 SETTINGS = ("levels", "coarsest", "finest", "table_bits", "width", "shader_width", "cells")  # They shape the tensors.
 
 _TABLE = "grid.table"

@@ -39,10 +39,6 @@ _FIELD |= {"batch": 2**14, "learning_rate": 0.005, "network_rate": 0.003, "decay
 _MEASURED, _SEARCH_CELLS = 128, 48  # So many members' hulls are found on a grid of so many cells a side.
 
 
-def settings_of(kind: str) -> list[str]:
-    return [name for name in (*Pacing.model_fields, *DESIGNS[kind].model_fields) if name != "kind"]
-
-
 @dataclass(eq=False)
 class LatentFamily:
     members: Sequence[Posed]

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from rayloom.base.errors import RayloomError
 from rayloom.base.settings import Positive
 from rayloom.base.threads import in_parallel
+from rayloom.devices.computing import torch_threads
 from rayloom.methods.schedules import refresh_is_due
 from rayloom.methods.steps import Moment
-from rayloom.rendering.parallel import torch_threads
 from rayloom.training.budget import Budget, Step, Tally
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.optimising import DivergedError, optimise
@@ -37,15 +37,21 @@ _PATIENCE = 20  # Outer steps in a row in which every task may diverge.
 class Pacing(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    inner_rate: Positive  # At which one member is adapted to.
-    inner_batch: Annotated[int, Field(ge=1, le=2**16)]  # Pixels, projections or rays.
-    outer_rate: Positive  # Adam's, at its highest.
-    tasks: Annotated[int, Field(ge=1, le=256)] = 2  # In an outer step. Threads and ranks share them.
-    fit_steps: Annotated[int, Field(ge=0)]  # Those that a new member gets.
+    inner_rate: Positive
+    """The learning rate at which one member is adapted to."""
+    inner_batch: Annotated[int, Field(ge=1, le=2**16)]
+    """Pixels, projections or rays in an inner step."""
+    outer_rate: Positive
+    """Adam's learning rate for the prior itself, at its highest."""
+    tasks: Annotated[int, Field(ge=1, le=256)] = 2
+    """In an outer step. Threads and ranks share them."""
+    fit_steps: Annotated[int, Field(ge=0)]
+    """The steps that a new member gets."""
 
 
 class Recipe(Pacing):
     inner_steps: Annotated[int, Field(ge=1, le=256)]
+    """The steps that a task takes on its member."""
 
 
 class Family(Protocol):

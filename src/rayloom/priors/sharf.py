@@ -30,8 +30,10 @@ _LOOKED_AT, _MOST_LOPSIDED = 16, 0.15  # A class is symmetric if so many members
 
 class SharfDesign(Design):
     kind: Literal["sharf"] = "sharf"
-    scaffold: bool = True  # Without it, the field has only the codes.
-    meshes: bool = True  # Without them, scaffolds are learnt from silhouettes.
+    scaffold: bool = True
+    """Condition the field on a scaffold of voxels. Without it, the field has only the codes."""
+    meshes: bool = True
+    """Learn scaffolds from the members' meshes. Without them, they are learnt from silhouettes."""
 
     def module(self, field: Hash, members: int) -> "Sharf":
         return Sharf(field, self, members)

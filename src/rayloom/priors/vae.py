@@ -38,9 +38,12 @@ _BOUND, _WHOLE, _CODE, _MAP = range(4)  # What a member's rays are rendered from
 
 class VaeDesign(Design):
     kind: Literal["vae"] = "vae"
-    channels: Annotated[int, Field(ge=8, le=256)] = 32  # Of a block.
-    noise: Positive = 0.15  # The deviation of a pixel's colour in the likelihood.
-    beta: Weight = 1  # The weight of the KL divergence.
+    channels: Annotated[int, Field(ge=8, le=256)] = 32
+    """Of each of the encoder's blocks."""
+    noise: Positive = 0.15
+    """The deviation of a pixel's colour in the likelihood."""
+    beta: Weight = 1
+    """The weight of the KL divergence."""
 
     def module(self, field: Hash, members: int) -> "Vae":
         return Vae(field, self, members)

@@ -56,7 +56,8 @@ def camera_rays(camera: Camera, field_from_world: np.ndarray, span: slice = slic
     return rays
 
 
-def render_frame(renderer: Renderer, camera: Camera) -> Frame:
+def render_frame(renderer: Renderer, camera: Camera, on_pixels: Callable[[int], None] = lambda _: None) -> Frame:
+    """`on_pixels` is told how many more are done, since one frame of a slow field takes many seconds."""
     space, count, device = renderer.space, camera.width * camera.height, device_of(renderer)
     lenses, background = pack_lenses([camera.moved(space.field_from_world)]), tuple(map(float, space.background))
     frame = blank((count, 3), device, "uint8"), blank(count, device), blank(count, device)
@@ -67,6 +68,7 @@ def render_frame(renderer: Renderer, camera: Camera) -> Frame:
         for_each(
             len(numbers), pixels.develop, lenses, space.scale, background, numbers, rays.directions, rendered, frame
         )
+        on_pixels(len(numbers))
 
     if device == CPU:
         infer_in_parallel(render_span, pieces(count, _PATCH, renderer.rays_at_once // 4, renderer.rays_at_once))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from rayloom.base.progress import Report, counting
 from rayloom.geometry.cameras import Camera
 from rayloom.rendering.boxes import Box
 from rayloom.rendering.frames import render_frame
@@ -58,15 +59,21 @@ class Glimpse(NamedTuple):
 
 
 def glimpse(
-    renderer: Renderer, cameras: Sequence[Camera], box: Box | None = None, views: int = 32, side: int = 128
+    renderer: Renderer,
+    cameras: Sequence[Camera],
+    box: Box | None = None,
+    views: int = 32,
+    side: int = 128,
+    report: Report = lambda fraction, note="": None,
 ) -> Glimpse:
     """What small pictures from some of the cameras show, within the box if there is one."""
     firm = Firm(UpTo(renderer, box.moved(renderer.space.field_from_world)) if box else renderer)
+    pairs = [(camera, small) for camera in facing(cameras, box, views) if (small := framed(camera, box, np.inf, side))]
+    on_pixels = counting(report, sum(small.width * small.height for _, small in pairs))
 
-    def look(camera: Camera) -> Glimpse:
-        small = framed(camera, box, np.inf, side)
-        assert small
-        frame = render_frame(firm, small)
+    def look(pair: tuple[Camera, Camera]) -> Glimpse:
+        camera, small = pair
+        frame = render_frame(firm, small, on_pixels)
         points = camera.position + offsets_of(frame.depth, small)
         rows, columns = ((frame.alpha >= SOLID) & (box.holds(points) if box else True)).nonzero()
         depths = frame.depth[rows, columns]
@@ -74,5 +81,5 @@ def glimpse(
         return Glimpse(points[rows, columns], depths, depths / camera.fx, off_centre)
 
     nothing = Glimpse(np.zeros((0, 3)), *np.zeros((3, 0)))
-    looks = infer_in_parallel(look, facing(cameras, box, views))
+    looks = infer_in_parallel(look, pairs)
     return Glimpse(*map(np.concatenate, zip(nothing, *looks, strict=True)))

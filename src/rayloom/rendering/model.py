@@ -86,6 +86,8 @@ class Capture(BaseModel):
 
 
 class Model(Renderer, Protocol):
+    """A run, a bake or an edit: it has a `folder`, a `capture` and a `space`, and can `render_rays`."""
+
     @property
     def folder(self) -> Path: ...
 

@@ -1,7 +1,6 @@
 """Sharing PyTorch work among our own threads."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -9,20 +8,11 @@ import torch
 from torch import Tensor
 
 from rayloom.base.threads import fold_in_order, in_parallel, over_spans, spans, thread_count
+from rayloom.devices.computing import torch_threads
 from rayloom.rendering.rays import Rays, Rendered
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-
-@contextmanager
-def torch_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def infer_in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:

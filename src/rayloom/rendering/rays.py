@@ -12,6 +12,8 @@ from rayloom.geometry.space import Space
 
 
 class Rays(NamedTuple):
+    """Rays in the field's frame."""
+
     origins: Tensor  # (n, 3)
     directions: Tensor  # (n, 3), of unit length
     offsets: Tensor  # (n,) in 0..1: where in its first step a ray takes its first sample
@@ -41,6 +43,8 @@ class Rays(NamedTuple):
 
 
 class Rendered(NamedTuple):
+    """What each ray shows, before a background is put behind it."""
+
     rgb: Tensor  # (n, 3), premultiplied by alpha
     alpha: Tensor  # (n,)
     nearness: Tensor  # (n,): the sum of weight / distance. Unlike a mean distance, a faint sky cannot swamp it.

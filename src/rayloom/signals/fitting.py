@@ -10,9 +10,9 @@ from torch import Tensor
 
 from rayloom.base.threads import spans
 from rayloom.devices.choice import current_device
+from rayloom.devices.computing import torch_threads
 from rayloom.devices.tensors import CPU
 from rayloom.methods.steps import Moment
-from rayloom.rendering.parallel import torch_threads
 from rayloom.signals.fused import FusedNetwork
 from rayloom.signals.network import CoordinateNetwork
 from rayloom.signals.tasks import Task

@@ -12,13 +12,14 @@ from torch import Tensor
 from rayloom.base.memory import aligned_zeros, available_bytes
 from rayloom.base.runner import Arrays, Runner
 from rayloom.base.threads import pieces, spans_up_to
+from rayloom.devices.computing import torch_threads
 from rayloom.fields.encodings import HashFeatures
 from rayloom.fields.networks import gradient_array
 from rayloom.kernels import hashgrid, perceptron
 from rayloom.kernels.network import NARROW, ROWS, Matrices
 from rayloom.kernels.perceptron import BLOCK
 from rayloom.kernels.rounded import new_scratch
-from rayloom.rendering.parallel import infer_in_parallel, torch_threads
+from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.signals.network import CoordinateNetwork
 
 _ENCODED_AT_ONCE = 1024

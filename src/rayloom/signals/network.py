@@ -35,12 +35,14 @@ class Design(BaseModel):
     output: Output = "sigmoid"
     encoding: Encoding = "gaussian"
     network: Network = "relu"
-    # The bandwidth, along a side of 1: the Gaussian's deviation and the highest positional frequency in cycles, the
-    # hash grid's finest cells, and the first omega of a SIREN that has no encoding.
     scale: Annotated[float, Field(gt=0, le=MOST_SCALE)] = 10
+    """The bandwidth, along a side of 1: the Gaussian's deviation and the highest positional frequency in cycles, the
+    hash grid's finest cells, and the first omega of a SIREN that has no encoding."""
     features: Annotated[int, Field(ge=1, le=4096)] = 128  # Frequencies. Each gives a sine and a cosine.
     width: Annotated[int, Field(ge=1, le=4096)] = 128
-    depth: Annotated[int, Field(ge=1, le=16)] = 3  # Hidden layers.
+    """Of the hidden layers."""
+    depth: Annotated[int, Field(ge=1, le=16)] = 3
+    """The number of hidden layers."""
     omega: Annotated[float, Field(gt=0)] = 30  # Of a SIREN's other layers.
 
     def __str__(self) -> str:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from torch import Tensor
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.records import read_record, write_record
+from rayloom.base.records import FIT_FILE, read_record, write_record
 from rayloom.base.threads import spans
 from rayloom.signals.arrays import check_room
 from rayloom.signals.fitting import infer
@@ -21,7 +21,7 @@ from rayloom.signals.tasks import Kind, grid_points, within
 from rayloom.training.weights import arrays_of, load_checked, read_tensors, write_tensors
 
 FORMAT = 1
-RECORD_FILE = "fit.json"
+RECORD_FILE = FIT_FILE
 _POINTS_AT_ONCE = 2**20
 _LAYOUTS = {"image": ([2], [1, 3]), "shape": ([3], [1]), "ct": ([2], [1]), "mri": ([2, 3], [1, 2])}  # Axes, channels.
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from rayloom.base.files import Place
 from rayloom.base.progress import log
 from rayloom.devices.choice import current_device, tried_on_gpu, using_device
 from rayloom.devices.seeding import seeded
@@ -20,6 +21,7 @@ from rayloom.methods.registry import check_fields_shapes, checked_settings, find
 from rayloom.rendering.model import Capture
 from rayloom.scenes.framing import frame_scene
 from rayloom.scenes.photos import Photos
+from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene
 from rayloom.scenes.silhouettes import possible_cells
 from rayloom.scenes.sizing import choose_shrink
@@ -47,6 +49,15 @@ class Plan:
 
     def budget_for(self, kind: Kind) -> Budget:
         return self.budget or Budget(DEFAULT_SECONDS[kind])
+
+
+def read_scene(scene: Scene | Place, downscale: float, hold_out: int | None) -> tuple[Scene, Capture]:
+    if isinstance(scene, Scene):
+        path, scene = scene.source, scene.downscaled(downscale).holding_out(hold_out)
+    else:
+        path = Path(scene).expanduser().resolve()
+        scene = load_scene(Path(scene), downscale=downscale, hold_out=hold_out)
+    return scene, Capture.of(scene, path, downscale, hold_out)
 
 
 def new_run(folder: Path, scene: Scene, capture: Capture, plan: Plan) -> tuple[Run, Photos]:

@@ -12,6 +12,7 @@ from torch.nn import functional
 from rayloom.baking.sightlines import Sightlines
 from rayloom.baking.snerg.tuning import shader_for
 from rayloom.base.progress import Report, progress_bar
+from rayloom.devices.computing import torch_threads
 from rayloom.devices.seeding import seeded
 from rayloom.editing.assembly import Assembly, Layer
 from rayloom.fields.networks import TinyNetwork
@@ -25,7 +26,7 @@ from rayloom.methods.hash import deferred_shading
 from rayloom.methods.steps import Moment
 from rayloom.rendering.compositing import composite
 from rayloom.rendering.occupancy import Occupancy
-from rayloom.rendering.parallel import infer_in_parallel, torch_threads
+from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.rendering.rays import Rays, Rendered
 from rayloom.rendering.samplers import march
 from rayloom.rendering.volume import Volume

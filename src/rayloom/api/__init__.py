@@ -1,1 +1,0 @@
-"""What joins the other packages: a typed function for each command."""

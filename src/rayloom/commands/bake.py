@@ -1,0 +1,159 @@
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rayloom.baking.snerg.baker import Recipe, bake_snerg
+from rayloom.baking.snerg.folder import RECORD_FILE, Baked, open_baked, write_bake
+from rayloom.baking.students import folder as students
+from rayloom.baking.students.base import DistillationContext, Student
+from rayloom.baking.students.folder import Taught
+from rayloom.base.errors import RayloomError
+from rayloom.base.files import Place
+from rayloom.base.settings import Listing, list_settings
+from rayloom.base.shell import quoted
+from rayloom.base.store import Output, output_folder
+from rayloom.commands.info import info
+from rayloom.commands.options import Codec, Device, Force, Light, MaxMegabytes, OwnMethod, Threads, Time, Title
+from rayloom.commands.printing import Show, how_to_share
+from rayloom.devices.choice import stay_on_the_cpu
+from rayloom.devices.computing import computing
+from rayloom.devices.seeding import check_seed
+from rayloom.methods.registry import checked_settings, find_preset
+from rayloom.models.inputs import inputs_of
+from rayloom.models.opening import as_model
+from rayloom.models.sources import source_of
+from rayloom.rendering.model import Model
+from rayloom.scenes.scene import Scene
+from rayloom.training.budget import Budget, Tally, effort
+from rayloom.training.scoring import remove_scores
+from rayloom.training.starting import Plan
+from rayloom.viewer.page import PAGE_FILE, page_of
+
+_Writer = Callable[[Model, Scene | Place | None, Output], Baked | Taught]
+
+
+def bake(
+    model: Model | Place,
+    out: Place,
+    *,
+    to: str = "snerg",
+    codec: Codec = "png",
+    max_mb: MaxMegabytes = None,
+    seconds: float | None = None,
+    steps: int | None = None,
+    preset: str | None = None,
+    seed: int | None = None,
+    scene: Scene | Place | None = None,
+    visibility: bool = True,
+    title: Title = None,
+    light: Light = None,
+    time: Time = None,
+    method: OwnMethod = None,
+    force: Force = False,
+    device: Device = "auto",
+    threads: Threads = None,
+    **settings: Any,
+) -> Baked | Taught:
+    """Bake a model into a form that renders quickly: by default sparse voxels, with a web page that shows them.
+
+    Args:
+        model: A run, or a baked or edited model.
+        out: The folder to make. It is a model too.
+        to: The baked form, such as plenoctree. Only snerg has a page, and takes `codec=`, `max_mb=`,
+            `visibility=False` and `title=`.
+        seconds: The time to spend on training and tuning. For snerg at most 20 by default, and 0 skips it.
+        steps: A budget in steps instead. Not for snerg.
+        preset: paper has the published settings. Not for snerg.
+        seed: Seeds all that is random. By default 0. Not for snerg.
+        scene: The training photos, if they have moved. Without them, tuning uses the model's own renders.
+        visibility: Drop what no training camera saw.
+
+    Further keywords are the form's settings.
+    """
+    folder = Path(out).expanduser()
+    if to == "snerg":
+        _refuse(to, {"steps": steps, "preset": preset, "seed": seed, **settings})
+        recipe = Recipe(codec, max_mb, Recipe.seconds if seconds is None else seconds, visibility)
+        write: _Writer = partial(_write_snerg, recipe, title)
+    else:
+        write = partial(_write_student, to, _plan(to, seconds, steps, preset, seed or 0, settings))
+        chosen = {"codec": None if codec == "png" else codec, "visibility": None if visibility else False}
+        _refuse(to, chosen | {"max_mb": max_mb, "title": title})
+    with computing(device, threads):
+        teacher = as_model(model, method=method, light=light, time=time)
+        with output_folder(folder, "bake", force=force, inputs=inputs_of(teacher, scene)) as output:
+            stay_on_the_cpu("The model is asked on the GPU, but fitting the bake")
+            baked = write(teacher, scene, output)
+    remove_scores(folder)
+    return baked
+
+
+def report(_: Baked | Taught, show: Show, /, out: Path, to: str = "snerg", **__: Any) -> None:
+    facts, page = info(out), out / PAGE_FILE
+    if to != "snerg":
+        text = f"Baked {facts['megabytes']:.1f} MB of {to} into {out}.\nNext: rayloom view {quoted(out)}"
+        show({"out": out} | facts, text)
+        return
+    megabytes = page.expanduser().stat().st_size / 1e6
+    text = f"Baked {facts['blocks']:,} blocks of {'x'.join(map(str, facts['voxels_a_side']))} voxels into {out}."
+    show({"out": out, "page": page, "page_megabytes": megabytes} | facts, f"{text}\n{how_to_share(page, megabytes)}")
+
+
+def settings_help(to: str = "snerg") -> Listing:
+    if to == "snerg":
+        return Listing(to, [], f"snerg has no further settings. The other forms do: {', '.join(students.FORMS)}.")
+    remark = "Some defaults follow the scene and the budget. `rayloom info BAKED` shows those that a bake took."
+    return Listing(to, list_settings(_student(to).Settings), remark)
+
+
+def _student(form: str) -> type[Student]:
+    if form not in students.FORMS:
+        raise RayloomError(f"`to=` takes {', '.join(['snerg', *students.FORMS])}, not {form!r}.")
+    return students.form_of(form)
+
+
+def _refuse(form: str, options: Mapping[str, Any]) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise RayloomError(f"`to={form!r}` takes no `{name}={'False' * (value is False)}`. Leave it out.")
+
+
+def _write_snerg(recipe: Recipe, title: str | None, model: Model, scene: Scene | Place | None, output: Output) -> Baked:
+    output.reserve([RECORD_FILE, PAGE_FILE])
+    baked = bake_snerg(source_of(model, scene, wants_photos=recipe.seconds > 0), recipe)
+    named = model.capture.scene or model.folder.resolve()
+    named = named.parent if named.suffix in (".json", ".npy") else named
+    write_bake(output.staging, baked)
+    (output.staging / PAGE_FILE).write_bytes(page_of(baked, named.name if title is None else title))
+    output.commit(RECORD_FILE)
+    return open_baked(output.folder)
+
+
+def _plan(
+    form: str, seconds: float | None, steps: int | None, preset: str | None, seed: int, settings: Mapping[str, Any]
+) -> Plan:
+    """Checked, since a typing error should not have to wait for the photos."""
+    kind = _student(form)
+    if preset is not None and preset not in kind.presets:
+        raise RayloomError(f"--to {form} has no preset {preset!r}. It has: {', '.join(kind.presets)}.")
+    check_seed(seed)
+    checked_settings(kind, settings, f"--to {form}")
+    budget = None if seconds is None and steps is None else Budget(seconds, steps)
+    return Plan(kind, settings, budget, int(seed), preset=preset)
+
+
+def _write_student(form: str, plan: Plan, model: Model, scene: Scene | Place | None, output: Output) -> Taught:
+    output.reserve([students.RECORD_FILE])
+    kind, space = plan.method, model.space
+    budget = plan.budget or Budget(kind.default_seconds)
+    chosen = kind.defaults(space, effort(budget)) | find_preset(kind, plan.preset)(space) | dict(plan.settings)
+    context = DistillationContext(source_of(model, scene, wants_photos=True), budget, plan.seed, Tally())
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(plan.seed)
+        student = kind.taught(context, checked_settings(kind, chosen, f"--to {form}")).eval()
+    record = students.write_student(output.staging, form, student, context)
+    output.commit(students.RECORD_FILE)
+    return Taught(output.folder, record, student)

@@ -1,0 +1,74 @@
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import rayloom
+from rayloom.base.errors import RayloomError
+from rayloom.base.files import Place
+from rayloom.base.records import FIT_FILE
+from rayloom.commands.options import HoldOut, Threads
+from rayloom.commands.printing import Show
+from rayloom.devices.computing import computing
+from rayloom.geometry.rigs import Rig
+from rayloom.models.opening import kind_of
+from rayloom.scenes.folders import IMAGE_SUFFIXES
+from rayloom.scenes.framing import frame_scene
+from rayloom.scenes.photos import Photos
+from rayloom.scenes.readers import load_scene
+from rayloom.scenes.scene import Scene
+from rayloom.scenes.sizing import choose_shrink, photo_bytes
+from rayloom.training.budget import DEFAULT_SECONDS
+
+
+def info(
+    target: Scene | Place, *, hold_out: HoldOut = None, downscale: float = 1, threads: Threads = None
+) -> dict[str, Any]:
+    """Describe a scene, a model, a fit or a prior.
+
+    Args:
+        target: A scene's folder, a model's or a fit's, or a prior's file.
+        downscale: Describe the scene with each side of every image divided by this.
+
+    It returns plain JSON values. A scene's include how it is framed.
+    """
+    if isinstance(target, Scene):
+        scene = target.downscaled(downscale).holding_out(hold_out)
+    elif kind := kind_of(folder := Path(target).expanduser()):
+        return kind.describe(folder)
+    elif (folder / FIT_FILE).is_file():
+        return rayloom.load_fit(folder).facts()
+    elif folder.is_file() and folder.suffix not in (".json", ".npy", *IMAGE_SUFFIXES):
+        return rayloom.load_prior(folder).facts()
+    else:
+        scene = load_scene(folder, downscale=downscale, hold_out=hold_out)
+    sizes = Counter(f"{view.camera.width}x{view.camera.height}" for view in (*scene.train, *scene.test))
+    facts = {
+        "kind": "scene",
+        "layout": scene.layout,
+        "train_views": len(scene.train),
+        "test_views": len(scene.test),
+        "image_sizes": [size for size, _ in sizes.most_common()],
+    }
+    with computing("cpu", threads):
+        return facts | _framing(scene) | {"notes": list(scene.notes)}
+
+
+def report(facts: dict[str, Any], show: Show, /, **_: Any) -> None:
+    show(facts)
+
+
+def _framing(scene: Scene) -> dict[str, Any]:
+    shrink = choose_shrink(scene.train, DEFAULT_SECONDS["unbounded"])
+    views = [view.downscaled(shrink) for view in scene.train]
+    photos = Photos.load(views)
+    try:
+        framing = frame_scene(scene, photos, moving=scene.has_times)
+    except RayloomError as error:  # Such a scene cannot be trained, but it can be described.
+        return {"problem": str(error)}
+    space = framing.space
+    return space.describe() | {
+        "reason": framing.reason,
+        "up": Rig.of(photos.cameras).up().tolist(),
+        "photo_megabytes": round(photo_bytes(views) / 1e6),
+        "default_seconds": DEFAULT_SECONDS[space.kind],
+    }

@@ -1,0 +1,40 @@
+"""The options that several commands share, each with its meaning."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Literal
+
+if TYPE_CHECKING:
+    from rayloom.baking.snerg.pictures import CodecName
+    from rayloom.fields.encodings import Encoding
+    from rayloom.methods.base import FieldMethod
+    from rayloom.signals.network import Network
+
+Device = Annotated[Literal["auto", "cpu", "cuda"], "Where to compute."]
+Threads = Annotated[int | None, "CPU threads. By default, one for each core."]
+Force = Annotated[bool, "Overwrite what is in the output already."]
+HoldOut = Annotated[int | None, "Keep every K-th view for testing, if the scene has no split."]
+Port = Annotated[int, "The viewer's port on this machine. If it is taken, the next free one is used."]
+Crop = Annotated[str | Sequence[float] | None, "What to keep: subject, or a box as x0,y0,z0,x1,y1,z1."]
+
+# Opening a model.
+OwnMethod = Annotated["str | type[FieldMethod] | None", "module:Name, for a run of a method of your own."]
+Light = Annotated[
+    str | None,
+    "For a wild run, the appearance embedding: a training photo's name, mean, or a blend as A:B:SHARE. "
+    "By default the first photo's.",
+]
+Time = Annotated[float | None, "For a run that moves: the instant to hold it at."]
+Skip = Annotated[bool | None, "Skip empty space. By default, as trained."]
+Terminate = Annotated[bool | None, "End rays once they are opaque. By default, as trained."]
+
+# The page.
+Codec = Annotated["CodecName", "How to store the voxels. PNG is the largest."]
+MaxMegabytes = Annotated[float | None, "The page's greatest size. By default 40, and fit for a phone."]
+Title = Annotated[str | None, "The page's heading. By default, the input's name."]
+
+# A coordinate network.
+CoordinateEncoding = Annotated["Encoding | None", "Of the coordinates. By default gaussian, or none for a SIREN."]
+Activation = Annotated["Network | None", "The layers' activation. By default relu."]
+Features = Annotated[int | None, "The number of positional or Gaussian frequencies."]
+Width = Annotated[int | None, "Of the hidden layers."]
+Depth = Annotated[int | None, "The number of hidden layers."]
