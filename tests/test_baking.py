@@ -138,7 +138,7 @@ def test_commands_take_a_baked_folder_like_a_run(command, loom, loom_run, tmp_pa
 def test_force_replaces_a_bake_and_keeps_other_files(loom_run, baked, tmp_path):
     folder = shutil.copytree(baked.folder, tmp_path / "baked")
     (folder / "notes.txt").write_text("mine")
-    with pytest.raises(RayloomError, match="--force"):
+    with pytest.raises(RayloomError, match="`force=True`"):
         rayloom.bake(loom_run, folder)
     files = rayloom.bake(loom_run, folder, codec="jpeg", max_mb=0.2, seconds=0, force=True).record.files
     assert set(files_in(folder)) == {*files, "bake.json", "index.html", "notes.txt"}

@@ -140,7 +140,7 @@ def test_a_scene_is_replaced_only_by_force_and_only_by_a_success(album, tmp_path
     scene = Path(shutil.copytree(album[1], tmp_path / "scene"))
     (scene / "images" / "mine.txt").write_text("keep")
     before, blank = contents(scene), save_photos(tmp_path / "blank", [Image.new("RGB", (64, 48))] * 3)
-    with pytest.raises(RayloomError, match="--force"):
+    with pytest.raises(RayloomError, match="`force=True`"):
         estimate_poses(blank, scene)
     with pytest.raises(RayloomError, match="0 of 3"):
         estimate_poses(blank, scene, force=True)
@@ -265,9 +265,9 @@ def test_torch_and_pycolmap_never_meet_and_nothing_is_printed(tmp_path):
         ("old", "old", {"force": True}, "could replace the originals"),
         ("old", "one/00.png", {"force": True}, "is a file"),
         ("old", "one/00.png/scene", {}, "Cannot write"),
-        ("old", "scene", {"size": 2}, "--size"),
-        ("old", "scene", {"frames": 50}, "--frames is for a video"),
-        ("clips/walk.mp4", "scene", {"frames": 0}, "--frames must be"),
+        ("old", "scene", {"size": 2}, "`size=`"),
+        ("old", "scene", {"frames": 50}, "`frames=` is for a video"),
+        ("clips/walk.mp4", "scene", {"frames": 0}, "`frames=` must be"),
     ],
 )
 def test_bad_input_is_explained_and_changes_nothing(tmp_path, source, out, settings, message):

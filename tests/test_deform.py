@@ -106,7 +106,7 @@ def test_it_beats_the_static_model_which_alone_warns(run, folder, tmp_path, capl
     rayloom.train(folder, tmp_path / "one", method="deform", steps=1, **SMALL)
     assert "different times" not in caplog.text
     static = rayloom.train(folder, tmp_path / "static", steps=150, batch=8192, table_bits=12)
-    assert "--method deform" in caplog.text
+    assert "`method='deform'`" in caplog.text
     assert rayloom.evaluate(run.folder, lpips=False).psnr > rayloom.evaluate(static, lpips=False).psnr + 4
 
 

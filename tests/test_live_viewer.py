@@ -134,7 +134,7 @@ def test_a_port_that_is_taken_gives_way_to_the_next(loom_run):
     ):
         assert urlsplit(second.url).port != urlsplit(first.url).port
         assert urlsplit(second.url).path != urlsplit(first.url).path
-    with pytest.raises(rayloom.RayloomError, match="--port"):
+    with pytest.raises(rayloom.RayloomError, match="`port=`"):
         rayloom.view(loom_run, port=-1)
 
 

@@ -119,8 +119,8 @@ def change_the_focal_length(folder):
 @pytest.mark.parametrize(
     ("meddle", "options", "message"),
     [
-        (lambda _: None, {"hold_out": None}, "was trained with --hold-out 8"),
-        (lambda _: None, {"hold_out": 4}, "was trained with --hold-out 8"),
+        (lambda _: None, {"hold_out": None}, "was trained with `hold_out=8`"),
+        (lambda _: None, {"hold_out": 4}, "was trained with `hold_out=8`"),
         (change_the_focal_length, {}, "the input has changed"),
         (lambda at: (at / "out/mesh.glb").write_text("cleaned up"), {"seconds": 5}, "mesh.glb has changed"),
         (lambda at: (at / "out/web/index.html").write_text("restyled"), {"title": "New"}, "index.html has changed"),

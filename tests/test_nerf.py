@@ -226,7 +226,7 @@ def test_other_encodings_train_and_open_again(loom, tmp_path, encoding, tensor):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"method": "nerf", "scale": 3}, "--scale is for"),
+        ({"method": "nerf", "scale": 3}, "`scale=` is for"),
         ({"method": "nerf", "preset": "best"}, "no preset 'best'. It has: paper"),
         ({"preset": "paper"}, "hash has no preset"),
         ({"method": "nerf", "near": 2}, "go together"),

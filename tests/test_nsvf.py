@@ -257,9 +257,9 @@ def test_a_wrong_setting_gets_one_line(command, loom_folder, tmp_path, flags, me
 @pytest.mark.parametrize(
     ("settings", "flag"),
     [
-        ({"cells": 64, "splits": (0.1,) * 5}, "--most-voxels"),
-        ({"cells": 200_000, "splits": ()}, "--cells"),
-        ({"cells": 50_000, "splits": (), "most_voxels": 64, "lean": False, "space": "unbounded"}, "--cells"),
+        ({"cells": 64, "splits": (0.1,) * 5}, "`most_voxels=`"),
+        ({"cells": 200_000, "splits": ()}, "`cells=`"),
+        ({"cells": 50_000, "splits": (), "most_voxels": 64, "lean": False, "space": "unbounded"}, "`cells=`"),
     ],
 )
 def test_too_little_memory_is_refused_before_a_run_is_replaced(run, loom, tmp_path, monkeypatch, settings, flag):

@@ -219,7 +219,7 @@ def test_resuming_needs_the_poses_that_the_run_began_with(loom, refined, tmp_pat
 
 def test_photos_without_poses_are_taken_only_for_refinement(loom, tmp_path):
     scene = unposed(replace(loom, train=loom.train[:4], test=loom.test[:1]))
-    with pytest.raises(rayloom.RayloomError, match="--refine-poses"):
+    with pytest.raises(rayloom.RayloomError, match="`refine_poses=True`"):
         rayloom.train(scene, tmp_path / "plain", steps=20)
     run = rayloom.train(scene, tmp_path / "run", steps=20, **QUICK)
     assert run.space.kind == "forward"

@@ -147,7 +147,7 @@ def test_four_projections_give_a_slice_in_the_sinograms_own_units(phantoms, fold
 def test_a_rate_that_overshoots_is_lowered_in_a_fit_and_named_in_learning(phantoms, folder):
     new = folder / "new-phantoms" / "phantom_0000.png"
     assert rayloom.fit_prior(phantoms, new, projections=4, learning_rate=1, steps=20).facts()["psnr"] > 15
-    with pytest.raises(rayloom.RayloomError, match="lower --inner-rate"):
+    with pytest.raises(rayloom.RayloomError, match="lower `inner_rate=`"):
         rayloom.train_prior(folder / "phantoms", task="ct", kind="reptile", steps=3, inner_rate=100, width=8)
 
 

@@ -99,7 +99,7 @@ def test_a_full_disk_leaves_the_last_save(spawn, copy, loom_folder):
 def test_an_existing_output_is_kept_unless_forced(copy, loom):
     (copy / "notes.txt").write_text("mine")
     before = contents(copy)
-    with pytest.raises(RayloomError, match=r"--resume.*--force"):
+    with pytest.raises(RayloomError, match=r"`resume=True`.*`force=True`"):
         rayloom.train(loom, copy, steps=2)
     with pytest.raises(RayloomError, match="not empty"):
         rayloom.render(copy, copy)
@@ -127,7 +127,7 @@ def test_a_moved_run_renders_without_its_photos_or_training_state(loom, loom_fol
     run.folder.rename(tmp_path / "moved")
     monkeypatch.chdir(tmp_path / "moved")
     assert np.array_equal(rayloom.render_view(".", loom.test[0].camera).rgb, picture)
-    with pytest.raises(RayloomError, match="--scene"):
+    with pytest.raises(RayloomError, match="`scene=`"):
         rayloom.evaluate(".")
 
 
@@ -143,7 +143,7 @@ def set_in(record, path, value):
     [
         ("format", 2, "newer Rayloom"),
         ("format", "one", "format"),
-        ("method", "os:system", "--method"),
+        ("method", "os:system", "`method=`"),
         ("settings.table_bits", 8, "does not fit"),
         ("settings.table_bits", 60, "table_bits"),
         ("settings.cells", 500, "does not fit"),

@@ -166,7 +166,7 @@ def test_holding_out_takes_every_kth_by_name_and_respects_a_split(count, k):
 @pytest.mark.parametrize("options", [{"downscale": 0.5}, {"downscale": math.nan}, {"hold_out": 0}, {"hold_out": 2}])
 def test_impossible_options_are_refused(tmp_path, options):
     write_split(tmp_path)
-    with pytest.raises(RayloomError, match="--"):
+    with pytest.raises(RayloomError, match="=`"):
         load_scene(tmp_path, **options)
 
 

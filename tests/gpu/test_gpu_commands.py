@@ -266,5 +266,5 @@ def test_when_memory_runs_out_less_is_asked_for(gpu, run, scene, tmp_path, caplo
     cramped = rayloom.train(scene, tmp_path / "run", steps=12, **SMALL | {"batch": 2**16})
     assert cramped.record.tally.steps == 12 and "memory ran out" in caplog.text
     pretend.room[0] = 1000
-    with pytest.raises(rayloom.RayloomError, match=r"memory ran out.*--device cpu"):
+    with pytest.raises(rayloom.RayloomError, match=r"memory ran out.*`device='cpu'`"):
         rayloom.render_view(run, camera)

@@ -69,7 +69,7 @@ def _send(kind: str, value: Any) -> None:
 def _obituary(target: str, exit_code: int, output: IO[bytes]) -> str:
     subject = f"The process that ran {target}"
     if exit_code == -9:
-        return f"{subject} was killed, perhaps for lack of memory. Close other programs, or use fewer --threads."
+        return f"{subject} was killed, perhaps for lack of memory. Close other programs, or use fewer `threads=`."
     output.seek(0)
     lines = output.read().decode(errors="replace").splitlines()
     unindented = [line for line in lines if line[:1].strip() and not line.startswith(("***", "PC: "))]  # No stack dump.

@@ -121,7 +121,7 @@ class Output:
         if path.is_file() and digest(path) in [*self.listed.get(name, []), new]:
             return None
         if name in self.listed:
-            return "has changed since Rayloom wrote it. Move it away, or pass --force to replace it."
+            return "has changed since Rayloom wrote it. Move it away, or pass `force=True` to replace it."
         return "is not a file that Rayloom has a record of writing. Move it away, or choose another place."
 
     def _is_input(self, path: Path) -> bool:
@@ -179,7 +179,9 @@ def output_folder(
     with _locked(folder / HIDDEN, folder):
         vacant = is_vacant(folder)
         if not (vacant or force or continuing):
-            raise RayloomError(f"{folder} is not empty. Choose another folder, {remedy}or pass --force to overwrite.")
+            raise RayloomError(
+                f"{folder} is not empty. Choose another folder, {remedy}or pass `force=True` to overwrite."
+            )
         found, listed = (None, {}) if vacant else contents(folder)
         if found not in (None, kind):
             raise RayloomError(f"{folder} holds another kind of result ({found}). Choose another folder.")
@@ -199,7 +201,7 @@ def output_files(
     with _locked(hidden, named):
         there = [path for path in files if path.is_file()]
         if there and not force:
-            raise RayloomError(f"{there[0]} exists already. Choose another name, or pass --force to overwrite.")
+            raise RayloomError(f"{there[0]} exists already. Choose another name, or pass `force=True` to overwrite.")
         ours = (path for path in there if path == named or SIGNATURE.encode() in path.read_bytes())
         output = Output(named.parent, hidden, None, {path.name: [digest(path)] for path in ours}, force)
         output.protect(inputs if there else ())

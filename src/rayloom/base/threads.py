@@ -50,7 +50,7 @@ def thread_count() -> int:
 def using_threads(count: int | None) -> Iterator[None]:
     """Work with `count` threads inside the block. None keeps the present number: at first, one a core."""
     if count is not None and not 1 <= count <= 1024:
-        raise RayloomError(f"--threads must be between 1 and 1024, not {count}.")
+        raise RayloomError(f"`threads=` must be between 1 and 1024, not {count}.")
     token = _count.set(count or thread_count())
     try:
         yield

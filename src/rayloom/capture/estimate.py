@@ -81,11 +81,11 @@ def _check_settings(source: Path, size: int, frames: int | None) -> None:
     if not (source.is_dir() or source.is_file()):
         raise RayloomError(f"There is no folder or file {source}. Name a folder of photos, or a video.")
     if size < _MIN_SIZE:
-        raise RayloomError(f"--size is the long side in pixels, and must be at least {_MIN_SIZE}, not {size}.")
+        raise RayloomError(f"`size=` is the long side in pixels, and must be at least {_MIN_SIZE}, not {size}.")
     if frames is not None and source.is_dir():
-        raise RayloomError(f"--frames is for a video, but {source} is a folder. Leave it out to use every photo.")
+        raise RayloomError(f"`frames=` is for a video, but {source} is a folder. Leave it out to use every photo.")
     if frames is not None and not MIN_SHOTS <= frames <= MAX_IMAGES:
-        raise RayloomError(f"--frames must be between {MIN_SHOTS} and {MAX_IMAGES:,}, not {frames}.")
+        raise RayloomError(f"`frames=` must be between {MIN_SHOTS} and {MAX_IMAGES:,}, not {frames}.")
 
 
 def originals_of(source: Path, scene: Path) -> list[Path]:

@@ -68,7 +68,7 @@ def _is_derived(folder: Path) -> bool:
 def copy_photos(photos: Sequence[Path], root: Path, folder: Path, longest: int) -> list[Shot]:
     sizes = [image_size(photo, upright=True) for photo in photos]  # Also finds most broken files before any work.
     if (largest := max(map(max, sizes))) > longest:
-        log.info("Shrinking the copies from %d to %d pixels on the long side; --size changes that.", largest, longest)
+        log.info("Shrinking the copies from %d to %d pixels on the long side; `size=` changes that.", largest, longest)
     sources = [photo.relative_to(root) for photo in photos]
     names = view_names(sources)
     with progress_bar("Reading photos") as report, using_threads(_threads_that_fit(photos, sizes)):

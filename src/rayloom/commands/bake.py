@@ -138,9 +138,9 @@ def _plan(
     """Checked, since a typing error should not have to wait for the photos."""
     kind = _student(form)
     if preset is not None and preset not in kind.presets:
-        raise RayloomError(f"--to {form} has no preset {preset!r}. It has: {', '.join(kind.presets)}.")
+        raise RayloomError(f"`to={form!r}` has no preset {preset!r}. It has: {', '.join(kind.presets)}.")
     check_seed(seed)
-    checked_settings(kind, settings, f"--to {form}")
+    checked_settings(kind, settings, f"`to={form!r}`")
     budget = None if seconds is None and steps is None else Budget(seconds, steps)
     return Plan(kind, settings, budget, int(seed), preset=preset)
 
@@ -153,7 +153,7 @@ def _write_student(form: str, plan: Plan, model: Model, scene: Scene | Place | N
     context = DistillationContext(source_of(model, scene, wants_photos=True), budget, plan.seed, Tally())
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(plan.seed)
-        student = kind.taught(context, checked_settings(kind, chosen, f"--to {form}")).eval()
+        student = kind.taught(context, checked_settings(kind, chosen, f"`to={form!r}`")).eval()
     record = students.write_student(output.staging, form, student, context)
     output.commit(students.RECORD_FILE)
     return Taught(output.folder, record, student)

@@ -101,14 +101,14 @@ def report(scores: Scores, show: Show, /, **_: Any) -> None:
 
 def _relighting(model: Model) -> Callable[[View], Renderer]:
     if not (isinstance(model, Run) and "appearance" in model.method.photo_corrections):
-        raise RayloomError(f"{model.folder} has only one light. Leave out --fit-light, or train with --wild.")
+        raise RayloomError(f"{model.folder} has only one light. Leave out `fit_light=True`, or train with `wild=True`.")
     return lambda view: with_appearance_of(at_time(model.method, view.time), view)
 
 
 def _views(model: Model, scene: Scene, split: str, alignment: Alignment) -> Sequence[View]:
     capture = model.capture
     if split not in ("test", "train"):
-        raise RayloomError(f"--split takes test or train, not {split!r}.")
+        raise RayloomError(f"`split=` takes test or train, not {split!r}.")
     if split == "train":
         views = [_sized(alignment.trained(view), capture.train) for view in scene.train if view.name in capture.train]
     else:
@@ -118,7 +118,7 @@ def _views(model: Model, scene: Scene, split: str, alignment: Alignment) -> Sequ
     if not views:
         raise RayloomError(
             f"The scene has no {split} views for {model.folder}. "
-            "Train with --hold-out 8 to keep some back, or score the training views with --split train."
+            "Train with `hold_out=8` to keep some back, or score the training views with `split='train'`."
         )
     if not capture.train_times:  # A model that moves all the same counts time in frames.
         numbers = capture.instants(split)
@@ -139,7 +139,7 @@ def _check_unseen(views: Sequence[View], alignment: Alignment) -> None:
     if seen:
         raise RayloomError(
             f"{len(seen)} of these test views, such as {seen[0]}, were trained on, so their score would flatter. "
-            "Train and score with the same --hold-out, or use --split train."
+            "Train and score with the same `hold_out=`, or use `split='train'`."
         )
 
 
@@ -148,7 +148,7 @@ def _unused_output(model: Path, stack: ExitStack) -> Output | None:
         for folder in filter(is_vacant, scores_folders(model)):
             with suppress(BusyError):
                 return stack.enter_context(output_folder(folder, "scores", force=False))
-    log.info("%s is read-only, so no pictures are kept. --out names a place for them.", model)
+    log.info("%s is read-only, so no pictures are kept. `out=` names a place for them.", model)
     return None
 
 
@@ -156,5 +156,5 @@ def _lpips(wanted: bool | None) -> Distance | None:
     if wanted or (wanted is None and lpips_at_hand()):
         return load_lpips()
     if wanted is None and lpips_installed():
-        log.info("Scoring without LPIPS. --lpips downloads its weights (530 MB), once.")
+        log.info("Scoring without LPIPS. `lpips=True` downloads its weights (530 MB), once.")
     return None

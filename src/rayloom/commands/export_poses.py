@@ -44,10 +44,12 @@ def export_poses(
         place = output_folder(folder, "scene", force=force, inputs=inputs_of(model, scene), names=[SINGLE_FILE])
         output = stack.enter_context(place)
         if not model.capture.given:
-            raise RayloomError(f"{model.folder} has its scene's own poses. Train with --refine-poses to learn better.")
+            raise RayloomError(
+                f"{model.folder} has its scene's own poses. Train with `refine_poses=True` to learn better."
+            )
         scene, known = scene_of(model, scene, "Exporting", load_scene), model.capture.train
         if missing := sorted(known.keys() - {view.name for view in scene.train}):
-            raise RayloomError(f"The scene lacks the view {missing[0]}. Name the model's own scene with --scene.")
+            raise RayloomError(f"The scene lacks the view {missing[0]}. Name the model's own scene with `scene=`.")
         alignment, others = Alignment.of(model, scene), scene.test or [v for v in scene.train if v.name not in known]
         scene = replace(
             scene,

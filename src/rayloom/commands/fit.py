@@ -149,25 +149,25 @@ def _check(kind: str, learning_rate: float | None, batch: int | None, seed: int)
     if kind not in _READERS:
         raise RayloomError(f"There is no task {kind!r}. Choose {', '.join(_READERS)}.")
     if not all(value is None or 0 < value < math.inf for value in (learning_rate, batch)):
-        raise RayloomError("--learning-rate and --batch must be more than 0 and finite.")
+        raise RayloomError("`learning_rate=` and `batch=` must be more than 0 and finite.")
     check_seed(seed)
     if batch and kind in ("ct", "mri"):
-        raise RayloomError("Every step of a scan takes all its measurements. Leave out --batch.")
+        raise RayloomError("Every step of a scan takes all its measurements. Leave out `batch=`.")
 
 
 def _read(kind: str, source: Any, **options: Any) -> Task:
     given = {name: value for name, value in options.items() if value is not None}
     if stray := sorted(given.keys() - inspect.signature(_READERS[kind]).parameters):
-        raise RayloomError(f"`fit {kind}` has no use for --{stray[0]}. Leave it out.")
+        raise RayloomError(f"`fit {kind}` has no use for `{stray[0]}=`. Leave it out.")
     return _READERS[kind](source, **given)
 
 
 def _split(task: Task, hold_out: int | None, stride: int | None) -> tuple[Task, Task | None]:
     if stride is not None:
         if not (type(task) is Pixels and hold_out is None and stride >= 2):
-            raise RayloomError("--stride is for an image, goes without --hold-out, and must be 2 or more.")
+            raise RayloomError("`stride=` is for an image, goes without `hold_out=`, and must be 2 or more.")
         return task.split(task.off_lattice(stride))
     if hold_out is not None and hold_out < 2:
-        raise RayloomError(f"--hold-out must be 2 or more, not {hold_out}.")
+        raise RayloomError(f"`hold_out=` must be 2 or more, not {hold_out}.")
     hold_out = hold_out or _SHAPE_HOLD_OUT * (task.kind == "shape")  # Points cost nothing.
     return task.split(task.spare(hold_out)) if hold_out else (task, None)

@@ -75,13 +75,13 @@ def fit_prior(
             raise RayloomError(
                 f"`{flag}=` needs a prior of the kind {kind}, and {opened.name} is {opened.record.kind}."
             )
-    with explained("--steps must be 0 or more, and --learning-rate more than 0"):
+    with explained("`steps=` must be 0 or more, and `learning_rate=` more than 0"):
         recipe = own.model_validate(dict(own) | {name: value for name, value in asked.items() if value is not None})
     opened = replace(opened, record=opened.record.model_copy(update={"recipe": recipe}))
     start, scan = opened.record.start, {"angles": angles, "size": size, "projections": projections}
     unused = scan if isinstance(start, FieldStart) else {"views": views}
     if stray := [name for name, value in unused.items() if value is not None]:
-        raise RayloomError(f"{opened.name} is for the task {start.task}, which has no --{stray[0]}. Leave it out.")
+        raise RayloomError(f"{opened.name} is for the task {start.task}, which has no `{stray[0]}=`. Leave it out.")
     if not isinstance(start, FieldStart):
         shared: dict[str, Any] = {"seed": seed, "force": force, "device": device, "threads": threads, **scan}
         shared |= {"hold_out": hold_out, "downscale": downscale}

@@ -48,7 +48,7 @@ def generate_class(
         raise RayloomError(f"There is no class {name!r}. Choose {', '.join(get_args(ClassName))}.")
     count = {"chairs": 200, "lights": 60}.get(name, 1000) if count is None else count
     if not (1 <= count <= MAX_IMAGES and 16 <= size <= 1024 and 1 <= views <= 1000):
-        raise RayloomError(f"--count takes 1 to {MAX_IMAGES:,}, --size 16 to 1,024, and --views 1 to 1,000.")
+        raise RayloomError(f"`count=` takes 1 to {MAX_IMAGES:,}, `size=` 16 to 1,024, and `views=` 1 to 1,000.")
     check_seed(seed)
     place = output_folder(folder := Path(out).expanduser(), "class", force=force, names=[_NOTE_FILE])
     with place as output, computing("cpu", threads), progress_bar("Generating") as progress:

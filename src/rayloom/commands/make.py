@@ -92,12 +92,12 @@ def _has_run(job: Job) -> bool:
 
 
 def _check_run_goes_on(job: Job, same_scene: bool) -> None:
-    """Only --force gives up a trained run."""
+    """Only `force=True` gives up a trained run."""
     if not _has_run(job):
         return
-    afresh = "To train anew, move it away or pass --force."
+    afresh = "To train anew, move it away or pass `force=True`."
     if (before := runs.record_of(job.run).capture.hold_out) != job.hold_out:
-        how, remedy = (f"with --hold-out {before}", "Pass that") if before else ("without --hold-out", "Leave it out")
+        how, remedy = (f"with `hold_out={before}`", "Pass that") if before else ("without `hold_out=`", "Leave it out")
         raise RayloomError(f"{job.run} was trained {how}. {remedy} to go on. {afresh}")
     if not same_scene:
         raise RayloomError(f"{job.scene} has changed since {job.run} was trained on it. {afresh}")

@@ -50,7 +50,7 @@ def ntk(
     Without `out`, nothing is saved.
     """
     if not (8 <= points <= _MOST_POINTS and steps >= 1):
-        raise RayloomError(f"--points must be between 8 and {_MOST_POINTS:,}, and --steps 1 or more.")
+        raise RayloomError(f"`points=` must be between 8 and {_MOST_POINTS:,}, and `steps=` 1 or more.")
     check_seed(seed)
 
     def usual(name: str) -> dict[str, object]:

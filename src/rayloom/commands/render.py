@@ -82,7 +82,7 @@ def render(
         opened = as_model(model, method=method, light=light, time=time, skip=skip, terminate=terminate)
         named, own_fps, times = cameras_of(opened, cameras, (180 if video else 60) if frames is None else frames)
         if video and not (fps or 0.01 <= (own_fps or 30) <= 1000):
-            raise RayloomError(f"{cameras} asks for {own_fps:g} frames a second. Choose a rate with --fps.")
+            raise RayloomError(f"{cameras} asks for {own_fps:g} frames a second. Choose a rate with `fps=`.")
         views, output = sized(named, sides, video), None
         inputs = inputs_of(opened, cameras if isinstance(cameras, str | PathLike) and cameras not in NAMED else None)
         if video:
@@ -179,20 +179,22 @@ def _sides(size: str | tuple[int, int] | None) -> tuple[int, int] | None:
 def _check_request(target: Path, outputs: Sequence[str], video: bool, fps: float | None) -> None:
     if not outputs or not set(outputs) <= {*OUTPUTS, _CAMERAS}:
         choices = ", ".join([*OUTPUTS, _CAMERAS])
-        raise RayloomError(f"--outputs takes {choices}, with commas between, not {','.join(outputs)!r}.")
+        raise RayloomError(f"`outputs=` takes {choices}, with commas between, not {','.join(outputs)!r}.")
     if target.suffix.lower() in _OTHER_FILES and not target.is_dir():
         raise RayloomError(f"Cannot write {target}. Name a folder for pictures, or a file that ends in .mp4.")
     if video and "rgba" in outputs:
-        raise RayloomError("An MP4 has no alpha channel. Use --outputs rgb,alpha, or write rgba into a folder.")
+        raise RayloomError("An MP4 has no alpha channel. Use `outputs='rgb,alpha'`, or write rgba into a folder.")
     if fps is not None and not 0.01 <= fps <= 1000:
-        raise RayloomError(f"--fps must be between 0.01 and 1000, not {fps}.")
+        raise RayloomError(f"`fps=` must be between 0.01 and 1000, not {fps}.")
 
 
 def _frames_at_once(cameras: Mapping[str, Camera], bytes_a_pixel: int) -> int:
     largest = max(cameras.values(), key=lambda camera: camera.width * camera.height)
     room = available_bytes() // (largest.width * largest.height * bytes_a_pixel)
     if not room:
-        raise RayloomError(f"A frame of {largest.width}x{largest.height} will not fit in memory. Use a smaller --size.")
+        raise RayloomError(
+            f"A frame of {largest.width}x{largest.height} will not fit in memory. Use a smaller `size=`."
+        )
     return min(room, 4 * thread_count())
 
 

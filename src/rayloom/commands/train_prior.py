@@ -101,7 +101,7 @@ def train_prior(
                 progress(step.progress, f"{prior.record.psnr:.1f} dB{' once adapted' * (kind not in DESIGNS)}")
                 stop, spent = ranks.anyone(interrupted()), trainer.tally.seconds
                 if not errors and step.progress == 1:
-                    raise RayloomError("Adapting diverged in every task. Try a lower --inner-rate.")
+                    raise RayloomError("Adapting diverged in every task. Try a lower `inner_rate=`.")
                 if path and output and (stop or step.progress == 1 or spent - saved > _SAVE_EVERY_SECONDS):
                     saved = spent
                     write_prior(output.staging / path.name, prior)
@@ -168,7 +168,7 @@ def _family(
         scene, capture = read_scene(members[0], downscale, hold_out)
         return SceneFamily.of([scene], task, kind, seconds, seed, settings, capture)
     if hold_out is not None:
-        raise RayloomError("--hold-out is for one place's photos. Keep the members to test on in another folder.")
+        raise RayloomError("`hold_out=` is for one place's photos. Keep the members to test on in another folder.")
     if task == "object":
         scenes = read_scenes(members, downscale)
         if kind in DESIGNS:
@@ -176,5 +176,5 @@ def _family(
         return SceneFamily.of(scenes, task, kind, seconds, seed, settings, Capture.of(scenes[0], None))
     read = read_pictures(members, task, downscale)
     if task == "image" and all(picture.stride(2) == 0 for picture in read):
-        log.info("These pictures are all grey. If they are CT slices, pass --task ct.")
+        log.info("These pictures are all grey. If they are CT slices, pass `task='ct'`.")
     return PictureFamily.of(read, task, kind, seconds, seed, settings)

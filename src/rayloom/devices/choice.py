@@ -28,7 +28,7 @@ _NO_CARD = "PyTorch finds no NVIDIA card."
 # How the driver, the runtime and cuBLAS say it, which take their memory beside PyTorch's allocator.
 _NO_MEMORY = ("CUDA_ERROR_OUT_OF_MEMORY", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 _chosen: ContextVar[torch.device | None] = ContextVar("device", default=None)
-_insisting = ContextVar("--device cuda was asked for", default=False)
+_insisting = ContextVar("`device='cuda'` was asked for", default=False)
 
 
 def current_device() -> torch.device:
@@ -40,7 +40,7 @@ def current_device() -> torch.device:
 def using_device(name: str) -> Iterator[None]:
     """Inside another such block, "auto" keeps to that block's device, and insists on it if that does."""
     if name not in ("auto", "cpu", "cuda"):
-        raise RayloomError(f"--device takes auto, cpu or cuda, not {name!r}.")
+        raise RayloomError(f"`device=` takes auto, cpu or cuda, not {name!r}.")
     device = CPU if name == "cpu" else (name == "auto" and _chosen.get()) or _card(insisting=name == "cuda")
     token = _chosen.set(device)
     insistence = _insisting.set(name == "cuda" or (name == "auto" and _insisting.get()))
@@ -52,7 +52,7 @@ def using_device(name: str) -> Iterator[None]:
             raise
         raise RayloomError(
             "The GPU's memory ran out. Close other programs that use it, ask for less, for example with "
-            "--downscale 2, or use --device cpu."
+            "`downscale=2`, or use `device='cpu'`."
         ) from None
     finally:
         _insisting.reset(insistence)
@@ -62,10 +62,10 @@ def using_device(name: str) -> Iterator[None]:
 def _card(insisting: bool) -> torch.device:
     if not (obstacle := _obstacle()):
         device = _own_card()
-        say_once(f"Computing on {torch.cuda.get_device_name(device)}. --device cpu keeps to the processor.")
+        say_once(f"Computing on {torch.cuda.get_device_name(device)}. `device='cpu'` keeps to the processor.")
         return device
     if insisting:
-        raise RayloomError(f"--device cuda cannot be used. {obstacle}")
+        raise RayloomError(f"`device='cuda'` cannot be used. {obstacle}")
     if obstacle != _NO_CARD:
         say_once(f"Computing on the CPU. {obstacle}")
     return CPU
@@ -105,7 +105,7 @@ def _try_out(device: torch.device) -> None:
 def tried_on_gpu(module: Module, trial: Callable[[Module], object]) -> Module | None:
     """A copy of `module` on the current GPU that has passed `trial`, as code for the CPU alone does not.
 
-    A failure is an error under `--device cuda`, and otherwise gives None.
+    A failure is an error under `device='cuda'`, and otherwise gives None.
     """
     try:
         twin = copy.deepcopy(module).to(current_device())
@@ -115,7 +115,7 @@ def tried_on_gpu(module: Module, trial: Callable[[Module], object]) -> Module | 
     except Exception as error:
         name, failure = type(module).__name__, f"fails on the GPU ({_cause(error)})"
         if _insisting.get():
-            raise RayloomError(f"{name} {failure}. Use --device cpu.") from error
+            raise RayloomError(f"{name} {failure}. Use `device='cpu'`.") from error
         say_once(f"{name} stays on the CPU, since it {failure}.")
         return None
     return twin

@@ -13,7 +13,7 @@ SEEDING = threading.RLock()  # Whoever seeds the generator holds this while draw
 
 def check_seed(seed: int) -> None:
     if not 0 <= seed < 2**63:
-        raise RayloomError(f"--seed must be 0 or more, and under 2^63, not {seed}.")
+        raise RayloomError(f"`seed=` must be 0 or more, and under 2^63, not {seed}.")
 
 
 @contextmanager

@@ -40,14 +40,14 @@ class Changes:
         box_of(self.crop)
         self._hole()
         if self.size is not None and self.scale is not None:
-            raise RayloomError("Give --size or --scale, not both.")
+            raise RayloomError("Give `size=` or `scale=`, not both.")
         if not all(1e-9 <= number <= 1e9 for number in (self.size, self.scale) if number is not None):
-            raise RayloomError("--size and --scale must be between 1e-9 and 1e9.")
+            raise RayloomError("`size=` and `scale=` must be between 1e-9 and 1e9.")
         if len(self.move) != 3 or not all(abs(number) < 1e12 for number in (*self.move, self.turn)):
-            raise RayloomError("--move takes three finite numbers, as x,y,z, and --turn one, in degrees.")
+            raise RayloomError("`move=` takes three finite numbers, as x,y,z, and `turn=` one, in degrees.")
 
     def _hole(self) -> Box | None:
-        return None if self.remove is None else Box.parse(self.remove, "--remove takes")
+        return None if self.remove is None else Box.parse(self.remove, "`remove=` takes")
 
     def applied_to(self, assembly: Assembly) -> Assembly:
         if hole := self._hole():
@@ -77,9 +77,9 @@ def _check_hole(hole: Box, assembly: Assembly) -> None:
         boxes = [box for part in assembly.parts if (box := part.bounds())]
         advice = "Choose another, with `rayloom view`."
         if not any(hole.overlap(box) for box in boxes):
-            raise RayloomError(f"The box {hole} lies outside the model, so --remove would change nothing. {advice}")
+            raise RayloomError(f"The box {hole} lies outside the model, so `remove=` would change nothing. {advice}")
         if all(hole.holds(box.corners).all() for box in boxes):
-            raise RayloomError(f"The box {hole} holds the whole model, so --remove would leave nothing. {advice}")
+            raise RayloomError(f"The box {hole} holds the whole model, so `remove=` would leave nothing. {advice}")
 
 
 def subject_of(assembly: Assembly, within: Box | None = None) -> Subject:

@@ -30,6 +30,8 @@ THINNEST = 0.02  # No side of a region is shorter, so each is many times as thic
 
 @dataclass(frozen=True, eq=False)
 class Space:
+    """A scene's type and bounds: how the world maps into the box on which a field is defined."""
+
     kind: Kind
     field_from_world: np.ndarray  # 4x4 float64: a rotation, a uniform scale and a shift.
     extent: Triple

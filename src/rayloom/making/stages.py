@@ -141,7 +141,7 @@ def _check_options(job: Job) -> None:
     if job.seconds is not None:
         Budget(job.seconds)
     if job.hold_out is not None and job.hold_out < 2:
-        raise RayloomError(f"--hold-out must be 2 or more, not {job.hold_out}. The usual choice is 8.")
+        raise RayloomError(f"`hold_out=` must be 2 or more, not {job.hold_out}. The usual choice is 8.")
 
 
 def _content(place: Path | None) -> str:
@@ -158,7 +158,7 @@ def _continued(job: Job, stages: Sequence[Stage], source: str) -> Journal:
     if isinstance(journal, Journal1) or journal.source != source:
         raise RayloomError(
             f"{job.folder} was made from other input, or the input has changed. "
-            "Choose another folder, or pass --force to start afresh."
+            "Choose another folder, or pass `force=True` to start afresh."
         )
     return journal
 

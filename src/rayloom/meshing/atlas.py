@@ -40,7 +40,7 @@ def lay_out(surface: Surface, texel: float, largest: int) -> Atlas:
             spots = local / texel + (corners + (sizes - extents / texel) / 2)[charts, None]
             return Atlas(charts, spots.astype(f32), np.hstack([corners, sizes]), size)
         if texel > extents.max():
-            raise RayloomError(f"The mesh's {len(sizes):,} charts need a larger --texture-size, or fewer --faces.")
+            raise RayloomError(f"The mesh's {len(sizes):,} charts need a larger `texture_size=`, or fewer `faces=`.")
         texel *= 1.02 * max(size) / largest
 
 

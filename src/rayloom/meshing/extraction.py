@@ -37,7 +37,7 @@ class Detail:
         limits = {"faces": (100, 20_000_000), "resolution": (16, 2048), "texture_size": (64, 16384)}
         for name, (least, most) in limits.items():
             if (value := getattr(self, name)) is not None and not least <= value <= most:
-                raise RayloomError(f"--{name.replace('_', '-')} must be between {least:,} and {most:,}, not {value}.")
+                raise RayloomError(f"`{name}=` must be between {least:,} and {most:,}, not {value}.")
 
 
 def extract_mesh(renderer: Renderer, cameras: Sequence[Camera], box: Box, detail: Detail) -> Mesh:
@@ -51,7 +51,7 @@ def extract_mesh(renderer: Renderer, cameras: Sequence[Camera], box: Box, detail
     voxel = max(box.sides) / detail.resolution if detail.resolution else _usual_voxel(box, pixel)
     views, sides = _views(cameras, box, _PIXELS_A_VOXEL * pixel / voxel), np.divide(box.sides, voxel)
     need = _BYTES_A_VOXEL * sides.prod() + _BYTES_A_PIXEL * sum(view.width * view.height for view in views)
-    require_memory("This mesh", need, f"Use a --resolution under {sides.max():.0f}.")
+    require_memory("This mesh", need, f"Use a `resolution=` under {sides.max():.0f}.")
     with progress_bar("Meshing") as report:
         shots = survey(renderer, views, box, voxel, lambda fraction, note="": report(0.6 * fraction))
         surface = fuse(shots, sides)

@@ -91,15 +91,15 @@ class BaseMethod(Trainable):
         """The same model, with the same tensors, under another appearance embedding or that of a named photo."""
         appearance: Any = self.photo_corrections.get("appearance")
         if appearance is None:
-            raise RayloomError("This model has only one light. Leave out --light, or train with --wild.")
+            raise RayloomError("This model has only one light. Leave out `light=`, or train with `wild=True`.")
         return self._viewed(appearance=appearance.named(light) if isinstance(light, str) else light)
 
     def at(self, time: float) -> Self:
         """The same model, with the same tensors, held still at an instant. Beyond its period it stays as it ended."""
         if self.period is None:
-            raise RayloomError("This model does not move. Leave out --time, or train with --method deform.")
+            raise RayloomError("This model does not move. Leave out `time=`, or train with `method='deform'`.")
         if math.isnan(time):
-            raise RayloomError("--time must be a number.")
+            raise RayloomError("`time=` must be a number.")
         return self._viewed(time=min(max(time, self.period[0]), self.period[1]))
 
     def appearance_embeddings(self, photos: Tensor | None = None) -> Tensor | None:

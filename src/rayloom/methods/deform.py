@@ -214,7 +214,7 @@ class Deform(Method):
             raise RayloomError(f"The view {untimed[0]} has no time, but others have. Give all a time, or none.")
         first, last = self.time_span = min(instants.values()), max(instants.values())
         if not 0 < last - first < math.inf:
-            raise RayloomError("All views show one instant, so nothing can move. Leave out --method deform.")
+            raise RayloomError("All views show one instant, so nothing can move. Leave out `method='deform'`.")
         phases = torch.tensor([(instants[name] - first) / (last - first) for name in capture.train])
         self.clock = Clock(phases, self.settings.time_octaves, not capture.train_times)
         if points is not None:

@@ -136,7 +136,7 @@ class TableSettings:
     """How a `HashField` is stepped. `learning_rate` is its table's."""
 
     network_rate: Positive = 0.01
-    """The networks' learning rate. --learning-rate is the hash table's."""
+    """The networks' learning rate. `learning_rate=` is the hash table's."""
     decay: Weight = 0.02
     """The hash table's weight decay."""
     soap: bool = False

@@ -38,7 +38,7 @@ _TABLE_PACE = 6  # A hash table learns at so many times the networks' rate.
 
 
 def _named(encoding: Any) -> Any:
-    """`--encoding` is also a switch, and runs have been stored with it as one."""
+    """`encoding=` is also a switch, and runs have been stored with it as one."""
     return {"true": "positional", "false": "none"}.get(str(encoding).lower(), encoding)
 
 
@@ -82,7 +82,7 @@ class NerfField(RadianceField):
     @dataclass(frozen=True)
     class Settings:
         encoding: Annotated[Encoding, BeforeValidator(_named)] = "positional"
-        """Of positions. --no-encoding gives the networks bare coordinates, as in table 2."""
+        """Of positions. `encoding=False` gives the networks bare coordinates, as in table 2."""
         view_dependence: bool = True
         """Give the networks the direction too."""
         depth: Annotated[int, Field(ge=1, le=16)] = 4
@@ -108,7 +108,9 @@ class NerfField(RadianceField):
     def __init__(self, space: Space, settings: Any) -> None:
         super().__init__(space, settings)
         if settings.scale and settings.encoding not in ("gaussian", "hash"):
-            raise RayloomError("--scale is for --encoding gaussian or hash. For positional, use --position-octaves.")
+            raise RayloomError(
+                "`scale=` is for `encoding='gaussian'` or hash. For positional, use `position_octaves=`."
+            )
         self.fine = Network(settings)
         # A forward-facing scene's grid is its frustum with z linear in disparity. As a cube, that is appendix C's NDC.
         extent = torch.tensor(space.extent)
@@ -159,9 +161,9 @@ class Nerf(NerfField, FieldMethod):
         fine_samples: Count = 12
         """Further samples on a ray, drawn by the coarse network's weights."""
         near: Positive | None = None
-        """With --no-skip, where rays begin, in the input's units. By default, at the scene's bounds."""
+        """With `skip=False`, where rays begin, in the input's units. By default, at the scene's bounds."""
         far: Positive | None = None
-        """With --near, where rays end."""
+        """With `near=`, where rays end."""
         warm_up: Annotated[int, Field(ge=0)] = 50
         """Steps over which the learning rate rises."""
         decay: Annotated[float, Field(gt=0, le=1)] = 0.05
@@ -187,7 +189,7 @@ class Nerf(NerfField, FieldMethod):
     def __init__(self, space: Space, settings: Settings) -> None:
         near, far = settings.near, settings.far
         if (near or far) and not (near and far and near < far and space.kind == "object"):
-            raise RayloomError("--near and --far go together, the smaller first, and only for an object.")
+            raise RayloomError("`near=` and `far=` go together, the smaller first, and only for an object.")
         coarse = Network(settings) if settings.hierarchical else None
         super().__init__(space, settings)
         self.coarse = coarse
@@ -266,7 +268,7 @@ class Nerf(NerfField, FieldMethod):
     def prepare(self, moment: Moment) -> None:
         super().prepare(moment)
         if self.settings.skip and self.settings.near and moment.step == 0:
-            log.warning("--near and --far have no effect without --no-skip.")
+            log.warning("`near=` and `far=` have no effect without `skip=False`.")
         if moment.step > _REFRESH_EVERY and moment.step % _REFRESH_EVERY == 0:
             self.marcher.refresh(self.density, moment.rng, min(1, moment.step / _PATIENT_STEPS) ** 2)
 

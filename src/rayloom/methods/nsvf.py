@@ -118,7 +118,7 @@ def _normalised(*widths: int) -> nn.Module:
 
 
 def _check_room(voxels: int, embedding: int, copies: int, flag: str) -> None:
-    remedy = f"Close other programs, or train with a lower {flag} or --embedding."
+    remedy = f"Close other programs, or train with a lower {flag} or `embedding=`."
     require_memory(f"A field of up to {voxels:,} voxels", voxels * (100 + 4 * embedding * copies), remedy)
 
 
@@ -139,7 +139,7 @@ class Nsvf(FieldMethod):
     @dataclass(frozen=True)
     class Settings(NetworkSettings, BackwardSettings, BackdropSettings, HuberSettings, FieldMethod.Settings):
         cells: Annotated[int, Field(ge=64, le=2**24)] = 2**13
-        """Voxels before the first split. --samples applies after the last."""
+        """Voxels before the first split. `samples=` applies after the last."""
         splits: Schedule = (0.03, 0.1, 0.25)
         """When each voxel is cut in eight, as shares of the budget: 0.1,0.3 or none."""
         most_voxels: Annotated[int, Field(ge=64, le=2**24)] = 3_000_000
@@ -149,13 +149,13 @@ class Nsvf(FieldMethod):
         probes: Annotated[int, Field(ge=2, le=32)] = 3
         """Pruning looks at the cube of so many points in a voxel."""
         threshold: Positive | None = None
-        """A fixed density to prune below, in place of what --faintest gives."""
+        """A fixed density to prune below, in place of what `faintest=` gives."""
         spread: Weight = 0.01
         """The deviation of the first embeddings."""
         activation: Literal["relu", "exp"] = "exp"
         """Of density."""
         network_rate: Positive = 0.004
-        """The network's learning rate. --learning-rate is the embeddings'."""
+        """The network's learning rate. `learning_rate=` is the embeddings'."""
         beta2: Share = 0.99
         """Adam's."""
         lean: bool = True
@@ -175,9 +175,9 @@ class Nsvf(FieldMethod):
         if settings.cells * 8 ** len(settings.splits) > _MOST_CELLS:
             raise RayloomError(
                 f"{len(settings.splits)} splits of {settings.cells:,} cells would make a grid of over "
-                f"{_MOST_CELLS:,}. Give fewer --splits or --cells."
+                f"{_MOST_CELLS:,}. Give fewer `splits=` or `cells=`."
             )
-        _check_room(settings.cells, settings.embedding, 1, "--cells")
+        _check_room(settings.cells, settings.embedding, 1, "`cells=`")
         super().__init__(space, settings, SparseVoxels(space, settings.cells, settings.embedding, settings.spread))
         self.network = Network(settings)
         self.adam = (0.9, settings.beta2, 1e-12)
@@ -259,7 +259,9 @@ class Nsvf(FieldMethod):
         """Better now than at the last split, which holds the embeddings several times over."""
         settings, first = self.settings, self.voxels.count
         most = max(first, min(settings.most_voxels, first * 8 ** len(settings.splits)))
-        _check_room(most, settings.embedding, 4 if settings.lean else 7, "--most-voxels" if most > first else "--cells")
+        _check_room(
+            most, settings.embedding, 4 if settings.lean else 7, "`most_voxels=`" if most > first else "`cells=`"
+        )
 
     def solid(self, threshold: float) -> Tensor:
         """For each voxel, whether density exceeds `threshold` at any point of a lattice that spans it."""

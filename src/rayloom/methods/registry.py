@@ -42,7 +42,7 @@ def settings_of(method: str | type[FieldMethod]) -> list[Setting]:
 
 def find_preset(method: type[SceneModule], name: str | None) -> Preset:
     if name is not None and name not in method.presets:
-        advice = f"It has: {', '.join(method.presets)}." if method.presets else "It has none; try --method nerf."
+        advice = f"It has: {', '.join(method.presets)}." if method.presets else "It has none; try `method='nerf'`."
         raise RayloomError(f"The method {name_of(method)} has no preset {name!r}. {advice}")
     return method.presets[name] if name else lambda space: {}
 

@@ -24,7 +24,7 @@ _ANY_SIZE_SECONDS = 1e9  # A budget for which only memory limits the photos' siz
 def source_of(model: Model, scene: Scene | Place | None, wants_photos: bool) -> Source:
     if isinstance(model, Edited):  # Photos would show what was cropped away, and lack what was added.
         if scene is not None:
-            raise RayloomError(f"{model.folder} is edited, so it is tuned on its own renders. Leave out --scene.")
+            raise RayloomError(f"{model.folder} is edited, so it is tuned on its own renders. Leave out `scene=`.")
         parts = [_with_field(part.source) for part in model.parts]
         blend = blend_of(model, [from_the_cpu(part.method) for part in parts])
         return Source(blend, model.capture, None, shrink=min(part.record.shrink for part in parts))
@@ -33,7 +33,7 @@ def source_of(model: Model, scene: Scene | Place | None, wants_photos: bool) -> 
     if isinstance(model, Run) and model.method.varies:  # The photos show other lights or instants.
         if scene is not None:
             raise RayloomError(
-                f"{model.folder} is wild or moves, so it is tuned on its own renders. Leave out --scene."
+                f"{model.folder} is wild or moves, so it is tuned on its own renders. Leave out `scene=`."
             )
     elif wants_photos and scene is not None:
         photos = _photos(scene, capture, record.shrink)
@@ -66,7 +66,7 @@ def _photos(scene: Scene | Place, capture: Capture, shrink: float) -> Photos:
     found = {view.name: view for view in scene.train}
     for name in capture.train:
         if name not in found or not capture.trained_on(found[name]):
-            raise RayloomError(f"The view {name} is missing or has moved. Name the model's own scene with --scene.")
+            raise RayloomError(f"The view {name} is missing or has moved. Name the model's own scene with `scene=`.")
     views = [found[name].posed(camera.world_from_camera).downscaled(shrink) for name, camera in capture.train.items()]
     for_memory = choose_shrink(views, _ANY_SIZE_SECONDS, new_field=False)
     return Photos.load([view.downscaled(for_memory) for view in views])

@@ -93,7 +93,7 @@ def adapted_network(prior: Prior, task: Task) -> tuple[CoordinateNetwork, Tally]
             return best[1:]
         best = other
     if not best[0] <= 1:
-        raise RayloomError("Adapting diverged. Try a lower --learning-rate.")
+        raise RayloomError("Adapting diverged. Try a lower `learning_rate=`.")
     return best[1:]
 
 
@@ -123,7 +123,7 @@ def adapted_run(
     """The prior's field, made to show the scene's training views. `looks` and `sample` are as in `inferred`."""
     start, recipe, rng = field_start(prior), prior.record.recipe, np.random.default_rng(seed)
     if fixed := sorted(set(settings).intersection(SETTINGS)):
-        raise RayloomError(f"{prior.name} has its own {fixed[0]}. Leave out --{fixed[0].replace('_', '-')}.")
+        raise RayloomError(f"{prior.name} has its own {fixed[0]}. Leave out `{fixed[0]}=`.")
     result = start.module(**_RIPE | dict(settings))
     photos, backdrop, shrink = _photos_for(prior, scene, result)
     if start.space.kind == "object":  # It is shown as these photos show it, whatever the class stood before.
@@ -151,7 +151,7 @@ def adapted_run(
 def imagined_run(prior: Prior, folder: Path, seed: int) -> Run:
     """A member that is drawn from a NeRF-VAE or a ShaRF, with the cameras of one that it has learnt from."""
     if not prior.record.coding:
-        raise RayloomError(f"{prior.name} is a learned start, which has no samples. Train with --kind vae or sharf.")
+        raise RayloomError(f"{prior.name} is a learned start, which has no samples. Train with `kind='vae'` or sharf.")
     start = field_start(prior)
     result = start.module(**_RIPE)
     result.load_state_dict(imagined(prior, start, np.random.default_rng(seed)).state_dict())
@@ -204,7 +204,7 @@ def session_from(
     opened = as_prior(prior)
     if plan.method is not Hash or plan.kind not in (None, field_start(opened).space.kind):
         raise RayloomError(
-            f"{opened.name} has its own method, hash, and its own bounds. Leave out --method and --space."
+            f"{opened.name} has its own method, hash, and its own bounds. Leave out `method=` and `space=`."
         )
     find_preset(Hash, plan.preset)
     run, photos, _ = adapted_run(opened, scene, capture, folder, plan.seed, plan.settings)
@@ -236,7 +236,7 @@ def with_views(scene: Scene, names: Sequence[str]) -> Scene:
     known = {view.name: view for view in (*scene.test, *scene.train)}
     names = [name if name in known else Path(name).stem for name in names]
     if unknown := [name for name in names if name not in known]:
-        raise RayloomError(f"The scene has no view {unknown[0]!r}. --views takes {', '.join(list(known)[:3])}...")
+        raise RayloomError(f"The scene has no view {unknown[0]!r}. `views=` takes {', '.join(list(known)[:3])}...")
     return _training_on(scene, [known[name] for name in dict.fromkeys(names)])
 
 

@@ -43,7 +43,7 @@ def find_members(source: Any, task: Subject | None) -> tuple[Subject, Sequence[A
         found = "object" if scenes else "ct" if first and _is_scan(first) else "image"
     if task not in (None, found) and {task, found} != {"image", "ct"}:
         what = {"object": "a class of scenes", "place": "one scene"}.get(found, "a class of pictures")
-        raise RayloomError(f"{folder or 'The input'} is {what}, so --task cannot be {task}. Leave it out.")
+        raise RayloomError(f"{folder or 'The input'} is {what}, so `task=` cannot be {task}. Leave it out.")
     return task or found, members
 
 

@@ -132,7 +132,7 @@ class MetaTrainer:
         *gradients, (errors, sound) = sums
         self._failures = 0 if sound else self._failures + 1
         if self._failures == _PATIENCE:
-            raise RayloomError(f"Adapting diverges at step {step}. Try a lower --inner-rate or --outer-rate.")
+            raise RayloomError(f"Adapting diverges at step {step}. Try a lower `inner_rate=` or `outer_rate=`.")
         for weight, gradient in zip(self._weights, gradients, strict=True):
             weight.grad = gradient
         return float(errors / sound.clamp(min=1))

@@ -31,7 +31,7 @@ class Box:
             raise RayloomError("A box needs finite numbers, and each of x1,y1,z1 must exceed its x0,y0,z0.")
 
     @classmethod
-    def parse(cls, numbers: str | Sequence[float], usage: str = "--crop takes subject, or") -> Self:
+    def parse(cls, numbers: str | Sequence[float], usage: str = "`crop=` takes subject, or") -> Self:
         """x0,y0,z0,x1,y1,z1, and perhaps a rotation vector in degrees, which turns that box about its centre."""
         try:
             values = np.array(numbers.split(",") if isinstance(numbers, str) else numbers, float).ravel()

@@ -30,7 +30,7 @@ def cameras_of(model: Model, cameras: Cameras, frames: int) -> CameraFile:
         case "train":
             return CameraFile(capture.train, times=capture.instants("train"))
         case "test" if not capture.test:
-            raise RayloomError(f"{model.folder} has no test views. Train with --hold-out 8, or use --cameras orbit.")
+            raise RayloomError(f"{model.folder} has no test views. Train with `hold_out=8`, or use `cameras='orbit'`.")
         case "test":
             if capture.given:
                 log.warning(
@@ -40,7 +40,7 @@ def cameras_of(model: Model, cameras: Cameras, frames: int) -> CameraFile:
             return CameraFile(capture.test, times=capture.instants("test"))
         case str() if cameras in PATHS:
             if not 1 <= frames <= MAX_IMAGES:
-                raise RayloomError(f"--frames must be between 1 and {MAX_IMAGES:,}, not {frames}.")
+                raise RayloomError(f"`frames=` must be between 1 and {MAX_IMAGES:,}, not {frames}.")
             return CameraFile(numbered(PATHS[cameras](model.space, capture.viewpoints, frames)))
         case Mapping():
             for name in cameras:
@@ -50,7 +50,7 @@ def cameras_of(model: Model, cameras: Cameras, frames: int) -> CameraFile:
             return CameraFile(numbered(listed))
     path = Path(cameras).expanduser()
     if not path.exists():
-        raise RayloomError(f"--cameras takes test, train, {', '.join(PATHS)} or a file, and {path} does not exist.")
+        raise RayloomError(f"`cameras=` takes test, train, {', '.join(PATHS)} or a file, and {path} does not exist.")
     return read_cameras(path, (first.width, first.height), capture.scene)
 
 
@@ -69,7 +69,7 @@ def sized(cameras: Mapping[str, Camera], size: tuple[int, int] | None, video: bo
     if not (size := size or ((first.width, first.height) if video else None)):
         return cameras
     if min(size) < 1 or (video and max(size) > LONGEST_SIDE):
-        raise RayloomError(f"Each side must be 1 or more, and in a video {LONGEST_SIDE} or less. Give another --size.")
+        raise RayloomError(f"Each side must be 1 or more, and in a video {LONGEST_SIDE} or less. Give another `size=`.")
     return {name: fitted(camera, *size) for name, camera in cameras.items()}
 
 

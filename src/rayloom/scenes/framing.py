@@ -52,7 +52,7 @@ def frame_scene(
     A `moving` object gets bounds that hold it at every instant.
     """
     if kind not in (None, *get_args(Kind)):
-        raise RayloomError(f"--space takes {', '.join(get_args(Kind))}, not {kind!r}.")
+        raise RayloomError(f"`space=` takes {', '.join(get_args(Kind))}, not {kind!r}.")
     rig = Rig.of(photos.cameras)
     if roughly and rig.is_unposed and kind in (None, "forward"):
         return Framing(_ahead_of(rig, photos), "the photos have no poses")
@@ -78,7 +78,7 @@ def _check_parallax(rig: Rig) -> None:
     if rig.is_unposed:
         raise RayloomError(
             f"All {len(rig.positions)} cameras stand at one point, with one pose. `rayloom poses` finds theirs from "
-            "the photos. If they all face one way, --refine-poses can learn them instead."
+            "the photos. If they all face one way, `refine_poses=True` can learn them instead."
         )
     if rig.is_one_point:
         raise RayloomError(f"All {len(rig.positions)} cameras stand at one point, which shows no depth. {_ADVICE}")
@@ -132,7 +132,7 @@ def _forward(rig: Rig, photos: Photos, points: np.ndarray, insist: bool) -> Spac
         if abs(positions[:, 2]).max() < 0.6 and rays[..., 2].min() > 0.25 and (insist or rig.radius < near):
             return _frustum_round(positions, rays, local_from_world, photos)
     if insist:
-        raise RayloomError("These cameras do not all face one way from in front of the scene. Leave out --space.")
+        raise RayloomError("These cameras do not all face one way from in front of the scene. Leave out `space=`.")
     return None
 
 

@@ -149,7 +149,7 @@ class Scene:
     def downscaled(self, factor: float) -> Self:
         """The same scene with every image `factor` times smaller each way."""
         if not 1 <= factor < math.inf:
-            raise RayloomError(f"--downscale must be 1 or more, not {factor}. To halve each side, pass 2.")
+            raise RayloomError(f"`downscale=` must be 1 or more, not {factor}. To halve each side, pass 2.")
         if factor == 1:
             return self
         train, test = ([view.downscaled(factor) for view in views] for views in (self.train, self.test))
@@ -160,11 +160,11 @@ class Scene:
         if k is None:
             return self
         if not isinstance(k, int | np.integer) or k < 2:
-            raise RayloomError(f"--hold-out must be a whole number, 2 or more, not {k}. The usual choice is 8.")
+            raise RayloomError(f"`hold_out=` must be a whole number, 2 or more, not {k}. The usual choice is 8.")
         if self.test:
             return self
         if len(self.train) == 1:
-            raise RayloomError("Holding out the only image leaves none to train on. Add images, or drop --hold-out.")
+            raise RayloomError("Holding out the only image leaves none to train on. Add images, or drop `hold_out=`.")
         test = sorted(self.train, key=lambda view: view.name)[::k]
         held_out = set(test)
         return replace(self, train=[view for view in self.train if view not in held_out], test=test)

@@ -28,7 +28,7 @@ def choose_shrink(views: Sequence[View], seconds: float, *, new_field: bool = Tr
         need = reserve + photo_bytes(views) / max(1, typical / _SHORTEST_SIDE) ** 2
         raise RayloomError(
             f"These {len(views):,} photos need at least {need / 1e9:.1f} GB of memory, and "
-            f"{available_bytes() / 1e9:.1f} GB is free. Close other programs, or use fewer photos or --threads."
+            f"{available_bytes() / 1e9:.1f} GB is free. Close other programs, or use fewer photos or `threads=`."
         )
     shrink = int(max(for_time, for_memory))
     if shrink > 1:

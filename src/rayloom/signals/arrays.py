@@ -68,7 +68,7 @@ def read_picture(source: Source, downscale: float = 1) -> np.ndarray:
     _check_downscale(downscale)
     if (path := path_of(source)) and is_picture_file(source):
         sides = [math.ceil(side / downscale) for side in image_size(path)]
-        check_room(str(path), sides, "Pass a larger --downscale.")
+        check_room(str(path), sides, "Pass a larger `downscale=`.")
         rgba = read_rgba(path, upright=True)
     else:
         array = read_array(source, ["image"])
@@ -92,7 +92,7 @@ def read_grey(source: Source, downscale: float = 1, most_axes: int = 2) -> np.nd
             if not 2 <= array.ndim <= most_axes or np.iscomplexobj(array) or not array.any() or downscale != 1:
                 raise RayloomError(
                     f"{name_of(source)} cannot be scanned: it is {array.dtype} {array.shape}. "
-                    f"Give real values, not all 0, on {' or '.join('23'[: most_axes - 1])} axes, and no --downscale."
+                    f"Give real values, not all 0, on {' or '.join('23'[: most_axes - 1])} axes, and no `downscale=`."
                 )
             return array.astype(np.float32)
     picture = read_picture(source, downscale)
@@ -101,7 +101,7 @@ def read_grey(source: Source, downscale: float = 1, most_axes: int = 2) -> np.nd
 
 def _check_downscale(downscale: float) -> None:
     if not 1 <= downscale < math.inf:
-        raise RayloomError(f"--downscale must be 1 or more, not {downscale}.")
+        raise RayloomError(f"`downscale=` must be 1 or more, not {downscale}.")
 
 
 def _read_deep(path: Path, downscale: float) -> np.ndarray:

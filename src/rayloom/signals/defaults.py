@@ -22,7 +22,7 @@ def chosen_design(usual: Callable[[str], dict[str, Any]], **given: Any) -> Desig
     with explained("The network"):
         design = Design(**usual(encoding) | given)
     if "scale" in given and not design.has_scale:
-        raise RayloomError(f"The encoding {encoding} has no scale. Leave out --scale.")
+        raise RayloomError(f"The encoding {encoding} has no scale. Leave out `scale=`.")
     return design
 
 

@@ -34,7 +34,7 @@ def read_mri(
     """Complex numbers, or pairs along a last axis, are k-space. Real numbers are a picture or a volume to scan."""
     mask = array_under(source, ["mask"]) if mask is None else mask
     if acceleration is not None and not (mask is None and 1 <= acceleration < math.inf):
-        raise RayloomError("--acceleration makes a mask, so it goes without one, and must be 1 or more.")
+        raise RayloomError("`acceleration=` makes a mask, so it goes without one, and must be 1 or more.")
     array = None if is_picture_file(source) else read_array(source, _KEYS).squeeze()
     if array is not None and (np.iscomplexobj(array) or array.shape[-1:] == (2,)):
         (kspace, centred), unit = _measured(array, source, origin, downscale), None
@@ -69,7 +69,7 @@ def _measured(array: np.ndarray, source: Source, origin: Origin | None, downscal
     if kspace.ndim not in (2, 3) or not kspace.any() or downscale != 1:
         raise RayloomError(
             f"{name_of(source)} is k-space of shape {kspace.shape}. "
-            "Give one coil's slice or volume, not all 0, and no --downscale."
+            "Give one coil's slice or volume, not all 0, and no `downscale=`."
         )
     if kspace.ndim == 3:
         log.info("K-space of shape %s is taken as one volume. Give coils or slices one at a time.", kspace.shape)
@@ -79,7 +79,7 @@ def _measured(array: np.ndarray, source: Source, origin: Origin | None, downscal
     if origin is None:
         origin = "centre" if centred and _is_split(abs(signal)) else "corner"
         if centred:
-            log.info("The picture's origin is taken as its %s. If it comes out in quarters, pass --origin.", origin)
+            log.info("The picture's origin is taken as its %s. If it comes out in quarters, pass `origin=`.", origin)
     return np.fft.fftn(np.fft.fftshift(signal)) * (kspace != 0) if origin == "centre" else kspace, centred
 
 

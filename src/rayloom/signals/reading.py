@@ -42,16 +42,16 @@ def read_ct(
     angles = array_under(source, ["angles", "theta"]) if angles is None else angles
     if angles is not None:
         if projections is not None or downscale != 1:
-            raise RayloomError("--projections and --downscale are for a picture, not a sinogram. Leave them out.")
+            raise RayloomError("`projections=` and `downscale=` are for a picture, not a sinogram. Leave them out.")
         return _measured_ct(source, _degrees(angles), size)
     if size is not None or (projections is None and not is_picture_file(source)):
         raise RayloomError(
-            f"{name_of(source)} has no angles. For a sinogram give --angles FILE, "
-            "and for a picture to scan, --projections N without --size."
+            f"{name_of(source)} has no angles. For a sinogram give `angles=FILE`, "
+            "and for a picture to scan, `projections=N` without `size=`."
         )
     projections = PROJECTIONS if projections is None else projections
     if not 1 <= projections <= _MOST_PROJECTIONS:
-        raise RayloomError(f"--projections must be between 1 and {_MOST_PROJECTIONS:,}, not {projections}.")
+        raise RayloomError(f"`projections=` must be between 1 and {_MOST_PROJECTIONS:,}, not {projections}.")
     picture, unit = scaled(read_grey(source, downscale), source)
     return replace(Projections.of(picture, np.linspace(0, 180, projections, endpoint=False)), unit=unit)
 
@@ -92,7 +92,7 @@ def _measured_ct(source: Source, angles: np.ndarray, size: int | None) -> Projec
         log.warning("%s is brightest at its edges. For counts, give -log(counts / flat field).", name_of(source))
     side = detectors = rows.shape[1]
     if size is not None and not 2 <= (side := size) <= detectors:
-        raise RayloomError(f"--size must be between 2 and the number of detectors, {detectors}, not {size}.")
+        raise RayloomError(f"`size=` must be between 2 and the number of detectors, {detectors}, not {size}.")
     check_room(name_of(source), (side, side), "Bin the detectors first.")
     points, radius = grid_points((side, side)), (detectors // 2 + 0.01) / side  # What every projection sees.
     projector, measured = Projector((side, side), angles, detectors), torch.tensor(rows / rows.max()).float()

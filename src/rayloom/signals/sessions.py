@@ -38,7 +38,7 @@ def with_best_scale(design: Design, task: Task, schedule: Schedule) -> tuple[Des
 
     scale, scores = bandwidth.search(score, design.scale, MOST_SCALE)
     if not min(scores) < scale < max(scores):
-        log.warning("The best scale, %g, is at an end of those tried. Try one beyond it, with --scale.", scale)
+        log.warning("The best scale, %g, is at an end of those tried. Try one beyond it, with `scale=`.", scale)
     return design.model_copy(update={"scale": scale}), scores, sum(spent)
 
 
@@ -75,7 +75,7 @@ def finished(network: CoordinateNetwork, seen: Task, unseen: Task | None, **fact
     record = FitRecord.model_validate({"design": network.design, **{n: getattr(seen, n) for n in names}, **facts})
     signal = (fit := Fit(record, network)).on_grid(seen.shape)
     if not signal.isfinite().all():
-        raise RayloomError("Fitting diverged at its last step. Try a lower --learning-rate.")
+        raise RayloomError("Fitting diverged at its last step. Try a lower `learning_rate=`.")
 
     def score(task: Task) -> float:
         if isinstance(task, Occupancy):
@@ -84,7 +84,7 @@ def finished(network: CoordinateNetwork, seen: Task, unseen: Task | None, **fact
 
     scores = {"training": score(seen)}
     if scores["training"] < 40 and (signal == signal.flatten(0, -2)[0]).all():
-        log.warning("The network has gone blank. Try a lower --learning-rate.")
+        log.warning("The network has gone blank. Try a lower `learning_rate=`.")
     if seen.truth is not None:
         scores["signal"] = seen.likeness(signal, seen.truth)
     if unseen is not None:

@@ -25,8 +25,8 @@ MESH_SUFFIXES = (".obj", ".ply", ".stl", ".off", ".glb", ".gltf")
 def read_shape(source: Any, *, points: int = POINTS) -> Occupancy:
     """`source` is a mesh's file, or anything with `vertices` and triangular `faces`."""
     if points < 256:
-        raise RayloomError(f"--points must be 256 or more, not {points}.")
-    check_room("--points", [points], "Ask for fewer.", each=400)
+        raise RayloomError(f"`points=` must be 256 or more, not {points}.")
+    check_room("`points=`", [points], "Ask for fewer.", each=400)
     name, mesh = read_mesh(source)
     low, high = mesh.bounds
     length = float((high - low).max()) * (1 + 2 * _MARGIN)
@@ -62,7 +62,7 @@ def surface_file(logits: np.ndarray, origin: np.ndarray, sides: np.ndarray, suff
     from skimage.measure import marching_cubes
 
     if logits.max() <= 0:
-        raise RayloomError("The fit has nothing inside it. Fit for more --steps, or sample it at a larger --size.")
+        raise RayloomError("The fit has nothing inside it. Fit for more `steps=`, or sample it at a larger `size=`.")
     vertices, faces, *_ = marching_cubes(np.pad(logits, 1, constant_values=-1e3), 0, gradient_direction="ascent")
     vertices = origin + (vertices.astype(float) - 0.5) * sides / logits.shape
     content = trimesh.Trimesh(vertices, faces, process=False).export(file_type=suffix[1:])

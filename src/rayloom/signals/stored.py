@@ -112,10 +112,10 @@ class Fit:
         own = self.record.shape
         shape = own if size is None else np.atleast_1d(size).tolist()
         if len(shape) not in (1, len(own)) or not all(isinstance(side, int) and side >= 1 for side in shape):
-            raise RayloomError(f"--size must be a whole number from 1 up, or {len(own)} of them, not {size}.")
+            raise RayloomError(f"`size=` must be a whole number from 1 up, or {len(own)} of them, not {size}.")
         if len(shape) == 1:
             shape = [max(1, round(shape[0] * side / max(own))) for side in own]
-        check_room("--size", shape, "Ask for less.", each=16 * self.record.design.channels)
+        check_room("`size=`", shape, "Ask for less.", each=16 * self.record.design.channels)
         return shape
 
     def _values(self, points: Tensor) -> Tensor:

@@ -41,11 +41,11 @@ class Budget:
 
     def __post_init__(self) -> None:
         if (self.seconds is None) == (self.steps is None):
-            raise RayloomError("Give --seconds or --steps, not both.")
+            raise RayloomError("Give `seconds=` or `steps=`, not both.")
         if not 0 < (self.steps or self.seconds or 0) < math.inf:
-            raise RayloomError("--seconds and --steps must be more than 0, and finite.")
+            raise RayloomError("`seconds=` and `steps=` must be more than 0, and finite.")
         if self.steps and self.steps != int(self.steps):
-            raise RayloomError(f"--steps must be a whole number, not {self.steps}.")
+            raise RayloomError(f"`steps=` must be a whole number, not {self.steps}.")
         object.__setattr__(self, "steps", self.steps and int(self.steps))  # NumPy's numbers cannot be stored.
         object.__setattr__(self, "seconds", self.seconds and float(self.seconds))
 

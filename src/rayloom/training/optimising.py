@@ -41,7 +41,7 @@ def optimise(
     def step(progress: float) -> float:
         moment = Moment(tally.steps, progress, np.random.default_rng([seed, tally.steps]), ranks.follow)
         if not math.isfinite(error := backward(moment)):
-            raise DivergedError(f"Training diverged at step {tally.steps}. Try a lower --learning-rate.")
+            raise DivergedError(f"Training diverged at step {tally.steps}. Try a lower `learning_rate=`.")
         optimiser.step(moment.step + 1, lambda name: learning_rate(name, moment))
         tally.steps += 1
         return error

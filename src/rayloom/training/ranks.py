@@ -129,5 +129,5 @@ def _talking() -> Iterator[None]:
         cause = str(error).partition("\n")[0].rpartition("] ")[2][:120]
         raise LostRankError(
             f"Rank {launch().rank} lost touch with the others ({cause}). Their own messages may say why. "
-            "Training goes on with --resume, on any number of ranks."
+            "Training goes on with `resume=True`, on any number of ranks."
         ) from error

@@ -96,7 +96,7 @@ def built_run(folder: Path, record: RunRecord, tensors: Arrays, method: str | ty
     if method is None and record.method not in BUILT_IN:
         raise RayloomError(
             f"{folder} was trained with the method {record.method!r}, which is not part of Rayloom. "
-            "If you trust that code, name it with --method."
+            "If you trust that code, name it with `method=`."
         )
     kind = find_method(method or record.method)
     if name_of(kind).rpartition(":")[2] != record.method.rpartition(":")[2]:  # Its module may have moved.
@@ -143,7 +143,7 @@ def describe_run(folder: Path) -> dict[str, Any]:
 def run_output(
     folder: Path, *, force: bool, resuming: bool = False, inputs: Iterable[Path] = ()
 ) -> AbstractContextManager[Output]:
-    remedy, names = "pass --resume to go on, " * (folder / RECORD_FILE).exists(), () if resuming else FILES
+    remedy, names = "pass `resume=True` to go on, " * (folder / RECORD_FILE).exists(), () if resuming else FILES
     continuing = resuming or _never_stepped(folder)
     return output_folder(folder, "run", force=force, continuing=continuing, inputs=inputs, names=names, remedy=remedy)
 
@@ -160,7 +160,7 @@ def _never_stepped(folder: Path) -> bool:
 def write_run(folder: Path, record: RunRecord, field: Arrays, training: Arrays | None) -> None:
     """Write a run into a staging folder, and enter its files' names in `record`."""
     if not all(np.isfinite(array).all() for array in field.values()):
-        raise RayloomError("Training diverged, so the run keeps its last sound state. Try a lower --learning-rate.")
+        raise RayloomError("Training diverged, so the run keeps its last sound state. Try a lower `learning_rate=`.")
     record.field_file = write_tensors(folder, "field", field)
     record.training_file = write_tensors(folder, "training", training) if training else None
     write_record(folder / RECORD_FILE, record)

@@ -131,7 +131,7 @@ class Session:
             self.save(output)
             if self.progress < 1:
                 steps = self.trainer.tally.steps
-                log.warning("Stopped at step %d, and saved in %s. --resume goes on.", steps, self.run.folder)
+                log.warning("Stopped at step %d, and saved in %s. `resume=True` goes on.", steps, self.run.folder)
         self.trainer.release()
         if output:
             write_preview(output.staging, self.run)
@@ -144,7 +144,7 @@ class Session:
         saved = time.monotonic()
         ranks, on_cpu = self.trainer.ranks, self.run.method.device == CPU
         if ranks.anyone(on_cpu) & ranks.anyone(not on_cpu):  # The clock also starts only when all have their photos.
-            raise RayloomError("Some ranks compute on a GPU, and some on a CPU. Give all of them the same --device.")
+            raise RayloomError("Some ranks compute on a GPU, and some on a CPU. Give all of them the same `device=`.")
         with progress_bar("Training") as report:
             for step in self.trainer.run(self.run.record.budget):
                 self.history.note(step, self.trainer.tally)
@@ -201,5 +201,5 @@ def _check_same_cameras(run: Run, capture: Capture) -> None:
     if retimed or list(before) != list(now) or not all(_same_view(before[name], now[name]) for name in now):
         raise RayloomError(
             f"{run.folder} was trained on other views than these {len(now)}. "
-            "Resume with the same scene, --hold-out and --downscale, or train anew in another folder."
+            "Resume with the same scene, `hold_out=` and `downscale=`, or train anew in another folder."
         )

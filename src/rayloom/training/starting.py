@@ -116,9 +116,9 @@ def _asked(plan: Plan, scene: Scene) -> Any:
     asked = checked_settings(plan.method, plan.settings)
     find_preset(plan.method, plan.preset)
     if scene.has_times and not plan.method.moves:
-        log.warning("The views have different times, and what moves will be blurred. --method deform follows it.")
+        log.warning("The views have different times, and what moves will be blurred. `method='deform'` follows it.")
     if asked.refine_poses and plan.method.moves:
-        log.warning("A camera's error looks like the subject's motion, so --refine-poses may make poses worse.")
+        log.warning("A camera's error looks like the subject's motion, so `refine_poses=True` may make poses worse.")
     return asked
 
 

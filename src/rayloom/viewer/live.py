@@ -33,7 +33,7 @@ _FAR_AWAY = 1e3
 
 def check_port(port: int) -> None:
     if not 0 <= port <= 64000:
-        raise RayloomError(f"--port must be between 0 and 64000, not {port}.")
+        raise RayloomError(f"`port=` must be between 0 and 64000, not {port}.")
 
 
 class LiveViewer:

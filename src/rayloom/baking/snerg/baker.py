@@ -43,11 +43,11 @@ class Recipe:
 
     def __post_init__(self) -> None:
         if self.codec not in CODECS:
-            raise RayloomError(f"--codec takes {', '.join(CODECS)}, not {self.codec!r}.")
+            raise RayloomError(f"`codec=` takes {', '.join(CODECS)}, not {self.codec!r}.")
         if self.megabytes is not None and not 0.1 <= self.megabytes < math.inf:
-            raise RayloomError(f"--max-mb must be at least 0.1, and finite, not {self.megabytes}.")
+            raise RayloomError(f"`max_mb=` must be at least 0.1, and finite, not {self.megabytes}.")
         if not 0 <= self.seconds < math.inf:
-            raise RayloomError(f"--seconds must be 0 or more, and finite, not {self.seconds}.")
+            raise RayloomError(f"`seconds=` must be 0 or more, and finite, not {self.seconds}.")
 
     @property
     def picture_bytes(self) -> float:
@@ -131,5 +131,5 @@ def _encode_within(draft: Draft, directions: torch.Tensor, recipe: Recipe, limit
             return coded
         coarseness *= 1.1 * min(coded.size / limit, 1.5) ** 2  # Sizes fall with about the root of it.
     raise RayloomError(
-        f"This model does not fit a page of {recipe.megabytes or DEFAULT_MEGABYTES:g} MB. Raise --max-mb."
+        f"This model does not fit a page of {recipe.megabytes or DEFAULT_MEGABYTES:g} MB. Raise `max_mb=`."
     )

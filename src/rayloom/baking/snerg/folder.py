@@ -109,7 +109,7 @@ def files_to_render(folder: Path) -> list[Path]:
 def open_baked(folder: Path, _: object = None) -> Baked:
     record = read_record(folder / RECORD_FILE, BakeRecord, FORMAT)
     need = record.blocks * (CORNERS + VOXELS) * CHANNELS
-    require_memory(folder, need, "Close other programs, or bake with --max-mb.")
+    require_memory(folder, need, "Close other programs, or bake with `max_mb=`.")
     blocks, shader = _read_blocks(folder, record), _shader(record)
     codes = np.empty((len(blocks) * VOXELS + 1, CHANNELS), np.uint8)
     codes[-1] = record.void

@@ -58,7 +58,7 @@ class Factorised(Volume):
         depth: Annotated[int, Field(ge=1, le=16)] = 8
         """Of the MLP."""
         grid_rate: Positive = 0.015
-        """The hash grid's learning rate. --learning-rate is the networks'."""
+        """The hash grid's learning rate. `learning_rate=` is the networks'."""
         decay: Annotated[float, Field(gt=0, le=1)] | None = None
         """The last learning rate as a share of the first, for a geometric fall. By default it falls linearly."""
         emptiness: Weight = 0.0

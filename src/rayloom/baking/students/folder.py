@@ -60,7 +60,7 @@ def form_of(name: str) -> type[Student]:
 def write_student(folder: Path, form: str, student: Student, context: DistillationContext) -> StudentRecord:
     source, exports = context.source, student.exports()
     if not all(tensor.isfinite().all() for tensor in student.state_dict().values()):
-        raise RayloomError("Training diverged, so nothing was written. Try a lower --learning-rate.")
+        raise RayloomError("Training diverged, so nothing was written. Try a lower `learning_rate=`.")
     record = StudentRecord(
         form=form,
         settings=vars(student.settings),

@@ -73,7 +73,7 @@ class KiloNerf(Student):
         networks: Annotated[int, Field(ge=1, le=2**17)] = 2000
         """About how many cells should be occupied. Each has a network."""
         resolution: Annotated[int, Field(ge=1, le=cells.MOST_CELLS)] | None = None
-        """Cells along the longest side, in place of --networks."""
+        """Cells along the longest side, in place of `networks=`."""
         position_octaves: Octaves = 4
         """Of the positional encoding of points."""
         direction_octaves: Octaves = 2
@@ -85,7 +85,7 @@ class KiloNerf(Student):
         feature: bool = False
         """The paper's linear layer before the direction's. It adds nothing that the next cannot do."""
         voxels: Annotated[int, Field(ge=1)] | None = None
-        """Of the occupancy grid, along a cell's side, in place of --cells."""
+        """Of the occupancy grid, along a cell's side, in place of `cells=`."""
         probes: Annotated[int, Field(ge=1, le=8)] = 2
         """The teacher is probed at the cube of so many points in a voxel."""
         threshold: Positive | None = None
@@ -99,13 +99,13 @@ class KiloNerf(Student):
         distil_batch: Annotated[int, Field(ge=1, le=2**16)] = 64
         """Examples in a step of distillation."""
         distil_rate: Positive = 0.015
-        """Distillation's learning rate. --learning-rate is that of tuning."""
+        """Distillation's learning rate. `learning_rate=` is that of tuning."""
         stretch: Positive | None = None
         """The length whose opacity distillation compares. By default, one step."""
         weigh_colour: bool = True
         """Weigh distillation's colour error by the teacher's opacity, since the colour of air shows nowhere."""
         rays: Annotated[int, Field(ge=64, le=2**17)] | None = None
-        """In a step of tuning, in place of --batch."""
+        """In a step of tuning, in place of `batch=`."""
         schedule: Literal["linear", "paper"] = "linear"
         """How the learning rates fall."""
         gloss_penalty: Weight = 0.0
@@ -131,7 +131,7 @@ class KiloNerf(Student):
         numbers = cells.number_cells(occupied, settings.voxels)
         shape = 1 + int(numbers.max()), sum(self.heights), WIDTH
         need = _BYTES_A_WEIGHT * math.prod(shape)
-        require_memory(f"A bake of {shape[0]:,} networks", need, "Lower --networks or --resolution.")
+        require_memory(f"A bake of {shape[0]:,} networks", need, "Lower `networks=` or `resolution=`.")
         self.weights = nn.Parameter(torch.from_numpy(aligned_zeros(*shape)))
         self.networks = Networks(
             weights=self.weights.detach().numpy(),

@@ -26,7 +26,9 @@ _PROBES_AT_ONCE = 16384
 def voxel_grid(space: Space, voxels: int) -> Occupancy:
     """With exactly so many voxels along the longest side."""
     if not FEWEST_VOXELS <= voxels <= MOST_VOXELS:
-        raise RayloomError(f"--resolution times --voxels must be from {FEWEST_VOXELS} to {MOST_VOXELS}, not {voxels}.")
+        raise RayloomError(
+            f"`resolution=` times `voxels=` must be from {FEWEST_VOXELS} to {MOST_VOXELS}, not {voxels}."
+        )
     return Occupancy(space, round(voxels**3 * math.prod(space.extent)))
 
 
@@ -77,7 +79,7 @@ def occupied_voxels(
     with progress_bar("Probing voxels") as report:
         infer_in_parallel(probe, spans_up_to(len(voxels), _PROBES_AT_ONCE))
     if not occupied.any():
-        raise RayloomError(f"The model's density is nowhere above {threshold:g}. Lower --threshold, or train longer.")
+        raise RayloomError(f"The model's density is nowhere above {threshold:g}. Lower `threshold=`, or train longer.")
     return occupied
 
 

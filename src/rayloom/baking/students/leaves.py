@@ -191,7 +191,7 @@ class Leaves(Student):
                 break
             if (count := np.count_nonzero(seen)) <= most or resolution == _LEAST_RESOLUTION:
                 if resolution < settings.resolution:
-                    log.info("The resolution is %d, since --leaves or memory allows only %d leaves.", resolution, most)
+                    log.info("The resolution is %d, since `leaves=` or memory allows only %d leaves.", resolution, most)
                 return draft.octree.keeping(seen), resolution
             finest = int(found.resolution * 0.95 * (most / count) ** 0.4)
         raise RayloomError(NOTHING_SEEN)

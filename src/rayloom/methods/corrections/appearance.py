@@ -36,7 +36,7 @@ class Appearance(Correction):
     @dataclass(frozen=True)
     class Settings:
         wild: bool = False
-        """For changing light or passers-by: give each photo an appearance embedding, which --light then chooses."""
+        """For changing light or passers-by: give each photo an appearance embedding, which `light=` then chooses."""
 
     scales: Tensor
 
@@ -74,14 +74,14 @@ class Appearance(Correction):
         except ValueError:
             share = math.nan
         if not 0 <= share <= 1:
-            raise RayloomError(f"--light takes a name, A:B, or A:B:SHARE with a share from 0 to 1, not {light!r}.")
+            raise RayloomError(f"`light=` takes a name, A:B, or A:B:SHARE with a share from 0 to 1, not {light!r}.")
 
         def find(name: str) -> Tensor:
             if (number := self.numbers.get(name, self.numbers.get(PurePath(name).stem))) is not None:
                 return embeddings[number]
             if name != MEAN_LIGHT:
                 known = ", ".join(list(self.numbers)[:3])
-                raise RayloomError(f"No training photo is named {name!r}. --light takes {MEAN_LIGHT}, {known}...")
+                raise RayloomError(f"No training photo is named {name!r}. `light=` takes {MEAN_LIGHT}, {known}...")
             return embeddings.mean(0)
 
         return find(parts[0]).lerp(find(parts[:2][-1]), share)

@@ -42,7 +42,7 @@ class WindowSettings:
     """Of a method whose field has a frequency window."""
 
     coarse_to_fine: Share = 0.0
-    """With --refine-poses, the share of the budget over which BARF's frequency window lets detail in."""
+    """With `refine_poses=True`, the share of the budget over which BARF's frequency window lets detail in."""
 
 
 class Poses(Correction):

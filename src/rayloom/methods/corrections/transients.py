@@ -43,7 +43,7 @@ class Transients(Correction):
     @dataclass(frozen=True)
     class Settings:
         transients: bool = True
-        """With --wild, also give each photo a layer for what only it shows."""
+        """With `wild=True`, also give each photo a layer for what only it shows."""
         transient_cost: Weight = 0.1
         """The penalty on that layer's opacity."""
         least_uncertainty: Positive = 0.1
