@@ -109,7 +109,7 @@ def small(monkeypatch, tmp_path, inputs):
             if name in SMALL and hasattr(making, name):
                 monkeypatch.setattr(making, name, getattr(rayloom, name))
     monkeypatch.setattr("rayloom.methods.nerf_weights._SETTINGS", {"near": 2, "far": 6, "skip": True, "cells": 16**3})
-    monkeypatch.setattr("rayloom.baking.snerg.edits._LESSONS", 4)
+    monkeypatch.setattr("rayloom.baking.snerg.edits._MOST_BATCHES", 4)
     monkeypatch.setattr(LiveViewer, "wait", lambda _: None)
 
 
