@@ -59,7 +59,7 @@ def test_auto_takes_the_gpu_and_says_so(gpu, caplog):
 
 
 @pytest.mark.parametrize(
-    ("fault", "advice"), [("find_spec", "pip install '.[cuda]'"), ("_try_out", "failed a first test (no driver)")]
+    ("fault", "advice"), [("find_spec", 'pip install ".[cuda]"'), ("_try_out", "failed a first test (no driver)")]
 )
 def test_a_card_that_cannot_be_used_gets_one_line(monkeypatch, caplog, fault, advice):
     def failing(_):

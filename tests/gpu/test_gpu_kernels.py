@@ -124,7 +124,7 @@ def test_occupancy(engine):
     ours, possible = twin_of(theirs, engine), np.random.default_rng(0).random(theirs.shape) < 0.7
     for occupancy in (ours, theirs):
         occupancy.confine(possible)
-        occupancy.refresh(density, 1, 0.7, np.random.default_rng(0))
+        occupancy.refresh(density, 1, np.random.default_rng(0))
     assert theirs.gaps.max() > 3
     assert_close(moved((ours.gaps, ours.peaks), CPU), (theirs.gaps, theirs.peaks))
 
