@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import rayloom
 from rayloom.base.shell import how_to_install, quoted
 
@@ -18,10 +16,10 @@ def pasted(line):
     return json.loads(subprocess.run(f"{echo} {line}", shell=True, capture_output=True, check=True).stdout)
 
 
-@pytest.mark.parametrize("name", ["run", "my run", "R&D", "take(2)", "a^b", "it's", "$HOME", "a;b,c=d", "100%", "사진"])
-def test_a_path_arrives_as_it_is(name):
-    path = Path("scenes", name)
-    assert pasted(f"{quoted(path)} --force") == [str(path), "--force"]
+def test_paths_arrive_as_they_are():
+    names = ["run", "my run", "R&D", "take(2)", "a^b", "it's", "$HOME", "a;b,c=d", "100%", "사진"]
+    paths = [Path("scenes", name) for name in names]
+    assert pasted(" ".join(map(quoted, paths))) == list(map(str, paths))
 
 
 def test_the_advice_to_install_an_extra_can_be_pasted():
