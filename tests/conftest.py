@@ -41,7 +41,7 @@ def loom_run(loom_folder, tmp_path_factory):
 @pytest.fixture
 def steady_clock(monkeypatch):
     """Every step of training takes 5 ms, so that a budget in seconds learns as much on a busy machine."""
-    monkeypatch.setattr("rayloom.training.budget.working_seconds", itertools.count(step=0.005).__next__)
+    monkeypatch.setattr("rayloom.training.optimising.working_seconds", itertools.count(step=0.005).__next__)
 
 
 @pytest.fixture

@@ -97,7 +97,7 @@ def first_made(loom, tmp_path_factory):
     folder = tmp_path_factory.mktemp("made")
     write_blender(rayloom.Scene(loom.train[::2]), folder / "scene")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rayloom.training.budget.working_seconds", itertools.count(step=0.005).__next__)
+        patch.setattr("rayloom.training.optimising.working_seconds", itertools.count(step=0.005).__next__)
         assert "mesh" in rayloom.make(folder / "scene", folder / "out", **AGAIN).products
     return folder
 

@@ -1,7 +1,6 @@
-"""How long to train, how much has been done, and the clock that every loop keeps."""
+"""How long to train, and how much has been done."""
 
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
@@ -9,14 +8,11 @@ import torch
 from pydantic import BaseModel, Field
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.jit import working_seconds
 from rayloom.base.threads import thread_count
 from rayloom.devices.tensors import CPU
-from rayloom.training.ranks import Ranks
 
 DEFAULT_SECONDS = {"object": 60.0, "forward": 120.0, "unbounded": 180.0}
 FEWEST_RAYS, MOST_RAYS = 64, 2**17  # In a step.
-_LONGEST_PAUSE = 5  # A laptop's sleep costs no more of the budget than this.
 _STEPS_A_SECOND = 100  # Stands in for the machine, so that a budget in steps gives the same run on all.
 _GPU_EFFORT = 20  # A GPU is assumed to do so many times the work of two cores.
 
@@ -69,14 +65,3 @@ def effort(budget: Budget, device: torch.device = CPU) -> float:
     """A budget as seconds on two cores. More cores help a little less than in proportion."""
     speed = (thread_count() / 2) ** 0.8 if device == CPU else _GPU_EFFORT
     return budget.steps / _STEPS_A_SECOND if budget.steps else (budget.seconds or 0) * speed
-
-
-def spend(budget: Budget, tally: Tally, step: Callable[[float], float], ranks: Ranks) -> Iterator[Step]:
-    """Keep the clock while `step(progress)`, which counts itself in the tally and returns its error, is repeated."""
-    before = working_seconds()
-    while (progress := budget.progress(tally)) < 1:
-        error = step(progress)
-        longest = _LONGEST_PAUSE + 10 * tally.seconds / tally.steps
-        before, taken = (now := working_seconds()), now - before
-        tally.seconds += ranks.least(min(taken, longest))  # The others may have waited for one to compile.
-        yield Step(budget.progress(tally), error)

@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 
 from rayloom.base.errors import RayloomError
+from rayloom.base.jit import working_seconds
 from rayloom.methods.steps import Moment
-from rayloom.training.budget import Budget, Step, Tally, spend
+from rayloom.training.budget import Budget, Step, Tally
 from rayloom.training.ranks import ALONE, Ranks
+
+_LONGEST_PAUSE = 5  # In seconds. A laptop's sleep costs no more of the budget than this.
 
 Backward = Callable[[Moment], float]  # Adds one step's gradient to the parameters', and returns its error.
 LearningRate = Callable[[str, Moment], float]  # By the parameter's name.
@@ -37,16 +41,21 @@ def optimise(
     ranks: Ranks = ALONE,
 ) -> Iterator[Step]:
     """Step until `tally` has used up the budget. The caller may save or stop between any two steps."""
-
-    def step(progress: float) -> float:
+    before = working_seconds()
+    while (progress := budget.progress(tally)) < 1:
         moment = Moment(tally.steps, progress, np.random.default_rng([seed, tally.steps]), ranks.follow)
         if not math.isfinite(error := backward(moment)):
             raise DivergedError(f"Training diverged at step {tally.steps}. Try a lower `learning_rate=`.")
-        optimiser.step(moment.step + 1, lambda name: learning_rate(name, moment))
+        optimiser.step(moment.step + 1, partial(_rate_at, learning_rate, moment))
         tally.steps += 1
-        return error
+        longest = _LONGEST_PAUSE + 10 * tally.seconds / tally.steps
+        before, taken = (now := working_seconds()), now - before
+        tally.seconds += ranks.least(min(taken, longest))  # The others may have waited for one to compile.
+        yield Step(budget.progress(tally), error)
 
-    return spend(budget, tally, step, ranks)
+
+def _rate_at(learning_rate: LearningRate, moment: Moment, name: str) -> float:
+    return learning_rate(name, moment)
 
 
 def minimise(backward: Backward, optimiser: Stepper, learning_rate: LearningRate, steps: int) -> float:
