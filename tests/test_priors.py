@@ -16,7 +16,7 @@ from test_ranks import torchrun
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import rayloom
-from rayloom.priors.members import find_members
+from rayloom.priors.instances import find_instances
 from rayloom.priors.meta import maml, reptile
 from rayloom.priors.pictures import PictureFamily, unrolled_error
 from rayloom.scenes import classes
@@ -93,11 +93,11 @@ def test_the_maml_gradient_agrees_with_finite_differences(task):
 def test_one_step_of_reptile_is_the_plain_gradient_and_neither_kind_moves_the_start():
     picture, settings = torch.rand(8, 8, 3, generator=torch.Generator().manual_seed(0)), {"inner_steps": 1, "width": 8}
     family = PictureFamily.of([picture], "image", "reptile", 1, 0, settings)
-    before, twin = parameters_to_vector(family.start.parameters()).detach(), family.twin()
-    plain = parameters_to_vector(torch.autograd.grad(Pixels.of(picture).loss(twin), list(twin.parameters())))
-    found = parameters_to_vector(reptile(family, twin, rng(0))[0])
+    before, copy = parameters_to_vector(family.start.parameters()).detach(), family.new_copy()
+    plain = parameters_to_vector(torch.autograd.grad(Pixels.of(picture).loss(copy), list(copy.parameters())))
+    found = parameters_to_vector(reptile(family, copy, rng(0))[0])
     assert (found / family.recipe.inner_rate - plain).norm() < 1e-3 * plain.norm()
-    maml(family, twin, rng(0))
+    maml(family, copy, rng(0))
     assert torch.equal(parameters_to_vector(family.start.parameters()), before)
 
 
@@ -125,13 +125,13 @@ def test_pictures_may_be_grey_and_of_any_shape(faces):
 def test_a_stray_file_neither_joins_a_class_nor_decides_its_task(folder, tmp_path):
     pictures = shutil.copytree(folder / "faces", tmp_path / "faces")
     np.save(pictures / "attributes.npy", np.ones((40, 10)))
-    assert find_members(pictures, None) == ("image", sorted(pictures.glob("*.png")))
+    assert find_instances(pictures, None) == ("image", sorted(pictures.glob("*.png")))
     for task, shape in {"ct": (8, 8), "image": (8, 8, 3)}.items():
         (arrays := tmp_path / task).mkdir()
         shutil.copy(pictures / "face_0000.png", arrays / "a_preview.png")
         for name in "bc":
             np.save(arrays / name, np.ones(shape))
-        assert find_members(arrays, None) == (task, [arrays / "b.npy", arrays / "c.npy"])
+        assert find_instances(arrays, None) == (task, [arrays / "b.npy", arrays / "c.npy"])
 
 
 def test_four_projections_give_a_slice_in_the_sinograms_own_units(phantoms, folder):
@@ -275,8 +275,12 @@ def test_priors_that_earlier_releases_wrote_show_what_they_did():
         assert psnr(now, before) > 45
 
 
-def test_generated_members_vary_and_repeat():
-    for make in (classes.face, classes.phantom, lambda dice, size: classes.chair(dice, size, 1).train[0].pixels()):
+def test_generated_instances_vary_and_repeat():
+    for make in (
+        classes.face,
+        classes.phantom,
+        lambda generator, size: classes.chair(generator, size, 1).train[0].pixels(),
+    ):
         first, again, other = (make(rng(seed), 32) for seed in (0, 0, 1))
         assert np.array_equal(first, again)
         assert abs(first.astype(int) - other).mean() > 3

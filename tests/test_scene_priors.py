@@ -1,4 +1,4 @@
-"""NeRF-VAE and ShaRF, on a small generated class. Its members are stout and unlike, so a few seconds teach it."""
+"""NeRF-VAE and ShaRF, on a small generated class. Its instances are stout and unlike, so a few seconds teach it."""
 
 import shutil
 from dataclasses import replace
@@ -18,7 +18,7 @@ from test_ranks import torchrun
 
 import rayloom
 from rayloom.geometry.cameras import look_at, unit
-from rayloom.priors.conditional import Guise
+from rayloom.priors.conditional import WeightDelta
 from rayloom.priors.fields import SceneFamily
 from rayloom.priors.inferring import drawn_views
 from rayloom.priors.latent import LatentFamily
@@ -34,12 +34,12 @@ SMALL = {"voxels": 16, "code": 16, "inner_batch": 192}
 rng = np.random.default_rng
 
 
-def box(dice, train_views, test_views=0):
+def box(generator, train_views, test_views=0):
     """A scene of one box, of any size, place and colour, and that box."""
-    albedo = dice.uniform(0.05, 1, (3, 1)) ** 2.2
-    shape = Block(dice.uniform(-0.15, 0.15, 3), dice.uniform(0.3, 0.8, 3), Material(lambda _: albedo))
-    turns = dice.uniform(0, 7) + 2.4 * np.arange(train_views + test_views)
-    places = (2.6 * unit(np.array([np.cos(turn), np.sin(turn), dice.uniform(-0.3, 0.8)])) for turn in turns)
+    albedo = generator.uniform(0.05, 1, (3, 1)) ** 2.2
+    shape = Block(generator.uniform(-0.15, 0.15, 3), generator.uniform(0.3, 0.8, 3), Material(lambda _: albedo))
+    turns = generator.uniform(0, 7) + 2.4 * np.arange(train_views + test_views)
+    places = (2.6 * unit(np.array([np.cos(turn), np.sin(turn), generator.uniform(-0.3, 0.8)])) for turn in turns)
     cameras = [rayloom.Camera.centred(look_at(place, (0, 0, 0)), 32, 32, 0.7) for place in places]
     views = [rayloom.View(f"{number:03}", camera, trace(camera, [shape])) for number, camera in enumerate(cameras)]
     return rayloom.Scene(views[:train_views], views[train_views:]), shape
@@ -50,8 +50,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scene-priors")
     for number in range(25):
         scene, shape = box(rng(number), 3)
-        write_blender(scene, member := folder / "boxes" / f"box_{number:04}")
-        (member / "mesh.ply").write_bytes(classes.mesh_file([shape]))
+        write_blender(scene, instance := folder / "boxes" / f"box_{number:04}")
+        (instance / "mesh.ply").write_bytes(classes.mesh_file([shape]))
     return folder
 
 
@@ -97,15 +97,15 @@ def posed(prior, views):
     return Posed(Photos.load(views, quiet=True), prior.record.start.space, None)
 
 
-def test_the_gradient_of_a_guise_agrees_with_finite_differences(scenes):
+def test_the_gradient_of_a_delta_agrees_with_finite_differences(scenes):
     family = LatentFamily.of(scenes[:2], "vae", 0, SMALL)
-    model, batches = family.start, [member.rays(member.views, 256, rng(0)) for member in family.members]
+    model, batches = family.start, [instance.rays(instance.views, 256, rng(0)) for instance in family.instances]
     model.field.settings = replace(model.field.settings, cutoff=0, negligible=0)
-    guise = Guise(*(part.detach().requires_grad_() for part in model.decode(model.imagined(rng(0)).repeat(2, 1))))
-    slopes = torch.autograd.grad(model.misfit(guise, batches)[0], guise)
-    for name, slope in zip(Guise._fields, slopes, strict=True):
-        moved = (guise._replace(**{name: getattr(guise, name) + h * slope / slope.norm()}) for h in (0.01, -0.01))
-        above, below = (model.misfit(one, batches)[1] * 3 * 512 / 2 for one in moved)
+    delta = WeightDelta(*(part.detach().requires_grad_() for part in model.decode(model.sampled(rng(0)).repeat(2, 1))))
+    slopes = torch.autograd.grad(model.data_loss(delta, batches)[0], delta)
+    for name, slope in zip(WeightDelta._fields, slopes, strict=True):
+        moved = (delta._replace(**{name: getattr(delta, name) + h * slope / slope.norm()}) for h in (0.01, -0.01))
+        above, below = (model.data_loss(one, batches)[1] * 3 * 512 / 2 for one in moved)
         assert (above - below) / 0.02 == pytest.approx(float(slope.norm()), rel=0.1)
 
 
@@ -197,13 +197,13 @@ def test_scaffolds_come_from_meshes_that_fit_and_else_from_silhouettes(folder, t
     (copies[3] / "mesh.ply").unlink()
     scenes = list(map(rayloom.load_scene, copies))
     family = LatentFamily.of(scenes, "sharf", 0, {})
-    hulls = [member.scaffold for member in LatentFamily.of(scenes, "sharf", 0, {"meshes": False}).members]
-    same = [np.array_equal(member.scaffold, hull) for member, hull in zip(family.members, hulls, strict=True)]
+    hulls = [instance.scaffold for instance in LatentFamily.of(scenes, "sharf", 0, {"meshes": False}).instances]
+    same = [np.array_equal(instance.scaffold, hull) for instance, hull in zip(family.instances, hulls, strict=True)]
     assert same == [False, True, True, True]
     assert "2 meshes cannot be used" in caplog.text
-    volume = family.members[0].scaffold.sum() / 255 / (family.start.resolution * family.start.field.space.scale) ** 3
+    volume = family.instances[0].scaffold.sum() / 255 / (family.start.resolution * family.start.field.space.scale) ** 3
     assert volume == pytest.approx(trimesh.load_mesh(copies[0] / "mesh.ply").volume, rel=0.15)
-    assert hulls[0].sum() > family.members[0].scaffold.sum()
+    assert hulls[0].sum() > family.instances[0].scaffold.sum()
 
 
 @pytest.mark.parametrize("kind", ["vae", "sharf"])
@@ -227,13 +227,13 @@ def before(scene, colour):
     return rayloom.Scene(*laid)
 
 
-def test_each_member_may_have_a_backdrop_of_its_own(scenes, caplog):
+def test_each_instance_may_have_a_backdrop_of_its_own(scenes, caplog):
     mixed = [scenes[0], before(scenes[1], (1, 1, 1)), before(scenes[2], (0, 0, 0))]
     clean, family = (LatentFamily.of(some, "sharf", 0, SMALL | {"meshes": False}) for some in (scenes[:3], mixed))
-    for one, other in zip(family.members, clean.members, strict=True):
+    for one, other in zip(family.instances, clean.instances, strict=True):
         assert one.scaffold.mean() == pytest.approx(other.scaffold.mean(), rel=0.4)
     start = SceneFamily.of(mixed, "object", "reptile", 1, 0, {}, family.description.capture)
-    assert [start.backdrops[member] for member in start.members] == [None, (1, 1, 1), (0, 0, 0)]
+    assert [start.backdrops[instance] for instance in start.instances] == [None, (1, 1, 1), (0, 0, 0)]
     assert "backdrop" not in caplog.text
 
 
@@ -266,15 +266,18 @@ def test_what_is_inferred_is_a_model_like_any_other(command, vae, sharf, unseen,
 
 
 def test_two_ranks_learn_what_one_process_does(scenes, tmp_path):
-    members, options = [str(scene.source) for scene in scenes[:3]], {"steps": 4, "tasks": 3, "voxels": 12, "threads": 1}
+    instances, options = (
+        [str(scene.source) for scene in scenes[:3]],
+        {"steps": 4, "tasks": 3, "voxels": 12, "threads": 1},
+    )
     calls = (
-        f"rayloom.train_prior({members}, {str(tmp_path / k)!r}, kind={k!r}, **{options})" for k in ("vae", "sharf")
+        f"rayloom.train_prior({instances}, {str(tmp_path / k)!r}, kind={k!r}, **{options})" for k in ("vae", "sharf")
     )
     (tmp_path / "both.py").write_text("\n".join(["import rayloom", *calls]), encoding="utf-8")
     done = torchrun(2, tmp_path / "both.py")
     assert done.returncode == 0, done.stderr
     for kind in ("vae", "sharf"):
-        alone = rayloom.train_prior(members, kind=kind, **options | {"threads": 3})
+        alone = rayloom.train_prior(instances, kind=kind, **options | {"threads": 3})
         moved = weights(alone) - weights(replace(alone, module=alone.record.module()))
         assert (weights(rayloom.load_prior(tmp_path / kind)) - weights(alone)).norm() < 0.05 * moved.norm()
 
@@ -285,7 +288,7 @@ def test_mistakes_are_named_and_write_nothing(command, vae, sharf, folder, tmp_p
         (key, text), tensors = *file.metadata().items(), tensor_files.load_file(vae.path)
     tensor_files.save_file(tensors, tmp_path / "damaged", {key: text.replace('"finest":14', '"finest":9000')})
     for arguments, words in [
-        (("train", one, "--kind", "vae"), "a scene for each member"),
+        (("train", one, "--kind", "vae"), "a scene for each "),
         (("train", boxes, "--kind", "vae", "--no-scaffold"), "no setting 'scaffold'"),
         (("train", boxes, "--kind", "sharf", "--voxels", 1000), "voxels"),
         (("fit", vae.path, one, "--appearance", one), "of the kind sharf"),

@@ -1,6 +1,6 @@
-"""Learned starts against their controls, on members that no start has seen.
+"""Learned starts against their controls, on instances that no start has seen.
 
-Every start gets its own learning rate, found on other members than those that are scored.
+Every start gets its own learning rate, found on other instances than those that are scored.
 """
 
 import copy
@@ -14,21 +14,21 @@ import numpy as np
 
 from benchmarks.harness import HERE, climb, data, one_thread, row, scratch
 
-LEARN, TUNE, SCORE = range(3)  # The seeds of three sets of members.
+LEARN, TUNE, SCORE = range(3)  # The seeds of three sets of instances.
 
 
 def generated(make, seed, count):
     return [make(np.random.default_rng([seed, number])) for number in range(count)]
 
 
-def learnt(members, budgets, **options):
+def learnt(instances, budgets, **options):
     """A prior of each kind, by its line's name, and the CPU seconds that each took."""
     import rayloom
 
     priors, seconds = {}, {}
     for name, steps in budgets.items():
         began = time.process_time()
-        priors[name] = rayloom.train_prior(members, kind=name.split()[-1].lower(), steps=steps, threads=1, **options)
+        priors[name] = rayloom.train_prior(instances, kind=name.split()[-1].lower(), steps=steps, threads=1, **options)
         seconds[name] = round(time.process_time() - began)
     return priors, seconds
 
@@ -36,9 +36,9 @@ def learnt(members, budgets, **options):
 def shuffled(module):
     import torch
 
-    dice = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
     for value in module.parameters():
-        value.detach().view(-1)[:] = value.detach().view(-1)[torch.randperm(value.numel(), generator=dice)]
+        value.detach().view(-1)[:] = value.detach().view(-1)[torch.randperm(value.numel(), generator=generator)]
     return module
 
 
@@ -65,11 +65,11 @@ def compare_networks(name, make, task_of, budgets, steps, counts, **options):
     from rayloom.signals.tasks import Pixels, decibels
     from rayloom.training.budget import Budget
 
-    members = generated(make, LEARN, 1000)
+    instances = generated(make, LEARN, 1000)
     tuning, scored = (
         [task_of(p / 255) for p in generated(make, *pair)] for pair in zip((TUNE, SCORE), counts, strict=True)
     )
-    priors, seconds = learnt(members, budgets, **options)
+    priors, seconds = learnt(instances, budgets, **options)
     first = next(iter(priors.values()))
 
     def fitted(start, task, steps, optimiser, rate):
@@ -92,7 +92,7 @@ def compare_networks(name, make, task_of, budgets, steps, counts, **options):
     random = CoordinateNetwork(first.module.design, 1)
     starts = {
         "random": random,
-        "mean": fit_to(np.mean(members, 0) / 255),
+        "mean": fit_to(np.mean(instances, 0) / 255),
         "matched": fit_to(infer(first.module, scored[0].points)),
         "shuffled": shuffled(copy.deepcopy(first.module)),
     } | {kind: prior.module for kind, prior in priors.items()}
@@ -173,12 +173,12 @@ def objects():
     from rayloom.training.metrics import psnr
     from rayloom.training.ray_sampler import RaySampler
 
-    members = generated(partial(chair, size=64, train_views=16), LEARN, 200)
+    instances = generated(partial(chair, size=64, train_views=16), LEARN, 200)
     once = partial(chair, size=64, train_views=1, test_views=6)
     tuning, scored, budgets = generated(once, TUNE, 4), generated(once, SCORE, 16), {"Reptile": 1000}
-    priors, seconds = learnt(members, budgets)
+    priors, seconds = learnt(instances, budgets)
     start, reptile = priors["Reptile"].record.start, priors["Reptile"].module
-    views = [view for member in members for view in member.train]
+    views = [view for instance in instances for view in instance.train]
     torch.manual_seed(0)
 
     def fit_to(sampler):

@@ -42,7 +42,7 @@ def generate_class(
         count: By default 1,000 pictures, 200 chairs or 60 lights.
         size: Pixels a side.
         views: Of each chair.
-        seed: Two seeds have no member in common.
+        seed: Two seeds have no instance in common.
     """
     if name not in get_args(ClassName):
         raise RayloomError(f"There is no class {name!r}. Choose {', '.join(get_args(ClassName))}.")

@@ -22,8 +22,8 @@ from rayloom.methods.hash import Hash
 from rayloom.models.inputs import inputs_of
 from rayloom.priors import fields, pictures
 from rayloom.priors.fields import SceneFamily
+from rayloom.priors.instances import Subject, find_instances, read_pictures, read_scenes
 from rayloom.priors.latent import DESIGNS, LatentFamily
-from rayloom.priors.members import Subject, find_members, read_pictures, read_scenes
 from rayloom.priors.meta import Kind, MetaTrainer, Pacing, Recipe
 from rayloom.priors.pictures import PictureFamily
 from rayloom.priors.stored import Prior, PriorRecord, write_prior
@@ -59,10 +59,10 @@ def train_prior(
     """Learn a prior for a class of pictures, CT slices or objects, or for one place in changing light.
 
     Args:
-        members: It holds a picture, a slice or a scene for each member, or is the one scene of a place.
+        members: It holds a picture, a slice or a scene for each instance, or is the one scene of a place.
         out: The file to write.
         kind: By default maml for pictures and slices, and reptile for scenes. Both learn a start. For a class of
-            scenes, vae (NeRF-VAE) learns to infer a member in one pass, and sharf (ShaRF) to find its shape and
+            scenes, vae (NeRF-VAE) learns to infer an instance in one pass, and sharf (ShaRF) to find its shape and
             appearance.
         task: Pass ct for slices that are stored as pictures. The others are told by what the folder holds.
         seconds: Learning time, without loading and compiling. By default 60.
@@ -79,7 +79,7 @@ def train_prior(
     check_seed(seed)
     _check_kind(kind)
     with computing(device, threads), together() as ranks, ExitStack() as stack:
-        task, found = find_members(members, task)
+        task, found = find_instances(members, task)
         inputs = inputs_of(*(each for each in found if isinstance(each, Scene | Path | str)))
         output = stack.enter_context(output_files(path, force=force, inputs=inputs)) if path and ranks.leads else None
         kind = kind or ("maml" if task in ("image", "ct") else "reptile")
@@ -87,11 +87,11 @@ def train_prior(
         time = ranks.least(effort(budget) * (_EFFORT_A_STEP if steps else 1))
         family = _family(found, task, kind, time, seed, settings, downscale, hold_out)
         trainer, errors = MetaTrainer(family, kind, seed, ranks), deque[float](maxlen=_STEPS_AVERAGED)
-        facts: dict[str, Any] = {"kind": kind, "members": len(family.members), "seed": seed, "recipe": family.recipe}
+        facts: dict[str, Any] = {"kind": kind, "members": len(family.instances), "seed": seed, "recipe": family.recipe}
         facts |= {"format": 2, "coding": family.coding} if isinstance(family, LatentFamily) else {}
         prior = Prior(PriorRecord(tally=trainer.tally, start=family.description, **facts), family.start, path)
         log.info(
-            "Learning a prior for the task %s from %d members, by %s, for %s.", task, facts["members"], kind, budget
+            "Learning a prior for the task %s from %d instances, by %s, for %s.", task, facts["members"], kind, budget
         )
         saved = 0.0
         with deferred_interrupt() as interrupted, progress_bar("Learning") as progress:
@@ -158,7 +158,7 @@ def _family(
     hold_out: int | None,
 ) -> PictureFamily | SceneFamily | LatentFamily:
     if kind in DESIGNS and task != "object":
-        raise RayloomError(f"`kind={kind!r}` learns from a folder with a scene for each member. Use maml or reptile.")
+        raise RayloomError(f"`kind={kind!r}` learns from a folder with a scene for each instance. Use maml or reptile.")
     known = [setting.name for setting in _settings(kind, task)]
     if unknown := sorted(set(settings).difference(known)):
         raise RayloomError(f"For the task {task}, {kind} has no setting {unknown[0]!r}. It has: {', '.join(known)}.")
@@ -168,7 +168,7 @@ def _family(
         scene, capture = read_scene(members[0], downscale, hold_out)
         return SceneFamily.of([scene], task, kind, seconds, seed, settings, capture)
     if hold_out is not None:
-        raise RayloomError("`hold_out=` is for one place's photos. Keep the members to test on in another folder.")
+        raise RayloomError("`hold_out=` is for one place's photos. Keep the instances to test on in another folder.")
     if task == "object":
         scenes = read_scenes(members, downscale)
         if kind in DESIGNS:

@@ -1,1 +1,1 @@
-"""What is learnt of a class, so that a new member needs few steps or few views: learned starts, NeRF-VAE and ShaRF."""
+"""What is learnt of a class, so that an instance needs few steps or few views: learned starts, NeRF-VAE and ShaRF."""

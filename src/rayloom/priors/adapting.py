@@ -1,4 +1,4 @@
-"""From a prior and a new member to a fitted network, or to a run."""
+"""From a prior and a new instance to a fitted network, or to a run."""
 
 import dataclasses
 import math
@@ -18,7 +18,7 @@ from rayloom.geometry.space import Triple
 from rayloom.methods.hash import Hash
 from rayloom.methods.registry import find_preset
 from rayloom.priors.fields import SETTINGS, FieldStart, backdrops_of, descend, shrink_to
-from rayloom.priors.inferring import imagined, inferred
+from rayloom.priors.inferring import inferred, sampled
 from rayloom.priors.pictures import NetworkStart
 from rayloom.priors.posed import Posed
 from rayloom.priors.stored import Prior, as_prior
@@ -45,9 +45,12 @@ from rayloom.training.starting import Plan
 
 _FIT_PIXELS = 2**16  # In a step on a new picture.
 _MOST_HALVINGS = 8
-_RAYS = 4  # Times those of an inner step. A fit is made once, so it can afford less noise.
+_RAYS = 4  # As a multiple of an inner step's. A fit is made once, so it can afford less noise.
 _FEW_VIEWS, _MOST_AROUND = 8, 48
-_RIPE: dict[str, Any] = {"coarse_start": False, "growth": 1}  # Training that goes on must not begin with long steps.
+_FINE_STEPS: dict[str, Any] = {
+    "coarse_start": False,
+    "growth": 1,
+}  # Training that goes on must not begin with long steps.
 _LEAST_MET = 0.02  # The share of the photos' rays that must cross the prior's box.
 
 
@@ -62,7 +65,7 @@ def suited(task: Task, prior: Prior) -> Task:
         return replace(task, measurements=task.measurements.expand(-1, 3), truth=truth)
     if task.truth is not None:
         return task
-    # A sinogram's unit is a guess at the slice's peak, which few projections hardly show. Its mean they show exactly.
+    # A sinogram's unit is a guess at the slice's peak. Few projections give that poorly, but its mean exactly.
     brightness = float(task.measurements.sum(1).mean()) * max(task.shape) / math.prod(task.shape)
     gain = start.brightness / brightness
     return replace(task, measurements=task.measurements * gain, unit=task.unit / gain)
@@ -124,9 +127,9 @@ def adapted_run(
     start, recipe, rng = field_start(prior), prior.record.recipe, np.random.default_rng(seed)
     if fixed := sorted(set(settings).intersection(SETTINGS)):
         raise RayloomError(f"{prior.name} has its own {fixed[0]}. Leave out `{fixed[0]}=`.")
-    result = start.module(**_RIPE | dict(settings))
+    result = start.module(**_FINE_STEPS | dict(settings))
     photos, backdrop, shrink = _photos_for(prior, scene, result)
-    if start.space.kind == "object":  # It is shown as these photos show it, whatever the class stood before.
+    if start.space.kind == "object":  # It is shown as these photos show it, whatever the backdrops of the class were.
         result.space = replace(start.space, background=backdrop or (1, 1, 1))
     began, uncertainty = time.perf_counter(), None
     if prior.record.coding:
@@ -148,13 +151,13 @@ def adapted_run(
     return Adapted(_run_of(result, folder, seed, tally, capture, backdrop=backdrop, shrink=shrink), photos, uncertainty)
 
 
-def imagined_run(prior: Prior, folder: Path, seed: int) -> Run:
-    """A member that is drawn from a NeRF-VAE or a ShaRF, with the cameras of one that it has learnt from."""
+def sampled_run(prior: Prior, folder: Path, seed: int) -> Run:
+    """An instance that is drawn from a NeRF-VAE or a ShaRF, with the cameras of one that it has learnt from."""
     if not prior.record.coding:
         raise RayloomError(f"{prior.name} is a learned start, which has no samples. Train with `kind='vae'` or sharf.")
     start = field_start(prior)
-    result = start.module(**_RIPE)
-    result.load_state_dict(imagined(prior, start, np.random.default_rng(seed)).state_dict())
+    result = start.module(**_FINE_STEPS)
+    result.load_state_dict(sampled(prior, start, np.random.default_rng(seed)).state_dict())
     result.derive_occupancy()
     return _run_of(result, folder, seed, Tally(), _with_cameras_of(start, Capture(train=start.capture.train, test={})))
 

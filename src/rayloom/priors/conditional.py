@@ -1,10 +1,10 @@
-"""The conditional field that NeRF-VAE and ShaRF share: one `hash` field, and networks that make a member of it.
+"""The conditional field that NeRF-VAE and ShaRF share: one `hash` field, and networks that adapt it to an instance.
 
-From a member's *latent* those networks make its *guise*: a volume of features that is added to one level of the grid,
-and changes to the two matrices that every sample passes through. So a latent is decoded once for a member, not once
-for a sample; the fused kernels render it; and the field in one guise is an ordinary run.
+Those networks decode a latent into a *weight delta*: a volume of features that is added to one level of the grid, and
+changes to the decoder's two matrices. So a latent is decoded once for an instance, not once for a sample; the fused
+kernels render it; and the field with one delta applied is an ordinary run.
 
-Volumes are (members, z, y, x, channels), as the grid lays out a level.
+Volumes are (instances, z, y, x, channels), as the grid lays out a level.
 """
 
 import math
@@ -26,13 +26,10 @@ from rayloom.priors.posed import Posed
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.optimising import minimise
 
-FIT_RAYS = 2  # Times those that a member gets in a step of training.
-_PACES = {
-    "field.grid.table": 3,
-    "shape.grid.table": 3,
-    "codes": 5,
-}  # An entry or a code gets few gradients, so it needs long steps.
-_STRIDE = 2  # A step along a ray that learns is so many times as long as one that is shown.
+FIT_RAYS = 2  # The rays in a step of a fit, as a multiple of an instance's in training.
+# Table entries and codes seldom get a gradient, so they need higher rates.
+_RATE_FACTORS = {"field.grid.table": 3, "shape.grid.table": 3, "codes": 5}
+_STRIDE = 2  # Marching steps in training are so many times as long as in frames.
 _FAR_AWAY = 1e6
 
 
@@ -46,9 +43,9 @@ class Design(BaseModel):
     width: Width = 32
     """Of the field's hidden layer."""
     code: Annotated[int, Field(ge=1, le=512)] = 32
-    """The length of a member's latent code."""
+    """The length of an instance's latent code."""
     group: Annotated[int, Field(ge=1, le=64)] = 4
-    """Members in a task."""
+    """Instances in a task."""
 
     @property
     def photo_side(self) -> int:
@@ -61,17 +58,17 @@ class Design(BaseModel):
         return grid | {"width": self.width, "cells": (3 * self.voxels // 2) ** 3}
 
 
-class Guise(NamedTuple):
-    volume: Tensor  # (members, z, y, x, 4)
-    hidden: Tensor  # (members, features, width)
-    output: Tensor  # (members, width, 8). The first column makes density, and the others colour.
+class WeightDelta(NamedTuple):
+    volume: Tensor  # (instances, z, y, x, 4)
+    hidden: Tensor  # (instances, features, width)
+    output: Tensor  # (instances, width, 8). The first column makes density, and the others colour.
 
 
-class Lesson(NamedTuple):
-    """One task's members."""
+class Group(NamedTuple):
+    """One task's instances."""
 
     numbers: np.ndarray  # Their places in the class.
-    members: Sequence[Posed]
+    instances: Sequence[Posed]
     rays: int  # For each.
     progress: float
 
@@ -86,24 +83,24 @@ class Conditional(nn.Module):
         field.marcher.coarseness = _STRIDE
         nn.init.normal_(field.grid.table, std=0.1)  # The changes act on these features, so they must not be 0.
 
-    def decode(self, latent: Tensor) -> Guise:
-        """A guise for each row of `latent`."""
+    def decode(self, latent: Tensor) -> WeightDelta:
+        """A delta for each row of `latent`."""
         raise NotImplementedError
 
-    def imagined(self, rng: Rng) -> Tensor:
+    def sampled(self, rng: Rng) -> Tensor:
         """One latent, drawn from the prior."""
         raise NotImplementedError
 
-    def differentiate(self, lesson: Lesson, rng: Rng) -> float:
-        """Add the gradient of the lesson's loss to `grad`, and return the mean squared error of its rays."""
+    def differentiate(self, group: Group, rng: Rng) -> float:
+        """Add the gradient of the group's loss to `grad`, and return the mean squared error of its rays."""
         raise NotImplementedError
 
-    def pace(self, parameter: str) -> float:
+    def rate_factor(self, parameter: str) -> float:
         """Its share of the learning rate. Adam moves all of a unit's weights at once, so a wide layer gets less."""
         weights = self.get_parameter(parameter)
         if parameter.endswith(".weight") and weights.dim() > 1:
             return min(1, (32 / weights[0].numel()) ** 0.6)
-        return _PACES.get(parameter, 1)
+        return _RATE_FACTORS.get(parameter, 1)
 
     def places(self, shape: Sequence[int]) -> np.ndarray:
         """(n, 3): where in the grid the voxels of a volume of this shape are."""
@@ -116,39 +113,39 @@ class Conditional(nn.Module):
             points = places if space.kind == "object" else np.nan_to_num(space.from_grid(places), nan=_FAR_AWAY)
         return np.ascontiguousarray(points.clip(-_FAR_AWAY, _FAR_AWAY), np.float32)
 
-    def misfit(self, guise: Guise, batches: Sequence[Batch]) -> tuple[Tensor, float]:
-        """Render a batch of rays in each guise. Returns a stand-in for their loss, and their mean squared error.
+    def data_loss(self, delta: WeightDelta, batches: Sequence[Batch]) -> tuple[Tensor, float]:
+        """Render a batch of rays with each delta. Returns a surrogate loss, and their mean squared error.
 
-        The loss is half the sum of the squared errors. The kernels add its gradient to the field's own `grad`, and
-        that of the stand-in takes each member's share on through its guise.
+        The true loss is half the sum of the squared errors, and the kernels add its gradient to the field's `grad`.
+        The surrogate has the same gradient with respect to `delta`, which autograd then takes on to the networks.
         """
         gradients = self._changing(lambda value: torch.from_numpy(gradient_array(value)))
-        slopes, errors = [part.new_empty(part.shape) for part in guise], []
+        d_delta, errors = [part.new_empty(part.shape) for part in delta], []
         for index, batch in enumerate(batches):
-            for slope, gradient in zip(slopes, gradients, strict=True):
-                torch.neg(gradient, out=slope[index])
-            with self.wearing(guise, index) as field:
+            for d_part, gradient in zip(d_delta, gradients, strict=True):
+                torch.neg(gradient, out=d_part[index])
+            with self.applying(delta, index) as field:
                 errors.append(field.backward(batch).colours - batch.targets)
-            for slope, gradient in zip(slopes, gradients, strict=True):
-                slope[index] += gradient
-        stand_in = torch.stack([(part * slope).sum() for part, slope in zip(guise, slopes, strict=True)]).sum()
-        return stand_in, float(torch.cat(errors).square().mean())
+            for d_part, gradient in zip(d_delta, gradients, strict=True):
+                d_part[index] += gradient
+        surrogate = torch.stack([(part * d_part).sum() for part, d_part in zip(delta, d_delta, strict=True)]).sum()
+        return surrogate, float(torch.cat(errors).square().mean())
 
     @contextmanager
-    def wearing(self, guise: Guise, index: int = 0) -> Iterator[Hash]:
-        """Inside the block, the field is that member."""
+    def applying(self, delta: WeightDelta, index: int = 0) -> Iterator[Hash]:
+        """Inside the block, the field is that instance."""
         changing = self._changing(Tensor.detach)
-        bare = [own.clone() for own in changing]
-        for own, change in zip(changing, guise, strict=True):
+        saved = [own.clone() for own in changing]
+        for own, change in zip(changing, delta, strict=True):
             own += change[index].detach()
         try:
             yield self.field
         finally:
-            for own, before in zip(changing, bare, strict=True):
+            for own, before in zip(changing, saved, strict=True):
                 own.copy_(before)
 
     def _changing(self, part_of: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        """Views of what a guise changes, in the field's values or in their gradients."""
+        """Views of what a delta changes, in the field's values or in their gradients."""
         level = part_of(self.field.grid.table)[self._span].view(-1, FEATURES)
         return [level[: math.prod(self.voxels)].view(*self.voxels, -1), *map(part_of, self.field.decoder.weights)]
 

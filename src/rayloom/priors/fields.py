@@ -44,11 +44,11 @@ SETTINGS = ("levels", "coarsest", "finest", "table_bits", "width", "shader_width
 
 _TABLE = "grid.table"
 INNER_PACE, _OUTER_PACE = 0.04, 5  # The table's rates, as multiples of the networks'.
-_ADAM = (0.5, 0.99)  # So few steps have no use for a long memory.
+_ADAM = (0.5, 0.99)  # Little momentum, since there are so few steps.
 _FINEST_PHOTOS = {"object": 128, "place": 256}  # Pixels a side, for a minute. So few rays could resolve no more.
-_FRAMED = 24  # Members whose bounds are looked at.
+_FRAMED = 24  # Instances whose bounds are looked at.
 _MARGIN = 0.04
-_MOST_SCATTER = 4  # The box round all members is at most so many times as wide as a typical one's.
+_MOST_SCATTER = 4  # The box round all instances is at most so many times as wide as a typical one's.
 
 
 class FieldStart(BaseModel):
@@ -58,7 +58,7 @@ class FieldStart(BaseModel):
     settings: dict[str, Any]
     space: Annotated[Space, Stored()]
     backdrop: Triple | None = None
-    capture: Capture  # The place's, or one member's.
+    capture: Capture  # The place's, or one instance's.
 
     def module(self, **changes: Any) -> Hash:
         with SEEDING, torch.random.fork_rng(devices=[]):
@@ -83,8 +83,8 @@ def _backward(field: Method, sampler: RaySampler, rays: int, rng: Rng) -> float:
 
 @dataclass(frozen=True, eq=False)
 class SceneFamily:
-    members: Sequence[Photos]  # A place's members are its single photos.
-    backdrops: Mapping[Photos, Triple | None]  # Where a member has its own.
+    instances: Sequence[Photos]  # A place's instances are its single photos.
+    backdrops: Mapping[Photos, Triple | None]  # Where an instance has its own.
     description: FieldStart
     start: Method
     recipe: Recipe
@@ -121,7 +121,7 @@ class SceneFamily:
         backdrops = dict(zip(albums, backdrops_of(albums, space, backdrop), strict=True)) if task == "object" else {}
         return cls(albums, backdrops, description, start, recipe)
 
-    def twin(self) -> Method:
+    def new_copy(self) -> Method:
         return self.description.module()
 
     def prepare(self, moment: Moment) -> None:
@@ -129,26 +129,26 @@ class SceneFamily:
         if self.description.task == "place":
             self.start.prepare(moment)
 
-    def pace(self, parameter: str) -> float:
+    def rate_factor(self, parameter: str) -> float:
         return _OUTER_PACE if parameter == _TABLE else 1
 
-    def adapt(self, twin: Method, rng: Rng) -> float:
-        return self._descend(twin, self._sampler(drawn(self.members, rng)), rng)
+    def adapt(self, copy: Method, rng: Rng) -> float:
+        return self._descend(copy, self._sampler(drawn(self.instances, rng)), rng)
 
-    def differentiate(self, twin: Method, rng: Rng) -> float:
+    def differentiate(self, copy: Method, rng: Rng) -> float:
         """From one view to all. Kernels have only first derivatives, so this is MAML's first-order form."""
-        member = drawn(self.members, rng)
-        self._descend(twin, self._sampler(member, int(rng.integers(len(member)))), rng)
-        return _backward(twin, self._sampler(member), self.recipe.inner_batch * self.recipe.inner_steps // 2 + 1, rng)
+        instance = drawn(self.instances, rng)
+        self._descend(copy, self._sampler(instance, int(rng.integers(len(instance)))), rng)
+        return _backward(copy, self._sampler(instance), self.recipe.inner_batch * self.recipe.inner_steps // 2 + 1, rng)
 
-    def _descend(self, twin: Method, sampler: RaySampler, rng: Rng) -> float:
+    def _descend(self, copy: Method, sampler: RaySampler, rng: Rng) -> float:
         recipe, start = self.recipe, self.start
-        twin.marcher.coarseness, twin.penalty_ramp = start.marcher.coarseness, start.penalty_ramp
-        return descend(twin, sampler, recipe.inner_steps, recipe.inner_rate, recipe.inner_batch, rng)
+        copy.marcher.coarseness, copy.penalty_ramp = start.marcher.coarseness, start.penalty_ramp
+        return descend(copy, sampler, recipe.inner_steps, recipe.inner_rate, recipe.inner_batch, rng)
 
-    def _sampler(self, member: Photos, view: int | None = None) -> RaySampler:
-        photos, backdrop = member if view is None else member.only(view), self.description.backdrop
-        return RaySampler(photos, self.start.space, self.start.settings.focus, self.backdrops.get(member, backdrop))
+    def _sampler(self, instance: Photos, view: int | None = None) -> RaySampler:
+        photos, backdrop = instance if view is None else instance.only(view), self.description.backdrop
+        return RaySampler(photos, self.start.space, self.start.settings.focus, self.backdrops.get(instance, backdrop))
 
 
 def _usual_recipe(task: str, kind: Kind) -> dict[str, Any]:
@@ -158,7 +158,7 @@ def _usual_recipe(task: str, kind: Kind) -> dict[str, Any]:
 
 
 def _usual_settings(space: Space, task: str, seconds: float) -> dict[str, Any]:
-    """Coarse levels carry what one view shows to the far side. Every task copies the table, so it is small."""
+    """Coarse levels let one view inform the far side. Every task copies the table, so it is small."""
     table_bits = 14 + (task == "place") + sum(seconds > least for least in (40, 400))
     chosen = modest_defaults(space, seconds / 6) | {"coarsest": 2, "table_bits": table_bits, "batch": 2**14, "decay": 0}
     # For `train`, which goes on from a field that is sharp already.
@@ -166,7 +166,7 @@ def _usual_settings(space: Space, task: str, seconds: float) -> dict[str, Any]:
     if task == "place":
         return chosen | {"coarsest": 4, "focus": 0.3}
     finest = round(min(max(32, 1 / space.pixel_size), 256))
-    growing = {"negligible": 0.0005, "faintest": 0.01, "huber": 0.5, "distortion": 0}  # Thin air must be able to learn.
+    growing = {"negligible": 0.0005, "faintest": 0.01, "huber": 0.5, "distortion": 0}  # Faint samples need gradients.
     return chosen | growing | {"finest": finest, "samples": finest, "growth": 1, "cells": 48**3, "cutoff": 0.01}
 
 
@@ -198,7 +198,7 @@ def backdrops_of(albums: Sequence[Photos], space: Space, usual: Triple | None) -
         log.warning(
             "%s have no transparency and no plain backdrop, so what lies behind the object may be taken for a part "
             "of it. Cut it out, as PNG.",
-            f"The photos of {cluttered} of the members" if len(albums) > 1 else "These photos",
+            f"The photos of {cluttered} of the instances" if len(albums) > 1 else "These photos",
         )
     return [outlines.backdrop if outlines else usual for _, outlines in found]
 

@@ -1,4 +1,4 @@
-"""From a NeRF-VAE or a ShaRF to one member's field."""
+"""From a NeRF-VAE or a ShaRF to one instance's field."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -30,25 +30,25 @@ class Inferred(NamedTuple):
 
 
 @torch.no_grad()
-def inferred(prior: Prior, start: FieldStart, member: Posed, looks: Posed | None, sample: bool, rng: Rng) -> Inferred:
+def inferred(prior: Prior, start: FieldStart, instance: Posed, looks: Posed | None, sample: bool, rng: Rng) -> Inferred:
     """ShaRF may give it another's `looks`. NeRF-VAE may give a `sample` of the posterior in place of its mean."""
     model, pacing = _copy_of(prior), prior.record.recipe
     if isinstance(model, Vae):
-        posterior = model.infer(member, pacing, rng)
-        cameras = member.photos.cameras, list(start.capture.train.values())
+        posterior = model.infer(instance, pacing, rng)
+        cameras = instance.photos.cameras, list(start.capture.train.values())
         field = _field_of(model, posterior.drawn(rng) if sample else posterior.mean, start)
         return Inferred(field, partial(_uncertainty_picture, model, posterior, *cameras, rng))
     assert isinstance(model, Sharf)
-    latent = model.search(member, pacing, rng)
+    latent = model.search(instance, pacing, rng)
     if looks and isinstance(other := _copy_of(prior), Sharf):
         latent[:, 1] = other.search(looks, pacing, rng)[:, 1]
     return Inferred(_field_of(model, latent, start))
 
 
 @torch.no_grad()
-def imagined(prior: Prior, start: FieldStart, rng: Rng) -> Hash:
+def sampled(prior: Prior, start: FieldStart, rng: Rng) -> Hash:
     model = _copy_of(prior)
-    return _field_of(model, model.imagined(rng), start)
+    return _field_of(model, model.sampled(rng), start)
 
 
 @torch.no_grad()
@@ -56,7 +56,7 @@ def drawn_views(model: Vae, posterior: Posterior, cameras: Sequence[Camera], cou
     """(count, cameras, height, width, 3): so many samples of the posterior, each from all the cameras."""
 
     def views() -> list[np.ndarray]:
-        with model.wearing(model.decode(posterior.drawn(rng))) as field:
+        with model.applying(model.decode(posterior.drawn(rng))) as field:
             return [render_frame(field, camera).rgb for camera in cameras]
 
     return np.array([views() for _ in range(count)])
@@ -93,6 +93,6 @@ def _copy_of(prior: Prior) -> Conditional:
 
 def _field_of(model: Conditional, latent: torch.Tensor, start: FieldStart) -> Hash:
     own = start.module()
-    with model.wearing(model.decode(latent)) as field:
+    with model.applying(model.decode(latent)) as field:
         own.load_state_dict(field.state_dict())
     return own

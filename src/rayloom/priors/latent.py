@@ -1,4 +1,4 @@
-"""A class of scenes for the kinds that give each member a code, in place of adapted weights: NeRF-VAE and ShaRF."""
+"""A class of scenes for the kinds that give each instance a code, in place of adapted weights: NeRF-VAE and ShaRF."""
 
 import dataclasses
 import math
@@ -14,7 +14,7 @@ from rayloom.geometry.space import Space, Triple
 from rayloom.methods.hash import Hash
 from rayloom.methods.registry import checked_settings
 from rayloom.methods.steps import Moment
-from rayloom.priors.conditional import Conditional, Lesson
+from rayloom.priors.conditional import Conditional, Group
 from rayloom.priors.fields import FieldStart, albums_of, backdrops_of, shared_framing
 from rayloom.priors.meta import Pacing, Rng
 from rayloom.priors.posed import Posed
@@ -34,14 +34,14 @@ _PACINGS = {
     "sharf": {"inner_rate": 0.15, "inner_batch": 512, "outer_rate": 0.008, "fit_steps": 120},
 }
 _FIELD: dict[str, Any] = {"huber": 1, "distortion": 0, "crowding": 0}  # The loss is a Gaussian's.
-_FIELD |= {"negligible": 0.0005, "faintest": 0.003, "cutoff": 0.01}  # What is unsure is faint, and must count.
+_FIELD |= {"negligible": 0.0005, "faintest": 0.003, "cutoff": 0.01}  # Uncertain density is faint, and must count.
 _FIELD |= {"batch": 2**14, "learning_rate": 0.005, "network_rate": 0.003, "decay": 0}  # For `train`, which may go on.
-_MEASURED, _SEARCH_CELLS = 128, 48  # So many members' hulls are found on a grid of so many cells a side.
+_MEASURED, _SEARCH_CELLS = 128, 48  # So many instances' hulls are found on a grid of so many cells a side.
 
 
 @dataclass(eq=False)
 class LatentFamily:
-    members: Sequence[Posed]
+    instances: Sequence[Posed]
     description: FieldStart
     coding: Coding
     start: Conditional
@@ -57,7 +57,7 @@ class LatentFamily:
         albums = albums_of(scenes, coding.photo_side)
         framing = shared_framing(scenes, albums)
         backdrops = backdrops_of(albums, framing.space, framing.backdrop)
-        space = _snug(framing, albums, backdrops)
+        space = _tight_space(framing, albums, backdrops)
         checked = checked_settings(Hash, _FIELD | coding.sizes() | {"samples": 3 * coding.voxels})
         description = FieldStart(
             task="object",
@@ -68,43 +68,43 @@ class LatentFamily:
         )
         with seeded(seed):
             start = coding.module(Hash(space, checked), len(scenes))
-        members = [Posed(album, space, backdrop) for album, backdrop in zip(albums, backdrops, strict=True)]
+        instances = [Posed(album, space, backdrop) for album, backdrop in zip(albums, backdrops, strict=True)]
         if isinstance(coding, SharfDesign) and coding.scaffold:
             folders = [scene.source if coding.meshes else None for scene in scenes]
-            for member, scaffold in zip(members, scaffolds_of(members, folders, start), strict=True):
-                member.scaffold = scaffold
-        return cls(members, description, coding, start, recipe)
+            for instance, scaffold in zip(instances, scaffolds_of(instances, folders, start), strict=True):
+                instance.scaffold = scaffold
+        return cls(instances, description, coding, start, recipe)
 
-    def twin(self) -> Conditional:
-        return blank_module(self.description, self.coding, len(self.members))
+    def new_copy(self) -> Conditional:
+        return blank_module(self.description, self.coding, len(self.instances))
 
     def prepare(self, moment: Moment) -> None:
         self.progress = moment.progress
 
-    def pace(self, parameter: str) -> float:
-        return self.start.pace(parameter)
+    def rate_factor(self, parameter: str) -> float:
+        return self.start.rate_factor(parameter)
 
-    def differentiate(self, twin: Conditional, rng: Rng) -> float:
-        numbers = rng.choice(len(self.members), min(self.coding.group, len(self.members)), replace=False)
-        members = [self.members[number] for number in numbers]
-        return twin.differentiate(Lesson(numbers, members, self.recipe.inner_batch, self.progress), rng)
+    def differentiate(self, copy: Conditional, rng: Rng) -> float:
+        numbers = rng.choice(len(self.instances), min(self.coding.group, len(self.instances)), replace=False)
+        instances = [self.instances[number] for number in numbers]
+        return copy.differentiate(Group(numbers, instances, self.recipe.inner_batch, self.progress), rng)
 
 
-def blank_module(start: FieldStart, coding: Coding, members: int) -> Conditional:
+def blank_module(start: FieldStart, coding: Coding, instances: int) -> Conditional:
     with seeded(0):
-        return coding.module(start.module(), members)
+        return coding.module(start.module(), instances)
 
 
-def _snug(framing: Framing, albums: Sequence[Photos], backdrops: Sequence[Triple | None]) -> Space:
-    """Framing carves with whole tiles, which are coarse in small photos. Here voxels are too few to waste."""
+def _tight_space(framing: Framing, albums: Sequence[Photos], backdrops: Sequence[Triple | None]) -> Space:
+    """A tighter box than framing gives, since that carves by tiles and this field has few voxels to spare."""
     space = framing.space
     if framing.outlines is None:
         return space
     cell = np.array(space.extent) / _SEARCH_CELLS
     points = ((np.indices((_SEARCH_CELLS,) * 3).reshape(3, -1).T + 0.5) * cell).astype(np.float32, order="C")
     measured = range(0, len(albums), math.ceil(len(albums) / _MEASURED))
-    members = (Posed(albums[number], space, backdrops[number]) for number in measured)
-    inside = points[np.any([member.hull(points) > 0 for member in members], 0)]
+    instances = (Posed(albums[number], space, backdrops[number]) for number in measured)
+    inside = points[np.any([instance.hull(points) > 0 for instance in instances], 0)]
     if not len(inside):
         return space
     box = Space.around(inside.min(0) - 1.5 * cell, inside.max(0) + 1.5 * cell, space.pixel_size, space.background)

@@ -1,7 +1,7 @@
 """Meta-learning a start (Tancik et al. 2021), with MAML (Finn et al. 2017) or Reptile (Nichol et al. 2018).
 
-A *family* is a class of signals with a module that can hold any one of them. In a *task*, a twin of that module begins
-at the start and takes a few *inner* steps on a random member. An *outer* step moves the start by what some tasks found.
+A *family* is a class of signals with a module that can hold any one of them. In a *task*, a copy of that module begins
+at the start and takes a few *inner* steps on a random instance. An *outer* step moves the start by several tasks.
 NeRF-VAE and ShaRF take the same outer steps. Their tasks have no inner ones, so MAML's gradient is the plain one.
 """
 
@@ -26,7 +26,7 @@ from rayloom.training.optimising import DivergedError, optimise
 from rayloom.training.ranks import ALONE, Ranks
 
 Kind = Literal["maml", "reptile", "vae", "sharf"]
-Member = TypeVar("Member")
+Instance = TypeVar("Instance")
 Rng = np.random.Generator
 
 _WARM_UP_STEPS = 10
@@ -38,7 +38,7 @@ class Pacing(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     inner_rate: Positive
-    """The learning rate at which one member is adapted to."""
+    """The learning rate at which one instance is adapted to."""
     inner_batch: Annotated[int, Field(ge=1, le=2**16)]
     """Pixels, projections or rays in an inner step."""
     outer_rate: Positive
@@ -46,12 +46,12 @@ class Pacing(BaseModel):
     tasks: Annotated[int, Field(ge=1, le=256)] = 2
     """In an outer step. Threads and ranks share them."""
     fit_steps: Annotated[int, Field(ge=0)]
-    """The steps that a new member gets."""
+    """The steps that a new instance gets."""
 
 
 class Recipe(Pacing):
     inner_steps: Annotated[int, Field(ge=1, le=256)]
-    """The steps that a task takes on its member."""
+    """The steps that a task takes on its instance."""
 
 
 class Family(Protocol):
@@ -61,41 +61,41 @@ class Family(Protocol):
     @property
     def recipe(self) -> Pacing: ...
 
-    def twin(self) -> nn.Module:
+    def new_copy(self) -> nn.Module:
         """A module like `start`, with tensors of its own."""
 
     def prepare(self, moment: Moment) -> None:
         """Called before every outer step."""
 
-    def pace(self, parameter: str) -> float:
+    def rate_factor(self, parameter: str) -> float:
         """That parameter's outer rate, as a multiple of the recipe's."""
 
-    def differentiate(self, twin: Any, rng: Rng) -> float:
-        """Take the inner steps on a part of a random member, and return the error on the rest.
+    def differentiate(self, copy: Any, rng: Rng) -> float:
+        """Take the inner steps on a part of a random instance, and return the error on the rest.
 
-        Its gradient with respect to the weights that they began with is left in the twin's `grad`.
+        Its gradient with respect to the weights that they began with is left in the copy's `grad`.
         """
 
 
 class Adapting(Family, Protocol):
-    def adapt(self, twin: Any, rng: Rng) -> float:
-        """Take the inner steps on a random member. Returns the last error."""
+    def adapt(self, copy: Any, rng: Rng) -> float:
+        """Take the inner steps on a random instance. Returns the last error."""
 
 
-def drawn(members: Sequence[Member], rng: Rng) -> Member:
-    return members[int(rng.integers(len(members)))]
+def drawn(instances: Sequence[Instance], rng: Rng) -> Instance:
+    return instances[int(rng.integers(len(instances)))]
 
 
-def reptile(family: Adapting, twin: nn.Module, rng: Rng) -> tuple[list[Tensor], float]:
-    """The way back from the adapted weights to the start stands in for a gradient."""
-    error = family.adapt(twin, rng)
-    pairs = zip(family.start.parameters(), twin.parameters(), strict=True)
+def reptile(family: Adapting, copy: nn.Module, rng: Rng) -> tuple[list[Tensor], float]:
+    """The start minus the adapted weights serves as the gradient."""
+    error = family.adapt(copy, rng)
+    pairs = zip(family.start.parameters(), copy.parameters(), strict=True)
     return [before.detach() - after.detach() for before, after in pairs], error
 
 
-def maml(family: Family, twin: nn.Module, rng: Rng) -> tuple[list[Tensor], float]:
-    error = family.differentiate(twin, rng)
-    return [torch.zeros_like(value) if value.grad is None else value.grad for value in twin.parameters()], error
+def maml(family: Family, copy: nn.Module, rng: Rng) -> tuple[list[Tensor], float]:
+    error = family.differentiate(copy, rng)
+    return [torch.zeros_like(value) if value.grad is None else value.grad for value in copy.parameters()], error
 
 
 class MetaTrainer:
@@ -105,7 +105,9 @@ class MetaTrainer:
         self.family, self.seed, self.ranks, self.tally = family, seed, ranks, Tally()
         self._gradient: Callable[..., tuple[list[Tensor], float]] = reptile if kind == "reptile" else maml
         self._failures = 0
-        self._twins = {task: family.twin() for task in range(family.recipe.tasks)[ranks.share(family.recipe.tasks)]}
+        self._copies = {
+            task: family.new_copy() for task in range(family.recipe.tasks)[ranks.share(family.recipe.tasks)]
+        }
         self._names, self._weights = zip(*family.start.named_parameters(), strict=True)
         self._optimiser = Optimiser(nn.ParameterList(self._weights))  # As a plain list, a hash table gets Adam too.
 
@@ -116,16 +118,16 @@ class MetaTrainer:
 
     def _rate(self, index: str, moment: Moment) -> float:
         rate = self.family.recipe.outer_rate * min(1, (moment.step + 1) / _WARM_UP_STEPS) * (1 - 0.98 * moment.progress)
-        return rate * self.family.pace(self._names[int(index)])
+        return rate * self.family.rate_factor(self._names[int(index)])
 
     def _backward(self, moment: Moment) -> float:
         family, step = self.family, moment.step
         family.prepare(moment)
-        if step == 0 or refresh_is_due(step):  # Unlike processors round differently.
+        if step == 0 or refresh_is_due(step):  # Different processors round differently, so ranks drift.
             self.ranks.follow(list(family.start.state_dict().values()))
         with torch_threads(1):
             sums = [*map(torch.zeros_like, self._weights), self._weights[0].new_zeros(2)]
-            for shares in filter(None, in_parallel(self._task, self._twins)):
+            for shares in filter(None, in_parallel(self._task, self._copies)):
                 for total, share in zip(sums, shares, strict=True):
                     total += share
             self.ranks.add_up(sums)
@@ -140,14 +142,14 @@ class MetaTrainer:
     @torch.enable_grad()
     def _task(self, number: int) -> Sequence[Tensor]:
         """Its gradients, then its error and a count of 1. Nothing if it diverged."""
-        twin, rng = self._twins[number], np.random.default_rng([self.seed, self.tally.steps, 1 + number])
-        twin.load_state_dict(self.family.start.state_dict())
-        twin.zero_grad()
+        copy, rng = self._copies[number], np.random.default_rng([self.seed, self.tally.steps, 1 + number])
+        copy.load_state_dict(self.family.start.state_dict())
+        copy.zero_grad()
         try:
-            gradients, error = self._gradient(self.family, twin, rng)
+            gradients, error = self._gradient(self.family, copy, rng)
         except DivergedError:
             return []
-        # Every task gets the same say. One that nearly diverged would otherwise stall Adam for hundreds of steps.
+        # Gradients are normalised, or a task that nearly diverged would stall Adam for hundreds of steps.
         length = math.hypot(*(float(gradient.norm()) for gradient in gradients))
         if not (error < _DIVERGED and length < math.inf):
             return []

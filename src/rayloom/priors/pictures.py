@@ -28,7 +28,7 @@ class NetworkStart(BaseModel):
 
     task: Literal["image", "ct"]
     design: Design
-    brightness: Annotated[float, Field(gt=0, le=1)]  # The mean value of the members.
+    brightness: Annotated[float, Field(gt=0, le=1)]  # The mean value of the instances.
 
     def module(self) -> CoordinateNetwork:
         return CoordinateNetwork(self.design)
@@ -49,7 +49,7 @@ def unrolled_error(network: CoordinateNetwork, seen: Task, unseen: Task, steps: 
 
 @dataclass(frozen=True, eq=False)
 class PictureFamily:
-    members: Sequence[Tensor]  # (height, width, channels), from 0 to 1.
+    instances: Sequence[Tensor]  # (height, width, channels), from 0 to 1.
     description: NetworkStart
     start: CoordinateNetwork
     recipe: Recipe
@@ -57,7 +57,7 @@ class PictureFamily:
     @classmethod
     def of(
         cls,
-        members: Sequence[Tensor],
+        instances: Sequence[Tensor],
         task: Literal["image", "ct"],
         kind: Kind,
         seconds: float,
@@ -71,13 +71,13 @@ class PictureFamily:
             design = Design.model_validate(siren | usual | {n: v for n, v in settings.items() if n in SETTINGS})
             chosen = {name: value for name, value in settings.items() if name not in SETTINGS}
             recipe = Recipe.model_validate(_usual_recipe(design, task, kind) | chosen)
-        brightness = float(np.mean([member.float().mean() for member in members]))
+        brightness = float(np.mean([instance.float().mean() for instance in instances]))
         if not brightness:
             raise RayloomError("Every picture is black. Check that the right files were exported.")
         description = NetworkStart(task=task, design=design, brightness=brightness)
-        return cls(members, description, CoordinateNetwork(design, seed).to(current_device()), recipe)
+        return cls(instances, description, CoordinateNetwork(design, seed).to(current_device()), recipe)
 
-    def twin(self) -> CoordinateNetwork:
+    def new_copy(self) -> CoordinateNetwork:
         return self.description.module().to(self._device)
 
     @property
@@ -87,37 +87,41 @@ class PictureFamily:
     def prepare(self, moment: Moment) -> None:
         pass
 
-    def pace(self, parameter: str) -> float:
+    def rate_factor(self, parameter: str) -> float:
         return 1
 
-    def adapt(self, twin: CoordinateNetwork, rng: Rng) -> float:
-        recipe, member = self.recipe, self._member(rng)
-        task = self._scanned(member, rng) if self.description.task == "ct" else member
+    def adapt(self, copy: CoordinateNetwork, rng: Rng) -> float:
+        recipe, instance = self.recipe, self._instance(rng)
+        task = self._scanned(instance, rng) if self.description.task == "ct" else instance
         budget, seed = Budget(steps=recipe.inner_steps), int(rng.integers(2**63))
         schedule = Schedule(budget, recipe.inner_rate, recipe.inner_batch, "sgd", seed)
-        return list(fitting_steps(twin, task, schedule, Tally()))[-1].error
+        return list(fitting_steps(copy, task, schedule, Tally()))[-1].error
 
-    def differentiate(self, twin: CoordinateNetwork, rng: Rng) -> float:
+    def differentiate(self, copy: CoordinateNetwork, rng: Rng) -> float:
         """A scan is judged by the slice itself, so the start learns to fill in what the projections leave open."""
-        recipe, member = self.recipe, self._member(rng)
+        recipe, instance = self.recipe, self._instance(rng)
         if self.description.task == "ct":
-            seen, unseen = self._scanned(member, rng), member
+            seen, unseen = self._scanned(instance, rng), instance
         else:
-            seen, unseen = (_lattice(member, recipe.inner_batch, rng) for _ in range(2))
-        error = unrolled_error(twin, seen, unseen, recipe.inner_steps, recipe.inner_rate)
+            seen, unseen = (_lattice(instance, recipe.inner_batch, rng) for _ in range(2))
+        error = unrolled_error(copy, seen, unseen, recipe.inner_steps, recipe.inner_rate)
         error.backward()
         return error.item()
 
-    def _member(self, rng: Rng) -> Pixels:
+    def _instance(self, rng: Rng) -> Pixels:
         """Whatever its shape, it lies in the middle of the network's square."""
-        member = Pixels.of(drawn(self.members, rng))
-        return replace(member, points=member.points + (1 - torch.tensor(extent_of(member.shape))) / 2).to(self._device)
+        instance = Pixels.of(drawn(self.instances, rng))
+        return replace(instance, points=instance.points + (1 - torch.tensor(extent_of(instance.shape))) / 2).to(
+            self._device
+        )
 
-    def _scanned(self, member: Pixels, rng: Rng) -> Task:
+    def _scanned(self, instance: Pixels, rng: Rng) -> Task:
         """From angles that are spread evenly, and turned at random."""
         count = self.recipe.inner_batch
-        scan = Projections.of(member.measurements.view(member.shape), 180 * (np.arange(count) + rng.random()) / count)
-        return replace(scan, points=member.points)
+        scan = Projections.of(
+            instance.measurements.view(instance.shape), 180 * (np.arange(count) + rng.random()) / count
+        )
+        return replace(scan, points=instance.points)
 
 
 def _lattice(picture: Pixels, count: int, rng: Rng) -> Pixels:
@@ -133,11 +137,11 @@ def _lattice(picture: Pixels, count: int, rng: Rng) -> Pixels:
 def _usual_recipe(design: Design, task: str, kind: Kind) -> dict[str, Any]:
     """A SIREN's tangent kernel grows with its units, and a mean loss shares it among the channels."""
     rate = design.channels / (design.width * design.depth)
-    steps, boldness, batch, fit_steps = {
+    steps, factor, batch, fit_steps = {
         ("image", "maml"): (2, 7, 512, 2),
         ("image", "reptile"): (8, 4, 512, 32),
         ("ct", "maml"): (3, 3, 4, 100),
         ("ct", "reptile"): (12, 3, 12, 100),
     }[task, kind]
-    rates = {"inner_rate": boldness * rate, "outer_rate": 0.05 / design.width}
+    rates = {"inner_rate": factor * rate, "outer_rate": 0.05 / design.width}
     return {"inner_steps": steps, "inner_batch": batch, "fit_steps": fit_steps, **rates}

@@ -1,4 +1,4 @@
-"""One member's photos, as NeRF-VAE and ShaRF ask them: for rays through some of the views, or about points in space."""
+"""One instance's photos, for NeRF-VAE and ShaRF: rays through some of the views, and what they show of points."""
 
 import numpy as np
 import torch
@@ -11,11 +11,13 @@ from rayloom.scenes.photos import Photos
 from rayloom.training.ray_sampler import RaySampler
 
 _PLAIN = 2.5 / 255
-_VARIED = 0.5  # Not wholly, since a part of the object may have the backdrop's colour.
+_VARIED = (
+    0.5  # How far a plain backdrop is varied. Not wholly, since a part of the object may have the backdrop's colour.
+)
 
 
 class Posed:
-    """`views` are numbers of its photos. An answer depends on no earlier one, so any thread or rank may ask."""
+    """`views` are numbers of its photos. It keeps no state between calls, so threads and ranks may share it."""
 
     scaffold: np.ndarray  # For ShaRF to learn from: (z, y, x), how full each voxel is, in levels of 255.
 

@@ -1,4 +1,4 @@
-"""What ShaRF's scaffolds are taught: the share of each voxel that a member's mesh fills, or else its visual hull."""
+"""What ShaRF's scaffolds are taught: the share of each voxel that an instance's mesh fills, or else its visual hull."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,33 +21,33 @@ _LEAST_WITHIN = 0.9  # The share of a mesh's surface that must lie inside the si
 _LEAST_FILLED = 0.1  # The share of the hull that it must fill.
 
 
-def scaffolds_of(members: Sequence[Posed], folders: Sequence[Path | None], model: Conditional) -> list[np.ndarray]:
-    """(z, y, x) in levels of 255 for each member. A mesh that cannot be used gives way to the silhouettes."""
+def scaffolds_of(instances: Sequence[Posed], folders: Sequence[Path | None], model: Conditional) -> list[np.ndarray]:
+    """(z, y, x) in levels of 255 for each instance. A mesh that cannot be used gives way to the silhouettes."""
     points, space, faults = model.points(model.voxels), model.field.space, []
     meshes = [mesh_in(folder) if space.kind == "object" else None for folder in folders]
 
     def scaffold(number: int) -> np.ndarray:
-        member, mesh = members[number], meshes[number]
-        filled = member.hull(points).reshape(model.voxels)
+        instance, mesh = instances[number], meshes[number]
+        filled = instance.hull(points).reshape(model.voxels)
         try:
             filled = filled_by(mesh, filled, space, model.resolution) if mesh else filled
         except RayloomError as fault:
             faults.append(str(fault))
         return np.rint(255 * filled).astype(np.uint8)
 
-    scaffolds = in_parallel(scaffold, range(len(members)))
+    scaffolds = in_parallel(scaffold, range(len(instances)))
     if faults:
         log.warning("%d meshes cannot be used. %s", len(faults), min(faults))
     used = sum(mesh is not None for mesh in meshes) - len(faults)
     if space.kind == "object":
-        log.info("Scaffolds are learnt from %d meshes, and %d members' silhouettes.", used, len(members) - used)
+        log.info("Scaffolds are learnt from %d meshes, and %d instances' silhouettes.", used, len(instances) - used)
     else:
         log.warning("These photos show no outlines, so scaffolds learn no shape, and use no mesh. Cut the objects out.")
     return scaffolds
 
 
 def mesh_in(folder: Path | None) -> Path | None:
-    """A mesh in a member's folder or its models/: one of the usual names, or else the only one but a point cloud."""
+    """A mesh in an instance's folder or its models/: one of the usual names, or else the only one but a point cloud."""
     places = [place for place in ([folder, folder / "models"] if folder else []) if place.is_dir()]
     files = [file for place in places for file in files_in(place, MESH_SUFFIXES)]
     named = [file for file in files if file.stem.lower() in _NAMES]

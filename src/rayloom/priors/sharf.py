@@ -1,6 +1,6 @@
 """ShaRF (Rematas et al. 2021): a shape code makes a scaffold of voxels, which conditions the field.
 
-There is no encoder. Each member of the class owns a latent (2, code), of shape and of appearance, and a new member's is
+There is no encoder. Each instance of the class owns a latent (2, code), of shape and of appearance, and a new one's is
 searched for. Appearance changes only the weights that make colour, so it cannot change an outline.
 """
 
@@ -17,15 +17,15 @@ from rayloom.fields.networks import TinyNetwork
 from rayloom.kernels.fused import CHANNELS
 from rayloom.kernels.hashgrid import FEATURES
 from rayloom.methods.hash import Hash
-from rayloom.priors.conditional import FIT_RAYS, Conditional, Design, Guise, Lesson, deviates, fit_groups
+from rayloom.priors.conditional import FIT_RAYS, Conditional, Design, Group, WeightDelta, deviates, fit_groups
 from rayloom.priors.meta import Pacing, Rng
 from rayloom.priors.posed import Posed
 
 # Weights in the loss, for each ray: two while the class is learnt, and two in a fit.
 _VOXELS, _SMALL_CODES, _USUAL_CODES, _SYMMETRY = 0.15, 1e-5, 5e-6, 1
 _SHAPING, _COLOURING = 0.006, 0.005  # The networks' rates in a fit, as shares of the codes'.
-_FULL = 3  # A full voxel's feature. Density is exponential in it, and has far to go.
-_LOOKED_AT, _MOST_LOPSIDED = 16, 0.15  # A class is symmetric if so many members differ so little from their mirrors.
+_FULL = 3  # A full voxel's feature. It is large because log density is linear in it.
+_SAMPLED, _MOST_ASYMMETRY = 16, 0.15  # Instances that are tested for symmetry, and the most that they may lack.
 
 
 class SharfDesign(Design):
@@ -33,16 +33,16 @@ class SharfDesign(Design):
     scaffold: bool = True
     """Condition the field on a scaffold of voxels. Without it, the field has only the codes."""
     meshes: bool = True
-    """Learn scaffolds from the members' meshes. Without them, they are learnt from silhouettes."""
+    """Learn scaffolds from the instances' meshes. Without them, they are learnt from silhouettes."""
 
-    def module(self, field: Hash, members: int) -> "Sharf":
-        return Sharf(field, self, members)
+    def module(self, field: Hash, instances: int) -> "Sharf":
+        return Sharf(field, self, instances)
 
 
 class ShapeNetwork(nn.Module):
     """From shape codes to their scaffolds' logits. Like the field, it is a grid and a tiny network that a code changes.
 
-    Transposed convolutions learn a few hundred shapes by heart, and then find new ones poorly.
+    Transposed convolutions memorise a few hundred shapes, and then fit new ones poorly.
     """
 
     def __init__(self, owner: Conditional, code: int) -> None:
@@ -63,55 +63,59 @@ class ShapeNetwork(nn.Module):
 
 
 class Sharf(Conditional):
-    def __init__(self, field: Hash, design: SharfDesign, members: int) -> None:
+    def __init__(self, field: Hash, design: SharfDesign, instances: int) -> None:
         super().__init__(field, level=3)
         code = design.code
-        self.codes = nn.Parameter(0.05 * torch.randn(members, 2, code))
+        self.codes = nn.Parameter(0.05 * torch.randn(instances, 2, code))
         self.hidden, self.density = self.changes_to(0, code), self.changes_to(1, code, 1)
         self.colour = self.changes_to(1, code, CHANNELS - 1)
         self.shape = ShapeNetwork(self, code) if design.scaffold else None
 
-    def decode(self, latent: Tensor) -> Guise:
+    def decode(self, latent: Tensor) -> WeightDelta:
         return self._decode(latent)[0]
 
-    def _decode(self, latent: Tensor) -> tuple[Guise, Tensor | None]:
-        """With the scaffold's logits. The field is told the occupancy, and its slopes: the way a surface faces."""
+    def _decode(self, latent: Tensor) -> tuple[WeightDelta, Tensor | None]:
+        """With the scaffold's logits. The volume holds the occupancy and its gradient, which gives the normal."""
         (shape, appearance), logits = latent.unbind(1), None
         if self.shape:
             occupancy = _FULL * (logits := self.shape(shape)).sigmoid()
-            slopes = (occupancy.roll(-1, axis) - occupancy.roll(1, axis) for axis in (1, 2, 3))
-            volume = torch.stack([occupancy, *slopes], -1)
+            gradients = (occupancy.roll(-1, axis) - occupancy.roll(1, axis) for axis in (1, 2, 3))
+            volume = torch.stack([occupancy, *gradients], -1)
         else:
             volume = latent.new_zeros(len(latent), *self.voxels, FEATURES)
-        return Guise(volume, self.hidden(shape), torch.cat([self.density(shape), self.colour(appearance)], -1)), logits
+        return WeightDelta(
+            volume, self.hidden(shape), torch.cat([self.density(shape), self.colour(appearance)], -1)
+        ), logits
 
-    def imagined(self, rng: Rng) -> Tensor:
+    def sampled(self, rng: Rng) -> Tensor:
         return self._like_the_class(deviates(self.codes.shape[1:], rng))
 
-    def differentiate(self, lesson: Lesson, rng: Rng) -> float:
-        guise, logits = self._decode(latent := self.codes[lesson.numbers])
-        misfit, error = self.misfit(guise, [member.rays(member.views, lesson.rays, rng) for member in lesson.members])
+    def differentiate(self, group: Group, rng: Rng) -> float:
+        delta, logits = self._decode(latent := self.codes[group.numbers])
+        data_loss, error = self.data_loss(
+            delta, [instance.rays(instance.views, group.rays, rng) for instance in group.instances]
+        )
         penalty = _SMALL_CODES * latent.square().sum()
         if logits is not None:
-            wanted = torch.from_numpy(np.stack([member.scaffold for member in lesson.members])) / 255
+            wanted = torch.from_numpy(np.stack([instance.scaffold for instance in group.instances])) / 255
             penalty = penalty + _VOXELS * len(latent) * functional.binary_cross_entropy_with_logits(logits, wanted)
-        (misfit + lesson.rays * penalty).backward()
+        (data_loss + group.rays * penalty).backward()
         return error
 
-    def search(self, member: Posed, pacing: Pacing, rng: Rng) -> Tensor:
-        """A new member's latent. The networks are fitted to it too, so ask a copy.
+    def search(self, instance: Posed, pacing: Pacing, rng: Rng) -> Tensor:
+        """A new instance's latent. The networks are fitted to it too, so call this on a copy.
 
-        First both codes and the shape network move. Then the scaffold rests, and the appearance and the field move.
+        First both codes and the shape network move. Then the scaffold is fixed, and the appearance and the field move.
         """
         rays, rate, later = FIT_RAYS * pacing.inner_batch, pacing.inner_rate, pacing.fit_steps // 3
         both, mirrors = [nn.Parameter(torch.zeros(self.codes.shape[2])) for _ in range(2)], self._mirrors()
 
         def loss() -> Tensor:
-            guise, logits = self._decode(self._like_the_class(normal := torch.stack([*both])))
+            delta, logits = self._decode(self._like_the_class(normal := torch.stack([*both])))
             penalty = _USUAL_CODES * normal.square().sum()
             if logits is not None:
                 penalty = penalty + _SYMMETRY * sum(_asymmetry(logits.sigmoid(), *mirror) for mirror in mirrors)
-            return self.misfit(guise, [member.rays(member.views, rays, rng)])[0] + rays * penalty
+            return self.data_loss(delta, [instance.rays(instance.views, rays, rng)])[0] + rays * penalty
 
         shaping = list(self.shape.parameters()) if self.shape else []
         colouring = [self.field.grid.table, *self.field.decoder.parameters()]
@@ -124,13 +128,15 @@ class Sharf(Conditional):
         """The planes that the class's scaffolds are symmetric about: an axis of a volume, and a place along it."""
         if not self.shape:
             return []
-        scaffolds = self.shape(self.codes[:_LOOKED_AT, 0]).sigmoid()
+        scaffolds = self.shape(self.codes[:_SAMPLED, 0]).sigmoid()
         masses = {axis: scaffolds.movedim(axis, 0).flatten(1).sum(1) for axis in (1, 2, 3)}
         planes = [(axis, float((mass * torch.arange(len(mass))).sum() / mass.sum())) for axis, mass in masses.items()]
-        return [plane for plane in planes if _asymmetry(scaffolds, *plane) < _MOST_LOPSIDED * scaffolds.square().mean()]
+        return [
+            plane for plane in planes if _asymmetry(scaffolds, *plane) < _MOST_ASYMMETRY * scaffolds.square().mean()
+        ]
 
     def _like_the_class(self, normal: Tensor) -> Tensor:
-        """The latent (1, 2, code) for standard `normal` numbers (2, code), if the members' codes are Gaussian."""
+        """The latent (1, 2, code) for standard `normal` numbers (2, code), if the instances' codes are Gaussian."""
         mean = self.codes.detach().mean(0)
         centred = (self.codes.detach() - mean).transpose(0, 1)
         spreads, axes = torch.linalg.eigh(centred.mT @ centred / len(self.codes))

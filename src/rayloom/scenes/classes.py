@@ -1,4 +1,4 @@
-"""Generated classes, for priors to learn: each member is drawn at random, and varies in shape and colour.
+"""Generated classes, for priors to learn: each instance is drawn at random, and varies in shape and colour.
 
 Pictures are drawn on the square from -1 to 1, with y downwards. Chairs stand round the origin with z up, and face -y.
 """

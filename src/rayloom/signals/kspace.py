@@ -103,8 +103,8 @@ def _is_split(magnitude: np.ndarray) -> bool:
         pairs = [(picture.take(0, axis), picture.take(-1, axis)) for axis in range(picture.ndim)]
         return sum((a + b).mean() for a, b in pairs), sum(abs(a - b).mean() for a, b in pairs)
 
-    (light, seam), (other_light, other_seam) = edges(magnitude), edges(np.fft.fftshift(magnitude))
-    return other_light < light if max(light, other_light) > 2 * min(light, other_light) else other_seam > seam
+    (level, seam), (other_level, other_seam) = edges(magnitude), edges(np.fft.fftshift(magnitude))
+    return other_level < level if max(level, other_level) > 2 * min(level, other_level) else other_seam > seam
 
 
 def _read_mask(source: Source, known: np.ndarray, centred: Axes | None) -> np.ndarray:

@@ -66,8 +66,8 @@ class _Linear(torch.autograd.Function):
         return operator(values)
 
     @staticmethod
-    def backward(ctx: Any, pull: Tensor) -> tuple[Tensor, None, None]:
-        return _Linear.apply(pull, *ctx.backwards), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Linear.apply(gradient, *ctx.backwards), None, None
 
 
 def ramp_filtered(sinogram: Tensor) -> Tensor:

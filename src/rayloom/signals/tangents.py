@@ -84,8 +84,8 @@ def empirical_kernel(network: CoordinateNetwork, points: Tensor) -> Tensor:
     total = network(points).sum()
     for hook in hooks:
         hook.remove()
-    pulls = (pull.double() for pull in torch.autograd.grad(total, outputs))
-    return torch.stack([(a @ a.T + 1) * (b @ b.T) for a, b in zip(inputs, pulls, strict=True)]).sum(0)
+    gradients = (gradient.double() for gradient in torch.autograd.grad(total, outputs))
+    return torch.stack([(a @ a.T + 1) * (b @ b.T) for a, b in zip(inputs, gradients, strict=True)]).sum(0)
 
 
 def spectrum(kernel: Tensor) -> Tensor:

@@ -100,8 +100,8 @@ def _error_metric(draft: Draft, values: np.ndarray, directions: torch.Tensor) ->
     views = np.random.default_rng(0).integers(len(directions), size=len(values))
     with torch.enable_grad():
         colours = deferred_shading(draft.shader, sums, torch.ones(len(sums)), directions[views])
-        slopes = [torch.autograd.grad(colour, sums, retain_graph=True)[0] for colour in colours.sum(0)]
-    rows = torch.cat(slopes).double().numpy()
+        gradients = [torch.autograd.grad(colour, sums, retain_graph=True)[0] for colour in colours.sum(0)]
+    rows = torch.cat(gradients).double().numpy()
     return rows.T @ rows / len(rows) + 1e-4 * np.eye(CHANNELS - 1)  # The shader may ignore a feature altogether.
 
 

@@ -98,7 +98,7 @@ class _Source:
 class Blend(Volume):
     """Each part's colour and features pass through a linear map of its own, so that one shader can serve them all.
 
-    Frames are still the assembly's, which makes it the teacher of its own bake.
+    Frames still come from the assembly, so the bake is tuned on what the parts' own shaders give.
     """
 
     @dataclass(frozen=True)

@@ -57,8 +57,8 @@ class Snerg(Volume):
         else:
             places = points * float(grid.lattice.resolution * BLOCK)
             for_each(len(points), look_up_voxels, grid.entries, self.atlas, places, channels)
-        thickness = (channels[:, 0] * float(self.grid.gain) + AIR).clamp(max=OPAQUE).exp()
-        density = thickness * (thickness > FAINTEST) / float(self.grid.lattice.step)
+        optical_depth = (channels[:, 0] * float(self.grid.gain) + AIR).clamp(max=OPAQUE).exp()
+        density = optical_depth * (optical_depth > FAINTEST) / float(self.grid.lattice.step)
         return density, channels[:, 1:] @ basis[1:, 1:] + basis[0, 1:]
 
     def shade(self, sums: Tensor, alpha: Tensor, directions: Tensor) -> Tensor:
