@@ -33,9 +33,13 @@ def measure(scene, folder, runs=RUNS, **settings):
     """A row for each of `runs`, and one for a bake of the first."""
     settings |= {"device": "cuda"}
     for number, (method, seconds) in enumerate(runs):
-        tally = rayloom.train(scene, folder / f"{number}", method=method, seconds=seconds, **settings).record.tally
-        row = {"method": method, "training (s)": seconds, "step (ms)": round(1000 * tally.seconds / tally.steps, 2)}
-        row["million samples/s"] = round(tally.samples / tally.seconds / 1e6, 1)
+        counters = rayloom.train(scene, folder / f"{number}", method=method, seconds=seconds, **settings).record.tally
+        row = {
+            "method": method,
+            "training (s)": seconds,
+            "step (ms)": round(1000 * counters.seconds / counters.steps, 2),
+        }
+        row["million samples/s"] = round(counters.samples / counters.seconds / 1e6, 1)
         yield row | scored(folder / f"{number}", scene)
     rayloom.bake(folder / "0", folder / "baked", seconds=runs[0][1], scene=scene, device="cuda")
     yield {"method": f"{runs[0][0]}, baked"} | scored(folder / "baked", scene)

@@ -21,7 +21,7 @@ from rayloom.methods.corrections.base import Correction
 from rayloom.methods.hash import Hash
 from rayloom.methods.registry import BUILT_IN, find_method
 from rayloom.rendering.occupancy import Occupancy
-from rayloom.training.budget import Budget, Tally
+from rayloom.training.budget import Budget, Counters
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.optimising import optimise
 
@@ -176,7 +176,7 @@ class Cubes(Student):
         return cubes
 
     def march_grid(self):
-        return self.occupancy.lattice(1 / self.settings.samples)
+        return self.occupancy.march_grid(1 / self.settings.samples)
 
     def field(self, points, directions):
         cells = (points * self.occupancy.resolution).long().minimum(torch.tensor(self.occupancy.shape) - 1)
@@ -205,7 +205,7 @@ def test_a_method_needs_neither_a_field_nor_rays(scene):
 
     method, photos = MeanPhoto(SPACES["object"], None), torch.tensor(np.array([v.pixels() / 255 for v in scene.train]))
     method.set_up(rayloom.Capture.of(scene, None))
-    list(optimise(backward, Optimiser(method), method.rate_of, Budget(steps=120), Tally()))
+    list(optimise(backward, Optimiser(method), method.rate_of, Budget(steps=120), Counters()))
     assert (method.picture - photos.mean(0)).abs().max() < 0.1
 
 

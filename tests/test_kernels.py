@@ -122,8 +122,8 @@ def air(points, directions):
 @pytest.mark.parametrize("kind", SPACES)
 def test_samples_lie_on_their_rays_a_step_apart_and_cover_them(kind):
     space, step = SPACES[kind], 0.01
-    rays, lattice = random_rays(space, 300), Occupancy(space, 32**3).lattice(step)
-    samples = march(rays, lattice, air, 0, 8)[0]
+    rays, march_grid = random_rays(space, 300), Occupancy(space, 32**3).march_grid(step)
+    samples = march(rays, march_grid, air, 0, 8)[0]
     on_rays = (
         rays.origins[samples.ray_indices] + samples.distances[:, None] * rays.directions[samples.ray_indices]
     ).double()
@@ -132,7 +132,7 @@ def test_samples_lie_on_their_rays_a_step_apart_and_cover_them(kind):
     within = samples.ray_indices.diff() == 0
     assert (samples.distances.diff()[within] > 0).all()
     assert samples.points.diff(dim=0).norm(dim=1)[within].quantile(0.9) == pytest.approx(step, rel=0.01)
-    assert_close(samples.starts.diff() * step, ray_lengths(rays, lattice).clamp(min=0), atol=1.01 * step, rtol=0)
+    assert_close(samples.starts.diff() * step, ray_lengths(rays, march_grid).clamp(min=0), atol=1.01 * step, rtol=0)
 
     probes = rays.origins[:, None] + torch.logspace(-1.4, 1.5, 400)[:, None] * rays.directions[:, None]
     inside = np.isfinite(space.to_grid(probes.reshape(-1, 3).double().numpy())[:, 0]).reshape(300, -1)
@@ -145,10 +145,10 @@ def test_samples_lie_on_their_rays_a_step_apart_and_cover_them(kind):
 @given(seed=st.integers(0, 99))
 def test_skipping_keeps_exactly_the_samples_in_occupied_cells(kind, seed):
     occupancy, rays = Occupancy(SPACES[kind], 40**3), random_rays(SPACES[kind], 60, seed)
-    dense = march(rays, occupancy.lattice(0.007), air, 0, 8)[0]
+    dense = march(rays, occupancy.march_grid(0.007), air, 0, 8)[0]
     occupied = ndimage.maximum_filter(np.random.default_rng(seed).random(occupancy.shape) < 0.001, 3)
     occupancy.occupy(occupied)
-    sparse = march(rays, occupancy.lattice(0.007), air, 0, 3)[0]
+    sparse = march(rays, occupancy.march_grid(0.007), air, 0, 3)[0]
     wanted = occupied[tuple((dense.points * occupancy.resolution).long().T)]
     keys = [set(zip(s.ray_indices.tolist(), s.t.tolist(), strict=True)) for s in (dense, sparse)]
     expected = set(zip(dense.ray_indices[wanted].tolist(), dense.t[wanted].tolist(), strict=True))
@@ -159,9 +159,9 @@ def test_skipping_keeps_exactly_the_samples_in_occupied_cells(kind, seed):
 @pytest.mark.parametrize("kind", SPACES)
 def test_samples_placed_by_path_are_those_that_marching_finds(kind):
     space = SPACES[kind]
-    lattice, rays = Occupancy(space, 16**3).lattice(0.02), as_rays((0.45, 0.4, -0.7), (0.1, 0.05, 1), 0)
-    marched = march(rays, lattice, air, 0, 8)[0]
-    placed = samples_at(rays, lattice, marched.t[None], marched.lengths[None])
+    march_grid, rays = Occupancy(space, 16**3).march_grid(0.02), as_rays((0.45, 0.4, -0.7), (0.1, 0.05, 1), 0)
+    marched = march(rays, march_grid, air, 0, 8)[0]
+    placed = samples_at(rays, march_grid, marched.t[None], marched.lengths[None])
     assert len(marched.points) > 15
     assert_close(placed.points, marched.points)
 
@@ -171,7 +171,7 @@ def test_broken_and_degenerate_rays_stay_inside_the_grid(kind):
     values = [0, 1, -1, 0.25, 1e-30, 1e7, -1e30, np.inf, np.nan]
     numbers = torch.tensor(np.random.default_rng(0).choice(values, (5000, 6)), dtype=torch.float32)
     rays = random_rays(SPACES[kind], 5000)._replace(origins=numbers[:, :3], directions=numbers[:, 3:])
-    points = march(rays, Occupancy(SPACES[kind], 16**3).lattice(0.05), air, 0, 8)[0].points
+    points = march(rays, Occupancy(SPACES[kind], 16**3).march_grid(0.05), air, 0, 8)[0].points
     assert len(points)
     assert ((points >= 0) & (points <= torch.tensor(SPACES[kind].extent))).all()
 

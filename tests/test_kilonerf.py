@@ -21,7 +21,7 @@ from rayloom.base.threads import using_threads
 from rayloom.methods.losses import huber_loss, ray_penalties
 from rayloom.methods.steps import Batch
 from rayloom.rendering.volume import Volume
-from rayloom.training.budget import Budget, Tally
+from rayloom.training.budget import Budget, Counters
 
 SMALL = KiloNerf.Settings(resolution=4, voxels=8, samples=48, batch=64, distortion=0.05, crowding=0.1)
 PUBLISHED = replace(SMALL, position_octaves=10, direction_octaves=4, lowest=1, feature=True, activation="relu")
@@ -127,7 +127,7 @@ def test_distilled_students_have_less_fog_in_free_space_than_ones_trained_from_s
         student = KiloNerf(
             teacher.space, replace(SMALL, batch=8192, distil_steps=distil_steps, examples=1024), everywhere
         )
-        context = DistillationContext(Source(teacher, few, None), Budget(steps=60), 0, Tally())
+        context = DistillationContext(Source(teacher, few, None), Budget(steps=60), 0, Counters())
         student.initialise()
         student.distil(context)
         context.train(Tuning(student), 1, "Tuning")

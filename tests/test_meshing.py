@@ -121,9 +121,9 @@ def test_in_a_room_the_mesh_is_of_the_subject(tmp_path):
 
 def test_the_rasteriser_agrees_with_the_ray_tracer():
     globe, camera = trimesh.creation.icosphere(4, 20), Camera.centred(look_at((60, 9, 5), (0, 4, 0)), 48, 32, 0.9)
-    nearness = draw(Surface(globe.vertices, globe.faces.astype(np.int32)), camera).nearness
+    disparity = draw(Surface(globe.vertices, globe.faces.astype(np.int32)), camera).disparity
     truth = 1 / z_depth(camera, [Sphere((0, 0, 0), 20, Material(plain("#ffffff")))])
-    assert np.mean(abs(nearness - truth) > 0.01 * truth.max()) < 0.005
+    assert np.mean(abs(disparity - truth) > 0.01 * truth.max()) < 0.005
 
 
 def test_no_two_faces_share_a_texel_even_on_a_spiral_ramp():

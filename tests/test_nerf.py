@@ -114,14 +114,14 @@ def test_a_window_hides_what_lies_beyond_it(settings):
 def test_a_course_is_the_occupied_part_of_a_ray(kind):
     method, rays = nerf(kind), random_rays(SPACES[kind], 200)
     grid, step = method.occupancy, 1 / 512
-    whole = through_cells(rays, grid.lattice(step))
+    whole = through_cells(rays, grid.march_grid(step))
     everywhere = whole.samples(stratified(len(whole.lengths), 1000, None))
     grid.occupy(np.indices(grid.shape)[0] // 6 % 2 == 0)
 
     def occupied(samples):
         return (samples.points[:, 0] * grid.resolution // 6 % 2 == 0).float()
 
-    course = through_cells(rays, grid.lattice(step))
+    course = through_cells(rays, grid.march_grid(step))
     expected = whole.for_all_rays(occupied(everywhere).view(-1, 1000).mean(1) * whole.lengths)
     assert_close(course.for_all_rays(course.lengths), expected, atol=8 * step, rtol=0)
     assert occupied(course.samples(stratified(len(course.lengths), 50, None))).mean() > 0.98

@@ -23,7 +23,7 @@ from rayloom.geometry.space import similarity
 from rayloom.kernels.octree import UNIT
 from rayloom.rendering.frames import camera_rays
 from rayloom.rendering.volume import Volume
-from rayloom.training.budget import Budget, Tally
+from rayloom.training.budget import Budget, Counters
 from rayloom.training.metrics import ground_truth, psnr
 
 RESOLUTION = 40  # Not a power of two, so the root reaches beyond the grid.
@@ -70,14 +70,14 @@ def test_the_harmonics_are_orthonormal():
 def test_traversal_agrees_with_dense_fine_marching(space, kind, monkeypatch):
     model, rays = random_tree(space, kind), random_rays(space, 101)
     rays = rays.within(torch.linspace(0.1, 0.4, 101), torch.full((101,), 5.0))
-    exact, lattice = model.render_rays(rays), model.tree.lattice
-    fine = lattice._replace(gaps=np.zeros([RESOLUTION] * 3, np.uint8), step=lattice.step / np.float32(100))
+    exact, march_grid = model.render_rays(rays), model.tree.march_grid
+    fine = march_grid._replace(gaps=np.zeros([RESOLUTION] * 3, np.uint8), step=march_grid.step / np.float32(100))
     monkeypatch.setattr(model, "march_grid", lambda: fine)
     marched = Volume.render_rays(model, rays)
     assert exact.alpha.mean() > 0.15
     assert exact.rgb.numpy() == pytest.approx(marched.rgb.numpy(), abs=0.01)
     assert exact.alpha.numpy() == pytest.approx(marched.alpha.numpy(), abs=0.01)
-    assert exact.nearness.sum().item() == pytest.approx(marched.nearness.sum().item(), rel=0.03)
+    assert exact.disparity.sum().item() == pytest.approx(marched.disparity.sum().item(), rel=0.03)
 
 
 def test_an_interval_has_its_exact_length_even_along_a_face():
@@ -148,7 +148,7 @@ def test_the_npz_means_to_svox_what_the_tree_means_to_us(tmp_path):
 @pytest.fixture(scope="module")
 def fast_field(loom_run):
     """FastNeRF's two networks, with colours that depend strongly on the direction."""
-    context = DistillationContext(Source(loom_run.method, loom_run.capture, None), Budget(steps=1), 0, Tally())
+    context = DistillationContext(Source(loom_run.method, loom_run.capture, None), Budget(steps=1), 0, Counters())
     settings = FastNerf.Settings(samples=512, cutoff=0)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
@@ -194,7 +194,7 @@ def test_the_papers_preset_trains_a_narrowed_network_and_tabulates_it(kind):
     settings = kind.Settings(**chosen | {"leaf_samples": min(2, chosen.get("leaf_samples", 1))})
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = kind.taught(DistillationContext(source, Budget(steps=4), 0, Tally()), settings)
+        model = kind.taught(DistillationContext(source, Budget(steps=4), 0, Counters()), settings)
     assert (settings.trunk, settings.depth) == ("mlp", 8)
     assert model.render_rays(as_rays((0.5, 0.5, -1), (0, 0, 1))).alpha > 0.1
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from rayloom.training.budget import Budget, Tally
+from rayloom.training.budget import Budget, Counters
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.optimising import DivergedError, minimise, optimise
 
@@ -22,11 +22,11 @@ def noisy_bowl():
 
 
 def test_it_finds_the_minimum_and_a_stop_on_the_way_changes_nothing():
-    (whole, problem), (stopped, same), tally = noisy_bowl(), noisy_bowl(), Tally()
+    (whole, problem), (stopped, same), counters = noisy_bowl(), noisy_bowl(), Counters()
     assert minimise(*problem, 200) < 0.01
     assert whole.tolist() == pytest.approx([1, -2], abs=0.02)
-    next(step for step in optimise(*same, Budget(steps=200), tally) if step.progress > 0.3)
-    assert len(list(optimise(*same, Budget(steps=200), tally))) == 139
+    next(step for step in optimise(*same, Budget(steps=200), counters) if step.progress > 0.3)
+    assert len(list(optimise(*same, Budget(steps=200), counters))) == 139
     assert torch.equal(stopped, whole)
 
 

@@ -18,7 +18,7 @@ from rayloom.geometry.cameras import Camera, look_at, swap_opengl_axes, unit
 from rayloom.geometry.space import Space, similarity
 from rayloom.rendering.frames import render_frame
 from rayloom.rendering.paths import PATHS, spiral, tour
-from rayloom.rendering.surfaces import Firm, offsets_of
+from rayloom.rendering.surfaces import MedianDepth, offsets_of
 from rayloom.rendering.video import video_file
 from rayloom.scenes.camera_files import read_cameras
 from rayloom.training.metrics import psnr
@@ -154,7 +154,7 @@ def test_firm_depth_is_that_of_the_stronger_of_two_surfaces(ball, veil, depth):
     model = replace(ball, paint=paint, space=replace(ball.space, pixel_size=1e-3), steps=1024)
     camera = Camera.centred(look_at(CENTRE + np.array([4, 0, 0]), CENTRE), 3, 3, 0.01)
     assert abs(render_frame(model, camera).depth - depth).min() > 0.3
-    assert render_frame(Firm(model), camera).depth == pytest.approx(depth, abs=0.04)
+    assert render_frame(MedianDepth(model), camera).depth == pytest.approx(depth, abs=0.04)
 
 
 def test_a_size_of_another_shape_does_not_stretch_the_picture(ball, tmp_path):

@@ -20,10 +20,10 @@ def test_the_example_trains_resumes_scores_and_renders(command, loom_folder, tmp
     run, flags = tmp_path / "run", [f"--{name}={value}" for name, value in QUICK.items()]
     scores = []
     for steps in (20, 200):
-        tally = command(
+        counters = command(
             "train", loom_folder, "--out", run, "--method", PLANES, "--steps", steps, "--resume", *flags, "--json"
         )[1]
-        assert tally["steps"] == steps
+        assert counters["steps"] == steps
         scores.append(command("eval", run, "--method", PLANES, "--no-lpips", "--json")[1]["psnr"])
     assert scores[1] > max(17, scores[0] + 3)
     assert command("render", run, "--method", PLANES, "--frames", 1, "--out", tmp_path / "orbit")[0] == 0

@@ -176,12 +176,12 @@ def test_the_search_takes_from_the_seconds_but_skips_no_part_of_the_schedule(wro
     def note(run):
         seen.append((run.record.budget.progress(run.record.tally), run.method.poses.rate))
 
-    tally = rayloom.train(wrong, tmp_path, seconds=1, on_step=note, **options).record.tally
-    assert tally.search_seconds == 0.5 and tally.seconds == pytest.approx(1, abs=0.01)
+    counters = rayloom.train(wrong, tmp_path, seconds=1, on_step=note, **options).record.tally
+    assert counters.search_seconds == 0.5 and counters.seconds == pytest.approx(1, abs=0.01)
     assert seen[0] == (pytest.approx(0.01), 0) and seen[-1][0] == 1 and any(rate for _, rate in seen)
-    assert rayloom.train(wrong, tmp_path, seconds=0.5, resume=True).record.tally.steps == tally.steps
+    assert rayloom.train(wrong, tmp_path, seconds=0.5, resume=True).record.tally.steps == counters.steps
     longer = rayloom.train(wrong, tmp_path, seconds=1.1, resume=True).record.tally
-    assert longer.steps - tally.steps == pytest.approx(20, abs=2)
+    assert longer.steps - counters.steps == pytest.approx(20, abs=2)
 
 
 def test_a_bake_is_tuned_on_the_photos_from_the_refined_poses(refined, tmp_path):

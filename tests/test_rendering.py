@@ -105,5 +105,5 @@ def test_windows_cut_a_ray_into_pieces_that_add_up_to_the_whole(kind):
     front, back = fog.render_rays(rays.within(zeros, cuts)), fog.render_rays(rays.within(cuts, zeros + math.inf))
     assert ((front.alpha > 0.05) & (back.alpha > 0.05)).sum() > 10
     torch.testing.assert_close(front.over(back.rgb), fog.render_rays(rays).rgb, atol=5e-3, rtol=0)
-    assert (front.alpha <= front.nearness * cuts + 1e-6).all()
+    assert (front.alpha <= front.disparity * cuts + 1e-6).all()
     assert not fog.render_rays(rays.within(cuts + 0.1, cuts)).alpha.any()

@@ -10,8 +10,8 @@ from rayloom.fields.window import window
 
 @pytest.mark.parametrize("size", [0, 1e-4, 0.18, 2])
 def test_a_twist_moves_points_as_its_matrix_exponential_does(size):
-    dice = torch.Generator().manual_seed(0)
-    twists, points = size * torch.randn(50, 6, generator=dice), torch.randn(50, 3, generator=dice)
+    generator = torch.Generator().manual_seed(0)
+    twists, points = size * torch.randn(50, 6, generator=generator), torch.randn(50, 3, generator=generator)
     generators = torch.zeros(50, 4, 4, dtype=torch.float64)
     generators[:, :3, :3] = torch.linalg.cross(torch.eye(3)[None], twists[:, None, :3])
     generators[:, :3, 3] = twists[:, 3:]

@@ -104,13 +104,13 @@ def test_tuning_follows_the_gradient_that_autograd_finds(kind):
     functional.huber_loss(colours, targets, reduction="sum", delta=0.1).backward()
 
     rate, matrices = np.float32(3e-3), shader.arrays()  # So slow that later rays meet nearly the same voxels.
-    loose = kernels.Loose(blocks.owners(), voxels.detach().numpy().copy(), np.zeros(len(codes), np.float32))
+    floats = kernels.FloatVoxels(blocks.owners(), voxels.detach().numpy().copy(), np.zeros(len(codes), np.float32))
     grid = snerg.grid._replace(gain=np.float32(1), basis=np.eye(8, dtype=np.float32))
     into = kernels.ShaderGradients(tuple(m.T.copy() for m in matrices), tuple(map(np.zeros_like, matrices)))
     arrays = *rays.arrays(), targets.numpy(), backgrounds.numpy(), np.empty((1024, 3), np.float32)
     work = kernels.new_workspace(matrices, kernels.MOST_ROUNDS)
-    kernels.learn_rays(grid, loose, work, into, np.full(8, rate), np.float32(0.1), *arrays)
-    moves = (voxels.detach() - torch.from_numpy(loose.voxels)) / float(rate)
+    kernels.learn_rays(grid, floats, work, into, np.full(8, rate), np.float32(0.1), *arrays)
+    moves = (voxels.detach() - torch.from_numpy(floats.voxels)) / float(rate)
     assert_alike(moves[:-1, 1:], voxels.grad[:-1, 1:], 0.03)
     assert_alike(moves[:-1, 0], voxels.grad[:-1, 0], 0.06)
     assert not moves[-1].any()

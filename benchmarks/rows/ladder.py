@@ -59,8 +59,8 @@ def classic():
 @row("ladder-nsvf", needs=["lego"])
 def sparse_voxels():
     folder = scratch("ladder-nsvf")
-    tally = rayloom("train", data("lego"), "--out", folder, "--method", "nsvf", "--seconds", 210).result
-    return rung("NSVF", folder, tally["seconds"], 32.29)
+    counters = rayloom("train", data("lego"), "--out", folder, "--method", "nsvf", "--seconds", 210).result
+    return rung("NSVF", folder, counters["seconds"], 32.29)
 
 
 row("ladder-kilonerf", needs=["lego"])(partial(baked_rung, "KiloNeRF", "kilonerf", 33.02))

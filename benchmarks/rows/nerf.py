@@ -127,19 +127,19 @@ def switches():
 
 def train_and_score(scene, name, *flags):
     folder = scratch(f"nerf-{name}")
-    tally = rayloom("train", data(scene), "--out", folder, "--method", "nerf", *flags).result
+    counters = rayloom("train", data(scene), "--out", folder, "--method", "nerf", *flags).result
     threads = flags[flags.index("--threads") :][:2] if "--threads" in flags else ()
-    return tally, rayloom("eval", folder, "--no-lpips", *threads).result
+    return counters, rayloom("eval", folder, "--no-lpips", *threads).result
 
 
 @row("nerf-lego", needs=["lego"])
 def from_scratch():
-    tally, scores = train_and_score("lego", "lego", "--downscale", 4, "--seconds", 600)
+    counters, scores = train_and_score("lego", "lego", "--downscale", 4, "--seconds", 600)
     return [
         {
             "scene": "lego at 200x200",
             "training (s)": 600,
-            "steps": tally["steps"],
+            "steps": counters["steps"],
             "PSNR (dB)": round(scores["psnr"], 2),
             "SSIM": round(scores["ssim"], 3),
             "frame (s)": round(scores["frame_seconds"], 2),

@@ -11,7 +11,7 @@ from benchmarks.harness import data, rayloom, row, scratch, timed, train
 def quality(scene, seconds):
     rayloom("train", data(scene), "--out", scratch("warm"), "--steps", 70)  # Compile whatever is missing.
     folder, training = train(scene, seconds)
-    scores, tally = rayloom("eval", folder, "--no-lpips").result, training.result
+    scores, counters = rayloom("eval", folder, "--no-lpips").result, training.result
     return [
         {
             "scene": scene.rpartition("/")[2],
@@ -19,8 +19,8 @@ def quality(scene, seconds):
             "PSNR (dB)": round(scores["psnr"], 2),
             "SSIM": round(scores["ssim"], 3),
             "frame (s)": round(scores["frame_seconds"], 3),
-            "million samples/s": round(tally["samples"] / tally["seconds"] / 1e6, 1),
-            "outside the budget (s)": round(training.seconds - tally["seconds"], 1),
+            "million samples/s": round(counters["samples"] / counters["seconds"] / 1e6, 1),
+            "outside the budget (s)": round(training.seconds - counters["seconds"], 1),
             "memory (GB)": round(training.gigabytes, 2),
         }
     ]
@@ -51,9 +51,9 @@ def paths():
             began = time.perf_counter()
             rayloom.render_view(run, view.camera)
             frames.append(time.perf_counter() - began)
-        tally = run.record.tally
+        counters = run.record.tally
         speeds = {
-            "million samples/s": round(tally.samples / tally.seconds / 1e6, 2),
+            "million samples/s": round(counters.samples / counters.seconds / 1e6, 2),
             "frame (s)": round(min(frames), 3),
         }
         table.append({"path": "fused" if fused else "general", **speeds})

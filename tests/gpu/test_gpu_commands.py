@@ -18,7 +18,7 @@ from rayloom.devices.tensors import CPU, moved
 from rayloom.methods.hash import Hash
 from rayloom.scenes.photos import Photos
 from rayloom.training import rough_poses
-from rayloom.training.budget import Budget, Tally
+from rayloom.training.budget import Budget, Counters
 from rayloom.training.loop import Trainer
 from rayloom.training.ray_sampler_gpu import sampler_for
 from tests.gpu import pretend
@@ -47,7 +47,7 @@ def assert_same_pictures(model, camera):
     ours, theirs = (rayloom.render_view(model, camera, device=device) for device in ("cuda", "cpu"))
     assert theirs.alpha.max() > 0.01
     assert np.abs(ours.rgb.astype(int) - theirs.rgb).mean() < 0.5
-    assert np.abs(ours.nearness - theirs.nearness).mean() < 0.01 * theirs.nearness.mean()
+    assert np.abs(ours.disparity - theirs.disparity).mean() < 0.01 * theirs.disparity.mean()
 
 
 def test_auto_takes_the_gpu_and_says_so(gpu, caplog):
@@ -91,7 +91,7 @@ def test_no_step_of_hash_waits_for_the_gpu(gpu, scene, never_waiting, kind):
     """These steps refresh the occupancy grid too, and for the unbounded scene they settle the exposures."""
     method = Hash(SPACES[kind], Hash.Settings(distortion=0.03, crowding=0.01, **SMALL))
     method.set_up(rayloom.Capture.of(scene, None))
-    trainer = Trainer(method.to(gpu), sampler_for(method, Photos.load(scene.train), None), 0, Tally(steps=62))
+    trainer = Trainer(method.to(gpu), sampler_for(method, Photos.load(scene.train), None), 0, Counters(steps=62))
     trainer.sampler._draws = 30
     steps = trainer.run(Budget(steps=100))
     next(steps)

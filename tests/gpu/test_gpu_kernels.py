@@ -182,7 +182,7 @@ def test_frames(engine, lens):
     compass = Compass(SPACES["object"], Method.Settings(cells=64))
     ours, theirs = render_frame(twin_of(compass, engine), camera), render_frame(compass, camera)
     assert np.abs(ours.rgb.astype(int) - theirs.rgb).max() <= 1
-    assert_close((ours.alpha, ours.nearness), (theirs.alpha, theirs.nearness), atol=1e-5, rtol=1e-4)
+    assert_close((ours.alpha, ours.disparity), (theirs.alpha, theirs.disparity), atol=1e-5, rtol=1e-4)
 
 
 def test_the_optimiser(engine):

@@ -12,7 +12,7 @@ import numpy as np
 
 from rayloom.geometry.space import Space
 from rayloom.kernels.blocks import BLOCK, CORNERS, SIDE
-from rayloom.kernels.marching import Lattice
+from rayloom.kernels.marching import MarchGrid
 from rayloom.kernels.occupancy import chessboard_distance
 
 VOXELS = BLOCK**3
@@ -55,8 +55,8 @@ class Blocks:
         entries[tuple(self.places.T)] = np.arange(len(self)) * CORNERS
         return entries
 
-    def lattice(self, step: float) -> Lattice:
-        return Lattice(self.space.regions, self.gaps, *map(np.float32, (self.resolution, step, self.space.near)))
+    def march_grid(self, step: float) -> MarchGrid:
+        return MarchGrid(self.space.regions, self.gaps, *map(np.float32, (self.resolution, step, self.space.near)))
 
     def keeping(self, kept: np.ndarray) -> "Blocks":
         """Only the stored blocks that `kept` marks."""

@@ -14,7 +14,7 @@ from rayloom.rendering.rays import Rays
 from rayloom.scenes.photos import first_pixels_and_tiles
 
 
-class Shot(NamedTuple):
+class PixelRays(NamedTuple):
     rays: Rays
     photos: np.ndarray
     pixels: np.ndarray  # Numbered through all photos.
@@ -28,7 +28,7 @@ class Sightlines:
         self._order = np.random.default_rng(0).permutation(self._tiles).astype(np.int32)
         self.pixels = self._tiles * TILE * TILE
 
-    def batch(self, number: int, size: int, together: int = 1, tiles: int = 1) -> Shot:
+    def batch(self, number: int, size: int, together: int = 1, tiles: int = 1) -> PixelRays:
         """One of an endless series that covers all views evenly. Each `together` rays share a row of `tiles`."""
         rng, groups = np.random.default_rng([number, together]), size // together
         firsts = self._order.take(np.arange(number * groups, (number + 1) * groups), mode="wrap")
@@ -37,4 +37,4 @@ class Sightlines:
         spots, offsets = rng.random((len(chosen), 2), np.float32), rng.random(len(chosen), np.float32)
         (origins, directions), (photos, pixels) = np.empty((2, len(chosen), 3), "f4"), np.empty((2, len(chosen)), "i8")
         draw_rays(self._first_pixel, self._first_tile, self._lenses, chosen, spots, photos, pixels, origins, directions)
-        return Shot(Rays(*map(torch.from_numpy, (origins, directions, offsets))), photos, pixels)
+        return PixelRays(Rays(*map(torch.from_numpy, (origins, directions, offsets))), photos, pixels)

@@ -27,14 +27,14 @@ _LEAST_RESOLUTION = 4
 
 def survey(field: Volume, sightlines: Sightlines, samples: float, visibility: bool, report: Report) -> np.ndarray:
     """(n, 3): those of about so many `samples` that show in a pixel, or without `visibility` would if uncovered."""
-    lattice, size = field.occupied_grid(), min(field.rays_at_once, 16384)
+    march_grid, size = field.occupied_grid(), min(field.rays_at_once, 16384)
 
     def density(points: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
         return field.density(points), torch.empty(len(points), 0)
 
     def look(batch: int) -> tuple[np.ndarray, int]:
         rays = sightlines.batch(batch, size).rays
-        found, densities, nothing = march(rays, lattice, density, CUTOFF * visibility, field.stride)
+        found, densities, nothing = march(rays, march_grid, density, CUTOFF * visibility, field.stride)
         weights = composite(found, densities, nothing)[0]
         strengths = weights if visibility else 1 - (-densities * found.lengths).exp()
         shown = found.points.numpy().take(np.flatnonzero((strengths > _least_weights(found, weights)).numpy()), 0)

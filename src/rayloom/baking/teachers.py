@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from rayloom.baking.sightlines import Shot, Sightlines
+from rayloom.baking.sightlines import PixelRays, Sightlines
 from rayloom.base.threads import spans_up_to
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.space import Triple
@@ -18,7 +18,7 @@ from rayloom.rendering.volume import Volume
 from rayloom.scenes.photos import Photos
 from rayloom.training.ray_sampler import RaySampler
 
-Teacher = Callable[[Shot, np.random.Generator], Batch]
+Teacher = Callable[[PixelRays, np.random.Generator], Batch]
 
 _EXPOSURE_RAYS = 1024  # For each photo.
 
@@ -55,9 +55,9 @@ class RenderSampler(RaySampler):
 
 
 def field_teacher(field: Volume) -> Teacher:
-    def teach(shot: Shot, rng: np.random.Generator) -> Batch:
-        backgrounds = torch.from_numpy(rng.random((len(shot.pixels), 3), np.float32))
-        return Batch(shot.rays, field.render_rays(shot.rays).over(backgrounds), backgrounds)
+    def teach(pixel_rays: PixelRays, rng: np.random.Generator) -> Batch:
+        backgrounds = torch.from_numpy(rng.random((len(pixel_rays.pixels), 3), np.float32))
+        return Batch(pixel_rays.rays, field.render_rays(pixel_rays.rays).over(backgrounds), backgrounds)
 
     return teach
 
@@ -66,29 +66,29 @@ def photo_teacher(photos: Photos, backdrop: Triple | None, field: Volume, sightl
     """As in training, pixels lie over random colours or the `backdrop`, and are brought to the field's exposure."""
     exposure = Exposure(len(photos))
 
-    def teach(shot: Shot, rng: np.random.Generator) -> Batch:
-        backgrounds = rng.random((len(shot.pixels), 3), np.float32)
+    def teach(pixel_rays: PixelRays, rng: np.random.Generator) -> Batch:
+        backgrounds = rng.random((len(pixel_rays.pixels), 3), np.float32)
         if backdrop:
             backgrounds[:] = backdrop
         targets, usable = np.empty_like(backgrounds), np.empty(len(backgrounds), bool)
-        rgba = photos.album.pixels.view(np.uint32).take(shot.pixels).view(np.uint8).reshape(-1, 4)
+        rgba = photos.album.pixels.view(np.uint32).take(pixel_rays.pixels).view(np.uint8).reshape(-1, 4)
         lay_over(rgba, backgrounds, targets, usable)
-        rays = shot.rays._replace(photos=torch.from_numpy(shot.photos))
+        rays = pixel_rays.rays._replace(photos=torch.from_numpy(pixel_rays.photos))
         batch = Batch(rays, torch.from_numpy(targets), torch.from_numpy(backgrounds))
         if field.space.kind != "object":
             exposure.correct(Draw(batch, None))
         return batch if usable.all() else batch.pick(torch.from_numpy(usable))
 
     if field.space.kind != "object":
-        shot = sightlines.batch(0, min(_EXPOSURE_RAYS * len(photos), 16 * field.rays_at_once))
-        if len((batch := teach(shot, np.random.default_rng(0))).targets):
+        pixel_rays = sightlines.batch(0, min(_EXPOSURE_RAYS * len(photos), 16 * field.rays_at_once))
+        if len((batch := teach(pixel_rays, np.random.default_rng(0))).targets):
             rendered = field.render_rays(batch.rays._replace(photos=None)).over(batch.backgrounds)
             exposure.observe(Draw(batch, None), rendered)
             exposure.estimate()
     return teach
 
 
-def no_teacher(shot: Shot, _: np.random.Generator) -> Batch:
+def no_teacher(pixel_rays: PixelRays, _: np.random.Generator) -> Batch:
     """For a pass that only counts what is seen."""
-    black = torch.zeros(len(shot.pixels), 3)
-    return Batch(shot.rays, black, black)
+    black = torch.zeros(len(pixel_rays.pixels), 3)
+    return Batch(pixel_rays.rays, black, black)

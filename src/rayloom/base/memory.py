@@ -23,7 +23,7 @@ def aligned_zeros(*shape: int) -> np.ndarray:
     return spare[-spare.ctypes.data % 64 // 4 :][:count].reshape(shape)
 
 
-class Lender(Generic[Scratch]):
+class Pool(Generic[Scratch]):
     """Lends scratch memory to one thread at a time, and makes more when all of it is out."""
 
     def __init__(self, make: Callable[[], Scratch]) -> None:

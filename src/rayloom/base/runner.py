@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from rayloom.base.memory import Lender, aligned_zeros
+from rayloom.base.memory import Pool, aligned_zeros
 from rayloom.base.threads import fold_in_order, in_parallel, over_spans
 
 Workspace = TypeVar("Workspace")
@@ -24,7 +24,7 @@ _Gradients = tuple[np.ndarray, Arrays]  # One flat array, so that one call adds 
 class Runner(Generic[Workspace]):
     def __init__(self, new_workspace: Callable[[], Workspace], shapes: Sequence[tuple[int, ...]] = ()) -> None:
         """`shapes` are those of the gradients that `learn` sums."""
-        self._workspaces, self._shapes = Lender(new_workspace), shapes
+        self._workspaces, self._shapes = Pool(new_workspace), shapes
         self._total: _Gradients | None = None
         self._spare: list[_Gradients] = []
 

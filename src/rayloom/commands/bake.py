@@ -27,7 +27,7 @@ from rayloom.models.opening import as_model
 from rayloom.models.sources import source_of
 from rayloom.rendering.model import Model
 from rayloom.scenes.scene import Scene
-from rayloom.training.budget import Budget, Tally, effort
+from rayloom.training.budget import Budget, Counters, effort
 from rayloom.training.scoring import remove_scores
 from rayloom.training.starting import Plan
 from rayloom.viewer.page import PAGE_FILE, page_of
@@ -150,7 +150,7 @@ def _write_student(form: str, plan: Plan, model: Model, scene: Scene | Place | N
     kind, space = plan.method, model.space
     budget = plan.budget or Budget(kind.default_seconds)
     chosen = kind.defaults(space, effort(budget)) | find_preset(kind, plan.preset)(space) | dict(plan.settings)
-    context = DistillationContext(source_of(model, scene, wants_photos=True), budget, plan.seed, Tally())
+    context = DistillationContext(source_of(model, scene, wants_photos=True), budget, plan.seed, Counters())
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(plan.seed)
         student = kind.taught(context, checked_settings(kind, chosen, f"`to={form!r}`")).eval()

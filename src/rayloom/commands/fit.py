@@ -27,7 +27,7 @@ from rayloom.signals.sessions import finished, fit_visibly, with_best_scale
 from rayloom.signals.shapes import read_shape
 from rayloom.signals.stored import RECORD_FILE, Fit
 from rayloom.signals.tasks import Kind, Pixels, Task
-from rayloom.training.budget import Budget, Tally
+from rayloom.training.budget import Budget, Counters
 
 _READERS: dict[str, Callable[..., Task]] = {"image": read_image, "shape": read_shape, "ct": read_ct, "mri": read_mri}
 _SHAPE_HOLD_OUT = 16
@@ -114,7 +114,7 @@ def fit(
         scan = {"angles": angles, "size": size, "projections": projections, "mask": mask, "acceleration": acceleration}
         task = _read(kind, source, origin=origin, points=points, downscale=downscale, **scan)
         seen, unseen = _split(suited(task, start) if start else task, hold_out, stride)
-        module, early = adapted_network(start, seen) if start else (None, Tally())
+        module, early = adapted_network(start, seen) if start else (None, Counters())
         design = module.design if module else defaults.design_for(seen, **choices)
         rate = learning_rate or defaults.learning_rate_for(design) * (_GENTLY if start else 1)
         batch = batch or defaults.batch_for(design, seen)
@@ -124,8 +124,12 @@ def fit(
             design, search, spent = with_best_scale(design, seen, schedule)
             schedule = replace(schedule, budget=Budget(max(seconds - spent, seconds / 8))) if seconds else schedule
         module = module or CoordinateNetwork(design, seed)
-        tally = Tally() if steps == 0 else fit_visibly(module, seen, schedule)
-        times = {"steps": early.steps + tally.steps, "seconds": early.seconds + tally.seconds, "search_seconds": spent}
+        counters = Counters() if steps == 0 else fit_visibly(module, seen, schedule)
+        times = {
+            "steps": early.steps + counters.steps,
+            "seconds": early.seconds + counters.seconds,
+            "search_seconds": spent,
+        }
         result, signal = finished(module, seen, unseen, search=search, **times)
         if output:
             write_results(output.staging, result, seen, signal)

@@ -107,10 +107,10 @@ def report(result: Fit | Run, show: Show, /, out: Path, **_: Any) -> None:
         text = f"PSNR {facts['psnr']:.2f} dB on {facts['scored_on']}, after {facts['steps']:,} steps."
         show({"out": out} | facts, f"{text} See {out / COMPARISON_FILE}.")
         return
-    capture, tally = result.capture, result.record.tally
-    facts = {"steps": tally.steps, "seconds": tally.seconds, "train_views": len(capture.train)}
+    capture, counters = result.capture, result.record.tally
+    facts = {"steps": counters.steps, "seconds": counters.seconds, "train_views": len(capture.train)}
     pictures = [str(path) for path in (out / "preview.png", out / runs.UNCERTAINTY_FILE) if path.expanduser().exists()]
-    text = f"Adapted to {len(capture.train)} of the views in {tally.steps:,} steps. See {' and '.join(pictures)}."
+    text = f"Adapted to {len(capture.train)} of the views in {counters.steps:,} steps. See {' and '.join(pictures)}."
     show({"out": out, **facts, "test_views": len(capture.test)}, f"{text}\n{next_steps(out, bool(capture.test))}")
 
 

@@ -12,7 +12,7 @@ from rayloom.models.inputs import inputs_of
 from rayloom.models.placing import placed_volume
 from rayloom.scenes.scene import Scene
 from rayloom.training import runs
-from rayloom.training.budget import Budget, Tally
+from rayloom.training.budget import Budget, Counters
 from rayloom.training.importing import bounds_of, shift_of
 from rayloom.training.runs import Run, RunRecord
 from rayloom.training.sessions import commit_finished
@@ -49,7 +49,7 @@ def import_nerf(
             settings=dataclasses.asdict(method.settings),
             seed=0,
             budget=Budget(steps=1),
-            tally=Tally(),
+            tally=Counters(),
             space=method.space,
             capture=capture.shifted(shift),
         )

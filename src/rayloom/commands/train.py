@@ -117,10 +117,10 @@ def train(
 
 
 def report(run: Run, show: Show, /, out: Path, method: str = "", **_: Any) -> None:
-    tally = run.record.tally
-    text = f"Trained {tally.steps:,} steps in {tally.seconds:.0f} s. See {out / 'preview.png'}.\n"
+    counters = run.record.tally
+    text = f"Trained {counters.steps:,} steps in {counters.seconds:.0f} s. See {out / 'preview.png'}.\n"
     text += next_steps(out, bool(run.capture.test), method if ":" in method else None)
-    show({"run": out} | tally.model_dump(exclude={"next_rays"}), text)
+    show({"run": out} | counters.model_dump(exclude={"next_rays"}), text)
 
 
 def settings_help(method: str = "hash") -> Listing:

@@ -89,7 +89,7 @@ def train_prior(
         trainer, errors = MetaTrainer(family, kind, seed, ranks), deque[float](maxlen=_STEPS_AVERAGED)
         facts: dict[str, Any] = {"kind": kind, "members": len(family.instances), "seed": seed, "recipe": family.recipe}
         facts |= {"format": 2, "coding": family.coding} if isinstance(family, LatentFamily) else {}
-        prior = Prior(PriorRecord(tally=trainer.tally, start=family.description, **facts), family.start, path)
+        prior = Prior(PriorRecord(tally=trainer.counters, start=family.description, **facts), family.start, path)
         log.info(
             "Learning a prior for the task %s from %d instances, by %s, for %s.", task, facts["members"], kind, budget
         )
@@ -99,7 +99,7 @@ def train_prior(
                 errors.extend([step.error] * math.isfinite(step.error))
                 prior.record.psnr = -10 * math.log10(max(statistics.fmean(errors or [1]), 1e-10))
                 progress(step.progress, f"{prior.record.psnr:.1f} dB{' once adapted' * (kind not in DESIGNS)}")
-                stop, spent = ranks.anyone(interrupted()), trainer.tally.seconds
+                stop, spent = ranks.anyone(interrupted()), trainer.counters.seconds
                 if not errors and step.progress == 1:
                     raise RayloomError("Adapting diverged in every task. Try a lower `inner_rate=`.")
                 if path and output and (stop or step.progress == 1 or spent - saved > _SAVE_EVERY_SECONDS):
@@ -107,7 +107,7 @@ def train_prior(
                     write_prior(output.staging / path.name, prior)
                     output.commit()
                 if stop:
-                    log.warning("Stopped at step %d. What was learnt so far is kept.", trainer.tally.steps)
+                    log.warning("Stopped at step %d. What was learnt so far is kept.", trainer.counters.steps)
                     break
     family.start.eval().zero_grad()
     family.start.cpu()

@@ -91,8 +91,8 @@ class Layer:
         )
         for box in self.crops:
             own = own.within(*box.crossing(own))
-        rgb, alpha, nearness = _past(self.holes, self.part.source, own)
-        return Rendered(rgb, alpha, nearness * self.scale)
+        rgb, alpha, disparity = _past(self.holes, self.part.source, own)
+        return Rendered(rgb, alpha, disparity * self.scale)
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,10 +157,10 @@ def _merged(layers: Sequence[Layer], rays: Rays, splits: int) -> Rendered:
     That is wrong where one has a veil in front of another and a wall behind it. So a ray that meets several is cut
     between the first two, and its halves are merged apart.
     """
-    rgb, alpha, nearness = map(torch.stack, zip(*(layer.render_rays(rays) for layer in layers), strict=True))
-    depths, order = torch.where(alpha > _FAINT, alpha / nearness, torch.inf).sort(0)
+    rgb, alpha, disparity = map(torch.stack, zip(*(layer.render_rays(rays) for layer in layers), strict=True))
+    depths, order = torch.where(alpha > _FAINT, alpha / disparity, torch.inf).sort(0)
     each = torch.arange(len(rays.origins), device=order.device)
-    merged = reduce(_in_front, (Rendered(rgb[rank, each], alpha[rank, each], nearness[rank, each]) for rank in order))
+    merged = reduce(_in_front, (Rendered(rgb[rank, each], alpha[rank, each], disparity[rank, each]) for rank in order))
     shared = depths[1].isfinite().nonzero()[:, 0]
     if splits and len(shared):
         rays, cuts = rays.pick(shared), depths[:2, shared].mean(0)
@@ -173,5 +173,7 @@ def _merged(layers: Sequence[Layer], rays: Rays, splits: int) -> Rendered:
 
 
 def _in_front(front: Rendered, back: Rendered) -> Rendered:
-    light = 1 - front.alpha
-    return Rendered(front.over(back.rgb), front.alpha + light * back.alpha, front.nearness + light * back.nearness)
+    transmittance = 1 - front.alpha
+    return Rendered(
+        front.over(back.rgb), front.alpha + transmittance * back.alpha, front.disparity + transmittance * back.disparity
+    )

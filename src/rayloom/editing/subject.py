@@ -11,7 +11,7 @@ from rayloom.base.progress import progress_bar
 from rayloom.geometry.cameras import Camera, unit
 from rayloom.geometry.rigs import Rig, frame_along
 from rayloom.rendering.boxes import Box
-from rayloom.rendering.glimpses import Glimpse, facing, glimpse
+from rayloom.rendering.probes import DepthProbe, facing, probe_depth
 from rayloom.rendering.rays import Renderer
 
 _FEWEST_POINTS = 20
@@ -36,7 +36,7 @@ def find_subject(renderer: Renderer, cameras: Sequence[Camera], within: Box | No
     rig, space = Rig.of(cameras), renderer.space
     bounds = within or (Box.of(space) if space.kind == "object" else None)
     with progress_bar("Finding the subject") as report:
-        seen = glimpse(renderer, cameras, bounds, report=report)
+        seen = probe_depth(renderer, cameras, bounds, report=report)
     if len(seen.points) < _FEWEST_POINTS and within:
         raise NoSurfaceError(f"The model shows nothing solid in the box {within}. Choose another, with `rayloom view`.")
     if len(seen.points) < _FEWEST_POINTS:
@@ -56,7 +56,7 @@ def _with_margin(tight: Box, below: float = 0) -> Subject:
     return Subject(tight, Box.around([*roomy.corners, tight.corners[0] - below * tight.axes[2]], tight.axes))
 
 
-def _circled(seen: Glimpse, cameras: Sequence[Camera], rig: Rig) -> Subject | None:
+def _circled(seen: DepthProbe, cameras: Sequence[Camera], rig: Rig) -> Subject | None:
     if (focus := rig.focus()) is None:
         return None
     distance, up = float(np.median(np.linalg.norm(rig.positions - focus, axis=1))), rig.up()

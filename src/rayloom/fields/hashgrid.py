@@ -23,7 +23,7 @@ _PADDING = 16  # The last entry of a level needs a neighbour, and optimisers tak
 _HASH_Y, _HASH_Z = 0.7548776662466927, 0.5698402909980532
 
 # A gradient of the table that is not scattered yet: points (n, 3), and that of their features (levels, n or more, 4).
-Pull = tuple[np.ndarray, np.ndarray]
+PartialGradient = tuple[np.ndarray, np.ndarray]
 
 
 class HashGrid(nn.Module):
@@ -35,7 +35,9 @@ class HashGrid(nn.Module):
         self.table = nn.Parameter(torch.from_numpy(aligned_zeros(self.spans[-1].stop)))
         nn.init.uniform_(self.table, -1e-4, 1e-4)
         self.width = len(resolutions) * FEATURES
-        self.pending: list[Pull] | None = None  # An optimiser may collect gradients here, instead of `table.grad`.
+        self.pending: list[PartialGradient] | None = (
+            None  # An optimiser may collect gradients here, instead of `table.grad`.
+        )
         by_level = list(zip(*self.levels, strict=True))[: len(self.spans)]
         self._single_levels = [Levels(*level)._replace(start=np.int32(0)) for level in by_level]
         self._spares: list[np.ndarray] = []
@@ -57,18 +59,18 @@ class HashGrid(nn.Module):
             room = torch.from_numpy(aligned_zeros(len(self.table) * dtype.itemsize // 4)).view(dtype)
             self.table.data, self.table.grad_dtype = room.copy_(self.table.detach()), torch.float32
 
-    def back_propagate(self, partials: Sequence[Pull]) -> None:
+    def back_propagate(self, partials: Sequence[PartialGradient]) -> None:
         if self.pending is None:
             self.scatter(gradient_array(self.table), partials)
         else:
             self.pending += partials
 
-    def scatter_level(self, level: int, gradient: np.ndarray, partials: Sequence[Pull]) -> None:
+    def scatter_level(self, level: int, gradient: np.ndarray, partials: Sequence[PartialGradient]) -> None:
         """Add to the `gradient` of one level's span of the table."""
         for points, d_features in partials:
             hashgrid.scatter(gradient, self._single_levels[level], points, d_features[level])
 
-    def scatter(self, d_table: np.ndarray, partials: Sequence[Pull]) -> None:
+    def scatter(self, d_table: np.ndarray, partials: Sequence[PartialGradient]) -> None:
         """Add to the whole table's gradient. A task owns one level of one copy of it, so nothing needs atomics."""
         groups = spans(len(partials), -(-thread_count() // len(self.spans)))
         self._spares += [aligned_zeros(len(d_table)) for _ in range(len(groups) - 1 - len(self._spares))]
@@ -89,7 +91,7 @@ class HashGrid(nn.Module):
             over_spans(gather, len(d_table))
 
 
-def in_fixed_order(partials: Sequence[Pull]) -> list[Pull]:
+def in_fixed_order(partials: Sequence[PartialGradient]) -> list[PartialGradient]:
     """Threads append their gradients in any order, and the order of a sum changes its rounding."""
     return sorted(partials, key=lambda partial: partial[0][:8].tobytes())
 

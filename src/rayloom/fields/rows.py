@@ -9,7 +9,7 @@ from torch.nn import functional
 from rayloom.base.memory import aligned_zeros
 
 
-class RowPull(NamedTuple):
+class RowGradient(NamedTuple):
     """The arguments of `Rows.blend`, and the gradient of its result."""
 
     rows: Tensor
@@ -22,7 +22,7 @@ class Rows(nn.Parameter):
 
     origins: Tensor | None = None  # For each row, the one that it has come from since the optimiser's last step.
     calm = 1.0  # The factor by which a new row's gradient is expected to be smaller than the old one's.
-    pending: list[RowPull] | None = None  # An optimiser may collect gradients here, instead of `grad`.
+    pending: list[RowGradient] | None = None  # An optimiser may collect gradients here, instead of `grad`.
 
     def blend(self, rows: Tensor, weights: Tensor) -> Tensor:
         """The weighted sums of some rows. Both arguments are (n, k)."""
@@ -44,7 +44,7 @@ class Rows(nn.Parameter):
         self.data = self.new_empty(0, dtype=torch.float64)  # Only a change of type makes autograd forget the shape.
         self.data = torch.from_numpy(aligned_zeros(count, width)).to(self.device)
 
-    def take_pulls(self) -> list[RowPull]:
+    def take_gradients(self) -> list[RowGradient]:
         """Sorted, since threads append them in any order, and the order of a sum changes its rounding."""
         partials, self.pending = self.pending or [], []
         return sorted(partials, key=lambda partial: partial.weights[:4].tolist())
@@ -61,5 +61,5 @@ class _Defer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_blends: Tensor) -> tuple[Tensor, None, None, None]:
         matrix, rows, weights = ctx.saved
-        matrix.pending.append(RowPull(rows, weights, d_blends.detach().contiguous()))
+        matrix.pending.append(RowGradient(rows, weights, d_blends.detach().contiguous()))
         return d_blends, None, None, None

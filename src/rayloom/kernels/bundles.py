@@ -11,7 +11,7 @@ import numpy as np
 
 from rayloom.base.jit import device, i64, stage
 from rayloom.geometry.space import NOWHERE
-from rayloom.kernels.marching import LEAST_SLOPE, MARGIN, Lattice, coordinate, launch, mapped, steps_to_face
+from rayloom.kernels.marching import LEAST_SLOPE, MARGIN, MarchGrid, coordinate, launch, mapped, steps_to_face
 from rayloom.kernels.simd import (
     HAS_AVX512,
     Vector,
@@ -57,7 +57,7 @@ class Segments(NamedTuple):
 
 @device
 def bundled(
-    lattice: Lattice, origins: np.ndarray, directions: np.ndarray, offsets: np.ndarray
+    march_grid: MarchGrid, origins: np.ndarray, directions: np.ndarray, offsets: np.ndarray
 ) -> tuple[Bundle, Vector]:
     """Up to `LANES` rays as vectors, and their offsets. Spare lanes repeat the last ray."""
     rows = on_stack(9, LANES, np.float32)
@@ -68,7 +68,7 @@ def bundled(
         rows[6, lane] = offsets[ray]
     origin = load(rows, (0, 0), LANES), load(rows, (1, 0), LANES), load(rows, (2, 0), LANES)
     direction = load(rows, (3, 0), LANES), load(rows, (4, 0), LANES), load(rows, (5, 0), LANES)
-    closest, far = splat(lattice.near, LANES), splat(np.inf, LANES)
+    closest, far = splat(march_grid.near, LANES), splat(np.inf, LANES)
     if origins.shape[1] == 5:
         for lane in range(LANES):
             ray = np.uint64(min(lane, len(origins) - 1))
@@ -90,11 +90,11 @@ def _narrowed(near: Vector, far: Vector, a: Vector, b: Vector) -> tuple[Vector, 
 
 
 @device
-def enter(bundle: Bundle, lattice: Lattice) -> tuple[Vector, Vector]:
+def enter(bundle: Bundle, march_grid: MarchGrid) -> tuple[Vector, Vector]:
     """The first region of each ray, or `NOWHERE`, and its distance."""
     first, nearest = splat(NOWHERE, LANES), bundle.far
-    for number in range(len(lattice.regions)):
-        region, near, far = lattice.regions[number], bundle.closest, splat(np.inf, LANES)
+    for number in range(len(march_grid.regions)):
+        region, near, far = march_grid.regions[number], bundle.closest, splat(np.inf, LANES)
         w, dw = mapped(region, 3, bundle)
         for axis in range(3):
             a, b = mapped(region, axis, bundle)
@@ -126,17 +126,17 @@ def _along_axis(
 
 
 @device
-def begin_segments(bundle: Bundle, region: Any, lattice: Lattice, near: Vector, begin: Vector) -> Segments:
+def begin_segments(bundle: Bundle, region: Any, march_grid: MarchGrid, near: Vector, begin: Vector) -> Segments:
     w, dw = mapped(region, 3, bundle)
     w += near * dw
     x, dx = _heading(bundle, region, 0, near, w, dw)
     y, dy = _heading(bundle, region, 1, near, w, dw)
     z, dz = _heading(bundle, region, 2, near, w, dw)
     length = np.sqrt(dx * dx + dy * dy + dz * dz)
-    scale = lattice.step / length
-    x, dx, inverse_x, steps_x, beyond_x = _along_axis(region, 0, lattice.resolution, x, dx * scale, begin)
-    y, dy, inverse_y, steps_y, beyond_y = _along_axis(region, 1, lattice.resolution, y, dy * scale, begin)
-    z, dz, inverse_z, steps_z, beyond_z = _along_axis(region, 2, lattice.resolution, z, dz * scale, begin)
+    scale = march_grid.step / length
+    x, dx, inverse_x, steps_x, beyond_x = _along_axis(region, 0, march_grid.resolution, x, dx * scale, begin)
+    y, dy, inverse_y, steps_y, beyond_y = _along_axis(region, 1, march_grid.resolution, y, dy * scale, begin)
+    z, dz, inverse_z, steps_z, beyond_z = _along_axis(region, 2, march_grid.resolution, z, dz * scale, begin)
     steps, beyond = min(steps_x, steps_y), choose(steps_x - steps_y, beyond_y, beyond_x)
     steps, beyond = min(steps, steps_z), choose(steps - steps_z, beyond_z, beyond)
     rate, bend, left = w * scale, dw * scale, bundle.far - near
@@ -165,22 +165,22 @@ def place(segments: Segments, index: Vector, axis: int, cells: int) -> Vector:
 
 
 @stage
-def _approach(lattice: Lattice, origins: Any, directions: Any, offsets: Any, skipped: np.ndarray) -> int:
+def _approach(march_grid: MarchGrid, origins: Any, directions: Any, offsets: Any, skipped: np.ndarray) -> int:
     """Skip the empty start of a bundle's first segment. Returns a bit for each ray that may hit anything.
 
     Most rays meet nothing, and the others soon end, so this is the longest part of nearly every ray.
     """
-    bundle, offset = bundled(lattice, origins, directions, offsets)
-    region, near = enter(bundle, lattice)
+    bundle, offset = bundled(march_grid, origins, directions, offsets)
+    region, near = enter(bundle, march_grid)
     entered = positive_lanes(region - NOWHERE)
     store(skipped, (0, 0), region)
     number = skipped[0, lowest_lane(entered)] if entered else f32(0)
-    segments = begin_segments(bundle, lattice.regions[np.uint32(number)], lattice, near, -offset)
-    here, index, (width, height, depth) = 0.5 - abs(region - number), splat(0, LANES), lattice.gaps.shape
+    segments = begin_segments(bundle, march_grid.regions[np.uint32(number)], march_grid, near, -offset)
+    here, index, (width, height, depth) = 0.5 - abs(region - number), splat(0, LANES), march_grid.gaps.shape
     going = min(here, segments.end)
     while positive_lanes(going):
         x, y, z = place(segments, index, 0, width), place(segments, index, 1, height), place(segments, index, 2, depth)
-        clearance = to_float32(gather(lattice.gaps, (to_int32(x) * height + to_int32(y)) * depth + to_int32(z)))
+        clearance = to_float32(gather(march_grid.gaps, (to_int32(x) * height + to_int32(y)) * depth + to_int32(z)))
         going = min(going, clearance)
         index += choose(going, skip(segments, x, y, z, clearance), 0)
         going = min(going, segments.end - index)
@@ -192,18 +192,24 @@ def _approach(lattice: Lattice, origins: Any, directions: Any, offsets: Any, ski
 
 @stage
 def launch_bundles(
-    marchers: np.ndarray, lattice: Lattice, start: int, origins: Any, directions: Any, offsets: Any, active: np.ndarray
+    marchers: np.ndarray,
+    march_grid: MarchGrid,
+    start: int,
+    origins: Any,
+    directions: Any,
+    offsets: Any,
+    active: np.ndarray,
 ) -> int:
     """Launch the rays that may meet anything as `marchers` from `start` on, and list those in `active`."""
     count, skipped = 0, on_stack(1, LANES, np.float32)
     for first in range(0, len(origins), LANES):
         at = slice(first, first + LANES)
-        may_hit = _approach(lattice, origins[at], directions[at], offsets[at], skipped)
+        may_hit = _approach(march_grid, origins[at], directions[at], offsets[at], skipped)
         may_hit &= (1 << len(origins[at])) - 1
         while may_hit:
             lane, may_hit = i64(lowest_lane(may_hit)), may_hit & (may_hit - 1)
             ray, marcher = first + lane, marchers[start + first + lane]
-            if launch(marcher, lattice, origins[ray], directions[ray], offsets[ray]):
+            if launch(marcher, march_grid, origins[ray], directions[ray], offsets[ray]):
                 marcher.index, active[count] = max(marcher.index, skipped[0, lane]), start + ray
                 count += 1
     return count

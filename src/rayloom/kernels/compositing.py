@@ -116,7 +116,7 @@ def composite_backward(
 
 
 @per_item
-def dim(
+def attenuate(
     item: int,
     rays: np.ndarray,
     starts: np.ndarray,

@@ -19,7 +19,7 @@ import numpy as np
 from rayloom.base.jit import device, i64
 from rayloom.kernels.bundles import launch_bundles
 from rayloom.kernels.compositing import absorb, absorb_backward, cauchy_gradient, separation
-from rayloom.kernels.marching import Lattice, cell_of, coordinate, distance, skip_ahead, stay_in_grid
+from rayloom.kernels.marching import MarchGrid, cell_of, coordinate, distance, skip_ahead, stay_in_grid
 from rayloom.kernels.simd import Vector, exp, first, load, on_stack, prefetch, splat, store, total, with_first
 
 f32 = np.float32
@@ -27,7 +27,9 @@ f32 = np.float32
 PACKET = 128
 CHANNELS = 8
 LOGIT_LIMIT = 14.0  # Keeps `exp` finite. A density of e^14 is opaque within a millionth of the scene.
-THICKEST = 4.0  # A sample of this optical depth is opaque, so the gradient of its log density is capped here.
+OPAQUE_OPTICAL_DEPTH = (
+    4.0  # A sample of this optical depth is opaque, so the gradient of its log density is capped here.
+)
 OVERFLOW = -1  # What a kernel returns if it has too few rows for its samples.
 _OUTSIDE = 255  # In place of a value of the distance field, for a ray that has left the grid.
 
@@ -49,13 +51,13 @@ class Loss(NamedTuple):
 
 
 @device
-def launch_packet(work: Any, lattice: Lattice, start: int, origins: Any, directions: Any, offsets: Any) -> int:
+def launch_packet(work: Any, march_grid: MarchGrid, start: int, origins: Any, directions: Any, offsets: Any) -> int:
     """Begin these rays at the workspace's place `start`. Returns how many may hit something, and so are active."""
     for ray in range(start, start + len(origins)):
         state = work.rays[ray]
         state.transmittance, state.moment, state.behind, state.weight_behind, state.moment_behind = 1, 0, 0, 0, 0
         store(work.sums, (ray, 0), splat(0, CHANNELS))
-    return launch_bundles(work.marchers, lattice, start, origins, directions, offsets, work.active)
+    return launch_bundles(work.marchers, march_grid, start, origins, directions, offsets, work.active)
 
 
 @device
@@ -65,7 +67,7 @@ def _prefetch_cell(marcher: Any, distance_field: np.ndarray) -> None:
 
 @device
 def find_samples(
-    work: Any, lattice: Lattice, count: int, samples: Any, points: np.ndarray, stragglers: float
+    work: Any, march_grid: MarchGrid, count: int, samples: Any, points: np.ndarray, stragglers: float
 ) -> tuple[int, int]:
     """Take the first `count` active rays to their next samples. Returns how many have one, and how many still seek.
 
@@ -76,7 +78,9 @@ def find_samples(
     while count > stragglers * found:
         for i in range(count):
             marcher = marchers[seeking[i]]
-            clearances[0, i] = lattice.gaps[cell_of(marcher)] if stay_in_grid(marcher, lattice) else np.uint8(_OUTSIDE)
+            clearances[0, i] = (
+                march_grid.gaps[cell_of(marcher)] if stay_in_grid(marcher, march_grid) else np.uint8(_OUTSIDE)
+            )
         kept = np.uint64(0)
         for i in range(count):
             ray, clearance = seeking[i], clearances[0, i]
@@ -86,14 +90,14 @@ def find_samples(
         count = i64(kept)
         for i in range(count):
             skip_ahead(marchers[seeking[i]], clearances[0, i])
-            _prefetch_cell(marchers[seeking[i]], lattice.gaps)
+            _prefetch_cell(marchers[seeking[i]], march_grid.gaps)
     for row in range(i64(found)):
         marcher = marchers[samples[row].ray]
         samples[row].index = index = marcher.index
         marcher.index += f32(1)
-        _prefetch_cell(marcher, lattice.gaps)
+        _prefetch_cell(marcher, march_grid.gaps)
         for axis in range(3):
-            points[row, axis] = coordinate(marcher, index, axis) / lattice.resolution
+            points[row, axis] = coordinate(marcher, index, axis) / march_grid.resolution
     return i64(found), count
 
 
@@ -106,12 +110,12 @@ def activate(logits: Vector) -> tuple[Any, Vector]:
 
 @device
 def absorb_samples(
-    work: Any, lattice: Lattice, cutoff: Any, training: bool, samples: Any, outputs: Any, active: Any
+    work: Any, march_grid: MarchGrid, cutoff: Any, training: bool, samples: Any, outputs: Any, active: Any
 ) -> int:
     """Composite a round's samples. Returns how many of their rays go on, and lists those in `active`."""
     for row in range(len(samples)):
         density, channels = activate(load(outputs, (row, 0), CHANNELS))
-        samples[row].optical_depth = density * lattice.step
+        samples[row].optical_depth = density * march_grid.step
         store(outputs, (row, 0), channels)
     for row in range(len(samples)):
         sample = samples[row]
@@ -129,7 +133,7 @@ def absorb_samples(
 
 
 @device
-def composite_backward(work: Any, lattice: Lattice, loss: Loss, rows: int) -> None:
+def composite_backward(work: Any, march_grid: MarchGrid, loss: Loss, rows: int) -> None:
     """Replace the decoder's outputs by the gradient of its logits."""
     outputs = work.decoder[-1]
     for row in range(rows - 1, -1, -1):
@@ -139,9 +143,13 @@ def composite_backward(work: Any, lattice: Lattice, loss: Loss, rows: int) -> No
         apart = separation(sample.index, f32(1) - ray.transmittance, ray.moment, ray.weight_behind, ray.moment_behind)
         ray.weight_behind += sample.weight
         ray.moment_behind += sample.weight * sample.index
-        d_weight = total(d_sums * channels) + f32(2) * loss.distortion * lattice.step * apart
-        d_weight += loss.crowding * max(f32(0), f32(1) - sample.index * lattice.step / loss.elbow_room)
+        d_weight = total(d_sums * channels) + f32(2) * loss.distortion * march_grid.step * apart
+        d_weight += loss.crowding * max(f32(0), f32(1) - sample.index * march_grid.step / loss.elbow_room)
         d_optical_depth, ray.behind = absorb_backward(sample.transmitted, sample.weight, d_weight, ray.behind)
-        d_optical_depth += loss.sparsity * cauchy_gradient(sample.optical_depth, lattice.step)
+        d_optical_depth += loss.sparsity * cauchy_gradient(sample.optical_depth, march_grid.step)
         d_logits = sample.weight * d_sums * channels * (1 - channels)
-        store(outputs, (row, 0), with_first(d_logits, d_optical_depth * min(sample.optical_depth, f32(THICKEST))))
+        store(
+            outputs,
+            (row, 0),
+            with_first(d_logits, d_optical_depth * min(sample.optical_depth, f32(OPAQUE_OPTICAL_DEPTH))),
+        )

@@ -69,7 +69,7 @@ def render_leaves(ray: int, tree: Tree, rays: Any, bases: np.ndarray, rendered: 
     marcher, sums, transmittance, inverse_depth = local(1, MARCHER)[0], local(3, f32), f32(1), f32(0)
     for channel in range(3):
         sums[channel] = f32(0)
-    going: Any = launch(marcher, tree.lattice, origins[ray], directions[ray], f32(0))
+    going: Any = launch(marcher, tree.march_grid, origins[ray], directions[ray], f32(0))
     while going:
         at = marcher.begin
         while at < marcher.end and transmittance > tree.cutoff:
@@ -78,13 +78,13 @@ def render_leaves(ray: int, tree: Tree, rays: Any, bases: np.ndarray, rendered: 
             out = min(_exit(marcher, 0, i, side, clear), _exit(marcher, 1, j, side, clear))
             out = min(max(min(out, _exit(marcher, 2, k, side, clear)), at + f32(NUDGE)), marcher.end)
             if leaf:
-                optical_depth = tree.density[leaf] * (out - at) * tree.lattice.step
+                optical_depth = tree.density[leaf] * (out - at) * tree.march_grid.step
                 weight, transmittance = absorb(transmittance, min(optical_depth, f32(LOGIT_LIMIT)))
                 inverse_depth += weight / distance(marcher, (at + out) * f32(0.5))
                 for channel in range(3):
                     sums[channel] += weight * _colour(tree, leaf, channel, bases[ray])
             at = out
-        going = transmittance > tree.cutoff and turn(marcher, tree.lattice)
+        going = transmittance > tree.cutoff and turn(marcher, tree.march_grid)
     gain = f32(1) / (f32(1) - transmittance) if transmittance <= tree.cutoff else f32(1)
     alpha[ray], disparity[ray] = gain * (f32(1) - transmittance), gain * inverse_depth
     for channel in range(3):

@@ -15,14 +15,20 @@ from rayloom.geometry.harmonics import HARMONICS, harmonics
 from rayloom.kernels.compositing import absorb
 from rayloom.kernels.fused import CHANNELS
 from rayloom.kernels.items import PerItem, local, per_item
-from rayloom.kernels.marching import MARCHER, Lattice, advance, coordinate, distance, launch, stay_in_grid, take
+from rayloom.kernels.marching import MARCHER, MarchGrid, advance, coordinate, distance, launch, stay_in_grid, take
 
 f32 = np.float32
 
 
 @per_item
 def take_samples(
-    item: int, marchers: np.ndarray, lattice: Lattice, rays: np.ndarray, most: int, starts: np.ndarray, columns: Any
+    item: int,
+    marchers: np.ndarray,
+    march_grid: MarchGrid,
+    rays: np.ndarray,
+    most: int,
+    starts: np.ndarray,
+    columns: Any,
 ) -> None:
     """Pack the next samples of each of `rays` between its `starts`. With `most`, only count up to so many of them.
 
@@ -34,7 +40,7 @@ def take_samples(
         first, full = 0, most
     else:
         first, full = starts[item], starts[item + 1]
-    stop = take(own[0], lattice, ray, first, full, columns, most == 0)
+    stop = take(own[0], march_grid, ray, first, full, columns, most == 0)
     if most:
         starts[item + 1] = stop
     else:
@@ -42,20 +48,20 @@ def take_samples(
 
 
 def pre_pass_through(name: str, sample: Callable[..., Any]) -> PerItem:
-    """`sample(field, lattice, x, y, z, channels)` takes a place in cells, fills all but the first of the channels, and
+    """`sample(field, march_grid, x, y, z, channels)` takes a place in cells, fills all but the first of the channels, and
     returns the optical depth of a step there."""
 
-    def pre_pass(ray: int, field: Any, lattice: Lattice, cutoff: Any, rays: Any, found: Any) -> None:
+    def pre_pass(ray: int, field: Any, march_grid: MarchGrid, cutoff: Any, rays: Any, found: Any) -> None:
         (origins, directions, offsets), (sums, disparity, counts) = rays, found
         marcher, channels, totals = local(1, MARCHER)[0], local(CHANNELS, f32), local(CHANNELS, f32)
         for channel in range(CHANNELS):
             channels[channel], totals[channel] = f32(1), f32(0)
         transmittance, inverse_depth, count = f32(1), f32(0), 0
-        launch(marcher, lattice, origins[ray], directions[ray], offsets[ray])
-        while transmittance > cutoff and _seek(marcher, lattice):
+        launch(marcher, march_grid, origins[ray], directions[ray], offsets[ray])
+        while transmittance > cutoff and _seek(marcher, march_grid):
             index = marcher.index - f32(1)
             x, y, z = coordinate(marcher, index, 0), coordinate(marcher, index, 1), coordinate(marcher, index, 2)
-            weight, transmittance = absorb(transmittance, sample(field, lattice, x, y, z, channels))
+            weight, transmittance = absorb(transmittance, sample(field, march_grid, x, y, z, channels))
             for channel in range(CHANNELS):
                 totals[channel] += weight * channels[channel]
             inverse_depth, count = inverse_depth + weight / distance(marcher, index), count + 1
@@ -68,10 +74,10 @@ def pre_pass_through(name: str, sample: Callable[..., Any]) -> PerItem:
 
 
 @device
-def _seek(marcher: Any, lattice: Lattice) -> bool:
+def _seek(marcher: Any, march_grid: MarchGrid) -> bool:
     """Go just past the next sample. In a loop of its own, so that a warp's threads all ask the field together."""
-    while stay_in_grid(marcher, lattice):
-        if advance(marcher, lattice.gaps):
+    while stay_in_grid(marcher, march_grid):
+        if advance(marcher, march_grid.gaps):
             return True
     return False
 

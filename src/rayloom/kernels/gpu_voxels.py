@@ -10,7 +10,7 @@ from rayloom.kernels.blocks import BLOCK, SIDE
 from rayloom.kernels.fused import CHANNELS
 from rayloom.kernels.gpu_tracing import pre_pass_through
 from rayloom.kernels.items import per_item
-from rayloom.kernels.marching import Lattice
+from rayloom.kernels.marching import MarchGrid
 from rayloom.kernels.simd import lerp
 from rayloom.kernels.voxels import AIR, FAINTEST, OPAQUE
 
@@ -39,7 +39,7 @@ def _blended(atlas: np.ndarray, corner: Any, fractions: tuple[Any, Any, Any], ch
 
 
 @device
-def _voxel_sample(field: Any, _: Lattice, x: Any, y: Any, z: Any, channels: np.ndarray) -> Any:
+def _voxel_sample(field: Any, _: MarchGrid, x: Any, y: Any, z: Any, channels: np.ndarray) -> Any:
     entries, atlas, gain = field
     corner, fractions = _voxel_cell(entries, x * f32(BLOCK), y * f32(BLOCK), z * f32(BLOCK))
     if corner < 0:

@@ -74,7 +74,7 @@ def new_queues(networks: Networks, numbers: int) -> Queues:
     return Queues(np.full(len(networks.weights), END, np.int32), np.empty(numbers, np.int32))
 
 
-def new_bench(networks: Networks) -> BlockWorkspace:
+def new_block_workspace(networks: Networks) -> BlockWorkspace:
     widths = networks.position.shape[1], *[WIDTH + networks.direction.shape[1]] * MOST_LAYERS
     values = tuple(aligned_zeros(BLOCK, width) for width in widths)
     values[1][:, WIDTH] = values[TRUNK][:, WIDTH] = 1
@@ -247,7 +247,7 @@ def back_propagate(
 # Distillation.
 
 
-class Lesson(NamedTuple):
+class Distillation(NamedTuple):
     """The examples and the schedule on which one network is distilled."""
 
     queries: np.ndarray  # In random order, and used in turn.
@@ -259,7 +259,7 @@ class Lesson(NamedTuple):
 
 
 @device
-def _compare(networks: Networks, work: BlockWorkspace, plan: Lesson, row: int) -> None:
+def _compare(networks: Networks, work: BlockWorkspace, plan: Distillation, row: int) -> None:
     """Replace an output by the gradient of the squared errors in opacity and colour."""
     example, given = work.chosen[row], work.outputs[row, 0]
     density, colour = activate(load(work.outputs, (row, 0), CHANNELS))
@@ -274,7 +274,7 @@ def _compare(networks: Networks, work: BlockWorkspace, plan: Lesson, row: int) -
 
 
 @kernel
-def distil(networks: Networks, network: int, work: BlockWorkspace, plan: Lesson, state: np.ndarray) -> None:
+def distil(networks: Networks, network: int, work: BlockWorkspace, plan: Distillation, state: np.ndarray) -> None:
     """Take all of one network's steps at once, while it is in the cache. `state` is (3, rows, 32) zeros."""
     size, example, (_, mean_rate, square_rate, epsilon, shrink) = state[0].size, 0, plan.descent
     weights, flat = networks.weights[network].reshape(size), state.reshape(3, size)

@@ -25,7 +25,7 @@ from rayloom.kernels.fused import (
     launch_packet,
 )
 from rayloom.kernels.hashgrid import FEATURES, Levels, look_up
-from rayloom.kernels.marching import MARCHER, Lattice
+from rayloom.kernels.marching import MARCHER, MarchGrid
 from rayloom.kernels.network import Matrices
 from rayloom.kernels.shading import shade, shade_backward
 from rayloom.kernels.simd import load, store, total
@@ -111,22 +111,28 @@ def _apply_appearances_backward(work: Workspace, appearances: np.ndarray) -> Non
 
 @stage
 def _trace_packet(
-    parameters: Parameters, work: Workspace, lattice: Lattice, cutoff: Any, training: bool, rays: Any, rgb: np.ndarray
+    parameters: Parameters,
+    work: Workspace,
+    march_grid: MarchGrid,
+    cutoff: Any,
+    training: bool,
+    rays: Any,
+    rgb: np.ndarray,
 ) -> int:
     """Render up to `PACKET` rays into `rgb`, premultiplied. Returns the number of samples.
 
     Training keeps every round's rows for the backward pass; rendering reuses the first ones.
     """
     origins, directions, offsets, appearances = rays
-    active, taken = launch_packet(work, lattice, i64(0), origins, directions, offsets), 0
+    active, taken = launch_packet(work, march_grid, i64(0), origins, directions, offsets), 0
     while active and (taken + active < len(work.samples) or not training):
         start = taken if training else 0
-        found, active = find_samples(work, lattice, active, work.samples[start:], work.points[start:], _STRAGGLERS)
+        found, active = find_samples(work, march_grid, active, work.samples[start:], work.points[start:], _STRAGGLERS)
         stop = start + found
         look_up(parameters.table, parameters.levels, work.points[start:stop], work.decoder[0][start:stop])
         network.forward(parameters.decoder, work.decoder, start, stop)
         samples, outputs = work.samples[start:stop], work.decoder[-1][start:stop]
-        active += absorb_samples(work, lattice, cutoff, training, samples, outputs, work.active[active:])
+        active += absorb_samples(work, march_grid, cutoff, training, samples, outputs, work.active[active:])
         taken += found
     if taken or training:
         _apply_appearances(work, appearances)
@@ -140,7 +146,7 @@ def _trace_packet(
 def render_rays(
     parameters: Parameters,
     work: Workspace,
-    lattice: Lattice,
+    march_grid: MarchGrid,
     cutoff: Any,
     origins: np.ndarray,
     directions: np.ndarray,
@@ -154,7 +160,7 @@ def render_rays(
         at = slice(start, start + PACKET)
         rays = origins[at], directions[at], offsets[at], appearances[at]
         training = start < 0  # Not the literal False, for which Numba would compile a second `_trace_packet`.
-        _trace_packet(parameters, work, lattice, cutoff, training, rays, rgb[at])
+        _trace_packet(parameters, work, march_grid, cutoff, training, rays, rgb[at])
         for ray in range(len(rgb[at])):
             alpha[start + ray], disparity[start + ray] = work.sums[ray, 0], work.rays[ray].moment
 
@@ -193,7 +199,7 @@ def _decode_backward(
 def learn_rays(
     parameters: Parameters,
     work: Workspace,
-    lattice: Lattice,
+    march_grid: MarchGrid,
     loss: Loss,
     transposed: Networks,
     gradients: Networks,
@@ -216,12 +222,12 @@ def learn_rays(
     for start in range(0, len(origins), PACKET):
         at = slice(start, start + PACKET)
         rays = origins[at], directions[at], offsets[at], appearances[at]
-        rows = _trace_packet(parameters, work, lattice, loss.cutoff, start >= 0, rays, rgb[at])
+        rows = _trace_packet(parameters, work, march_grid, loss.cutoff, start >= 0, rays, rgb[at])
         if end + rows > stop_row:
             return OVERFLOW, end
         shade_backward(work, transposed.shader, gradients.shader, loss.huber, rgb[at], targets[at], backgrounds[at])
         _apply_appearances_backward(work, appearances[at])
-        composite_backward(work, lattice, loss, rows)
+        composite_backward(work, march_grid, loss, rows)
         count = _keep_significant(work, loss.negligible, rows, start, kept, end)
         _decode_backward(work, transposed.decoder, gradients.decoder, count, kept.d_features, end)
         taken, end = taken + rows, end + count

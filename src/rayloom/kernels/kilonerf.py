@@ -31,12 +31,12 @@ from rayloom.kernels.grouped import (
     Queues,
     forward,
     join_queue,
-    new_bench,
+    new_block_workspace,
     new_queues,
     output,
     take_block,
 )
-from rayloom.kernels.marching import MARCHER, Lattice
+from rayloom.kernels.marching import MARCHER, MarchGrid
 from rayloom.kernels.network import BLOCK, Matrices
 from rayloom.kernels.simd import load, splat, store
 
@@ -76,15 +76,15 @@ def new_workspace(networks: Networks, rays: int, queries: np.ndarray, outputs: n
         active=np.zeros(BLOCK, np.uint32),
         found=np.zeros(BLOCK + 1, SAMPLE),
         points=aligned_zeros(BLOCK, 3),
-        block=new_bench(networks),
+        block=new_block_workspace(networks),
         queues=new_queues(networks, rays),
     )
 
 
 @stage
-def _move_on(networks: Networks, work: Workspace, lattice: Lattice, active: int) -> int:
+def _move_on(networks: Networks, work: Workspace, march_grid: MarchGrid, active: int) -> int:
     """Queue the first `active` rays for their next samples. Returns how many had one."""
-    found, _ = find_samples(work, lattice, active, work.found, work.points, 0.0)
+    found, _ = find_samples(work, march_grid, active, work.found, work.points, 0.0)
     for i in range(found):
         ray = work.found[i].ray
         for axis in range(3):
@@ -94,9 +94,11 @@ def _move_on(networks: Networks, work: Workspace, lattice: Lattice, active: int)
 
 
 @device
-def _launch_block(work: Workspace, lattice: Lattice, start: int, origins: Any, directions: Any, offsets: Any) -> int:
+def _launch_block(
+    work: Workspace, march_grid: MarchGrid, start: int, origins: Any, directions: Any, offsets: Any
+) -> int:
     at = slice(start, start + BLOCK)
-    active = launch_packet(work, lattice, start, origins[at], directions[at], offsets[at])
+    active = launch_packet(work, march_grid, start, origins[at], directions[at], offsets[at])
     for ray in work.active[:active]:
         for axis in range(3):
             work.pending[ray, 3 + axis] = directions[ray, axis]
@@ -120,7 +122,7 @@ def _evaluate_block(networks: Networks, network: int, work: Workspace, start: in
 def trace(
     networks: Networks,
     work: Workspace,
-    lattice: Lattice,
+    march_grid: MarchGrid,
     cutoff: Any,
     training: bool,
     origins: np.ndarray,
@@ -133,7 +135,9 @@ def trace(
     """
     waiting = taken = sweeps = 0
     for start in range(0, len(origins), BLOCK):
-        waiting += _move_on(networks, work, lattice, _launch_block(work, lattice, start, origins, directions, offsets))
+        waiting += _move_on(
+            networks, work, march_grid, _launch_block(work, march_grid, start, origins, directions, offsets)
+        )
     while waiting:
         for turn in range(len(networks.weights)):
             network = len(networks.weights) - 1 - turn if sweeps % 2 else turn  # Alternate, to follow rays both ways.
@@ -144,9 +148,9 @@ def trace(
                 count = _evaluate_block(networks, network, work, start)
                 rows = slice(start, start + count)
                 active = absorb_samples(
-                    work, lattice, cutoff, training, work.samples[rows], work.decoder[0][rows], work.active
+                    work, march_grid, cutoff, training, work.samples[rows], work.decoder[0][rows], work.active
                 )
-                waiting += _move_on(networks, work, lattice, active) - count
+                waiting += _move_on(networks, work, march_grid, active) - count
                 taken += count
         sweeps += 1
     return taken
@@ -162,7 +166,7 @@ def collect(work: Workspace, rgb: np.ndarray, alpha: np.ndarray, disparity: np.n
 
 @kernel
 def trace_backward(
-    work: Workspace, lattice: Lattice, loss: Loss, rows: int, targets: Any, backgrounds: Any, colours: Any
+    work: Workspace, march_grid: MarchGrid, loss: Loss, rows: int, targets: Any, backgrounds: Any, colours: Any
 ) -> None:
     """Lay the traced rays over their backgrounds, and replace the rows' outputs by the gradient of the loss."""
     for ray in range(len(colours)):
@@ -175,7 +179,7 @@ def trace_backward(
             work.sums[ray, 1 + colour] = d_colour
             d_alpha -= d_colour * backgrounds[ray, colour]
         work.sums[ray, 0] = d_alpha
-    composite_backward(work, lattice, loss, rows)
+    composite_backward(work, march_grid, loss, rows)
     for row in range(rows):
         if not work.samples[row].weight > loss.negligible:
             work.queries[row, 0] = -1  # Outside the grid, so it goes to the untrained `AIR` network.

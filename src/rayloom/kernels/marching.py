@@ -43,7 +43,7 @@ LEAST_SLOPE = f32(1e-9)  # Stands in for a direction's zero component.
 MOST_SEGMENTS = 8  # Rounding could pass a ray to and fro along a border for ever.
 
 
-class Lattice(NamedTuple):
+class MarchGrid(NamedTuple):
     """The march grid: all that decides where a ray is sampled."""
 
     regions: np.ndarray
@@ -116,26 +116,26 @@ def _begin_segment(marcher: Any, region: Any, resolution: Any, step: Any, near: 
 
 
 @device
-def launch(marcher: Any, lattice: Lattice, origin: np.ndarray, direction: np.ndarray, offset: Any) -> bool:
+def launch(marcher: Any, march_grid: MarchGrid, origin: np.ndarray, direction: np.ndarray, offset: Any) -> bool:
     """Start a ray, with its first sample `offset` (0 to 1) of a step inside the grid. False if it misses the grid.
 
     An `origin` of five numbers ends with the ray's window: the distances between which it is sampled.
     """
-    closest, marcher.far = lattice.near, np.inf
+    closest, marcher.far = march_grid.near, np.inf
     if len(origin) == 5:
         closest, marcher.far = max(closest, origin[3]), origin[4]
     for axis in range(3):
         marcher.origin[axis], marcher.direction[axis] = origin[axis], direction[axis]
     marcher.index, marcher.end, marcher.next, marcher.segments = 0, 0, NOWHERE, 0
     first, nearest = NOWHERE, marcher.far
-    for region in range(len(lattice.regions)):
-        near, far = _crossing(lattice.regions[region], marcher, closest)
+    for region in range(len(march_grid.regions)):
+        near, far = _crossing(march_grid.regions[region], marcher, closest)
         if near < min(far, nearest):
             first, nearest = region, near
         if nearest == closest:
             break
     if first != NOWHERE:
-        _begin_segment(marcher, lattice.regions[first], lattice.resolution, lattice.step, nearest, -offset)
+        _begin_segment(marcher, march_grid.regions[first], march_grid.resolution, march_grid.step, nearest, -offset)
     return first != NOWHERE
 
 
@@ -147,19 +147,19 @@ def distance(marcher: Any, index: Any) -> Any:
 
 
 @device
-def turn(marcher: Any, lattice: Lattice) -> bool:
+def turn(marcher: Any, march_grid: MarchGrid) -> bool:
     if marcher.next == NOWHERE:
         return False
     near = distance(marcher, marcher.end)
-    _begin_segment(marcher, lattice.regions[marcher.next], lattice.resolution, lattice.step, near, marcher.end)
+    _begin_segment(marcher, march_grid.regions[marcher.next], march_grid.resolution, march_grid.step, near, marcher.end)
     return True
 
 
 @device
-def stay_in_grid(marcher: Any, lattice: Lattice) -> bool:
+def stay_in_grid(marcher: Any, march_grid: MarchGrid) -> bool:
     """Enter the next segment if this one is over. False once the ray has left the grid."""
     while not marcher.index < marcher.end:
-        if not turn(marcher, lattice):
+        if not turn(marcher, march_grid):
             return False
     return True
 
@@ -209,61 +209,68 @@ def advance(marcher: Any, distance_field: np.ndarray) -> bool:
 
 
 @device
-def _record(marcher: Any, lattice: Lattice, index: Any, row: int, points: np.ndarray, distances: np.ndarray) -> None:
+def _record(
+    marcher: Any, march_grid: MarchGrid, index: Any, row: int, points: np.ndarray, distances: np.ndarray
+) -> None:
     distances[row] = distance(marcher, index)
     for axis in range(3):
-        points[row, axis] = coordinate(marcher, index, axis) / lattice.resolution
+        points[row, axis] = coordinate(marcher, index, axis) / march_grid.resolution
 
 
 @device
-def take(marcher: Any, lattice: Lattice, ray: int, row: int, full: int, columns: Any, recording: bool) -> int:
+def take(marcher: Any, march_grid: MarchGrid, ray: int, row: int, full: int, columns: Any, recording: bool) -> int:
     """Put a ray's next samples into the rows from `row` on, up to `full` at most. Returns the row after its last."""
     ray_indices, points, distances, t = columns
-    while row < full and stay_in_grid(marcher, lattice):
+    while row < full and stay_in_grid(marcher, march_grid):
         index = marcher.index
-        if advance(marcher, lattice.gaps):
+        if advance(marcher, march_grid.gaps):
             if recording:
-                _record(marcher, lattice, index, row, points, distances)
-                ray_indices[row], t[row] = ray, index * lattice.step
+                _record(marcher, march_grid, index, row, points, distances)
+                ray_indices[row], t[row] = ray, index * march_grid.step
             row += 1
     return row
 
 
 @per_item
 def launch_rays(
-    ray: int, marchers: np.ndarray, lattice: Lattice, origins: np.ndarray, directions: np.ndarray, offsets: np.ndarray
+    ray: int,
+    marchers: np.ndarray,
+    march_grid: MarchGrid,
+    origins: np.ndarray,
+    directions: np.ndarray,
+    offsets: np.ndarray,
 ) -> None:
-    launch(marchers[ray], lattice, origins[ray], directions[ray], offsets[ray])
+    launch(marchers[ray], march_grid, origins[ray], directions[ray], offsets[ray])
 
 
 @kernel
 def march_rays(
-    marchers: np.ndarray, lattice: Lattice, rays: np.ndarray, most: int, counts: np.ndarray, columns: Any
+    marchers: np.ndarray, march_grid: MarchGrid, rays: np.ndarray, most: int, counts: np.ndarray, columns: Any
 ) -> int:
     """Pack the next `most` samples of each of `rays`, or as many as it has. Returns their number."""
     row = i64(0)
     for item, ray in enumerate(rays):
-        counts[item] = take(marchers[ray], lattice, ray, row, row + most, columns, True) - row
+        counts[item] = take(marchers[ray], march_grid, ray, row, row + most, columns, True) - row
         row += counts[item]
     return row
 
 
 @per_item
-def measure_rays(ray: int, marchers: np.ndarray, lattice: Lattice, lengths: np.ndarray) -> None:
+def measure_rays(ray: int, marchers: np.ndarray, march_grid: MarchGrid, lengths: np.ndarray) -> None:
     """The length in the grid of a freshly launched ray. Its marcher cannot be used again."""
-    while turn(marchers[ray], lattice):
+    while turn(marchers[ray], march_grid):
         pass
-    lengths[ray] = marchers[ray].end * lattice.step
+    lengths[ray] = marchers[ray].end * march_grid.step
 
 
 @per_item
 def place_samples(
-    ray: int, marchers: np.ndarray, lattice: Lattice, t: np.ndarray, points: np.ndarray, distances: np.ndarray
+    ray: int, marchers: np.ndarray, march_grid: MarchGrid, t: np.ndarray, points: np.ndarray, distances: np.ndarray
 ) -> None:
     """Find the points at the sorted `t` (rays, n) of a freshly launched ray. Its marcher cannot be used again."""
     marcher = marchers[ray]
     for i in range(t.shape[1]):
-        index = t[ray, i] / lattice.step
-        while index > marcher.end and turn(marcher, lattice):
+        index = t[ray, i] / march_grid.step
+        while index > marcher.end and turn(marcher, march_grid):
             pass
-        _record(marcher, lattice, index, ray * t.shape[1] + i, points, distances)
+        _record(marcher, march_grid, index, ray * t.shape[1] + i, points, distances)

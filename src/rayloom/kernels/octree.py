@@ -22,9 +22,9 @@ from rayloom.geometry.harmonics import HARMONICS, harmonics
 from rayloom.geometry.space import NOWHERE
 from rayloom.kernels.bundles import LANES, Segments, begin_segments, bundled, enter
 from rayloom.kernels.compositing import absorb, absorb_backward, huber_gradient
-from rayloom.kernels.fused import LOGIT_LIMIT, THICKEST
+from rayloom.kernels.fused import LOGIT_LIMIT, OPAQUE_OPTICAL_DEPTH
 from rayloom.kernels.items import per_item
-from rayloom.kernels.marching import MOST_SEGMENTS, Lattice, coordinate, distance
+from rayloom.kernels.marching import MOST_SEGMENTS, MarchGrid, coordinate, distance
 from rayloom.kernels.simd import (
     Vector,
     choose,
@@ -61,7 +61,7 @@ INTERVAL = np.dtype([("lane", "u4"), ("leaf", "u4"), ("optical_depth", "f4"), ("
 
 
 class Tree(NamedTuple):
-    lattice: Lattice  # Its cells are the deepest leaves, and its step is one of them.
+    march_grid: MarchGrid  # Its cells are the deepest leaves, and its step is one of them.
     depth: int
     children: np.ndarray
     entries: np.ndarray
@@ -176,7 +176,7 @@ def _cross(
         out = min(max(min(out, _exit(segments, 2, z, cells, size, clear)), at + NUDGE), end)
         filled = to_float32(leaf)
         if positive_lanes(filled):
-            optical_depth = choose(filled, gather(tree.density, leaf) * (out - at) * tree.lattice.step, 0)
+            optical_depth = choose(filled, gather(tree.density, leaf) * (out - at) * tree.march_grid.step, 0)
             weight, transmittance = absorb(transmittance, min(optical_depth, LOGIT_LIMIT))
             count = _append_intervals(tree, work, count, leaf, optical_depth, weight, transmittance)
             disparity = choose(weight, weight / distance(segments, (at + out) * 0.5), 0)
@@ -188,8 +188,8 @@ def _cross(
 @stage
 def _trace(tree: Tree, work: Workspace, origins: np.ndarray, directions: np.ndarray, offsets: np.ndarray) -> int:
     """Find a bundle's intervals, and return their number. Rays that are in one region cross it together."""
-    bundle = bundled(tree.lattice, origins, directions, offsets)[0]
-    region, near = enter(bundle, tree.lattice)
+    bundle = bundled(tree.march_grid, origins, directions, offsets)[0]
+    region, near = enter(bundle, tree.march_grid)
     regions, count = on_stack(1, LANES, np.float32), i64(0)
     for lane in range(LANES):
         work.transmittance[lane], work.disparity[lane] = lane < len(origins), 0
@@ -201,7 +201,9 @@ def _trace(tree: Tree, work: Workspace, origins: np.ndarray, directions: np.ndar
         store(regions, (0, 0), region)
         number = regions[0, lowest_lane(lanes)]
         here = 0.5 - abs(region - number)
-        segments = begin_segments(bundle, tree.lattice.regions[np.uint32(number)], tree.lattice, near, splat(0, LANES))
+        segments = begin_segments(
+            bundle, tree.march_grid.regions[np.uint32(number)], tree.march_grid, near, splat(0, LANES)
+        )
         transmittance, count = _cross(tree, work, segments, choose(here, segments.end, 0), transmittance, count)
         region, near = choose(here, segments.next, region), choose(here, distance(segments, segments.end), near)
     store(work.transmittance, 0, transmittance)
@@ -314,7 +316,7 @@ def weigh_leaves(
 @per_item
 def find_leaf(row: int, tree: Tree, points: np.ndarray, leaves: np.ndarray) -> None:
     """The leaf that holds a point of the grid, found from the root."""
-    scale, side = tree.lattice.resolution, f32(1 << tree.depth)
+    scale, side = tree.march_grid.resolution, f32(1 << tree.depth)
     x, y, z = points[row, 0] * scale, points[row, 1] * scale, points[row, 2] * scale
     node, level = i64(f32(0) <= x < side and f32(0) <= y < side and f32(0) <= z < side), tree.depth
     while node and level:
@@ -348,7 +350,7 @@ def _move_leaves(tree: Tree, work: Workspace, rates: Rates, dither: np.ndarray, 
         d_optical_depth, behind[0, lane] = absorb_backward(
             interval.transmitted, weight, total(d_sums * colour), behind[0, lane]
         )
-        move = rates.density * d_optical_depth * min(interval.optical_depth, f32(THICKEST))
+        move = rates.density * d_optical_depth * min(interval.optical_depth, f32(OPAQUE_OPTICAL_DEPTH))
         tree.density[leaf] = min(tree.density[leaf] * math.exp(-min(max(move, f32(-1)), f32(1))), f32(DENSEST))
         store(moves, (0, 0), d_sums * colour * (1 - colour) * (weight * f32(UNIT**-2)))
         for at in range(0, work.bases.shape[1], _CHUNK):

@@ -21,8 +21,8 @@ from rayloom.kernels import network
 from rayloom.kernels.blocks import BLOCK, CUTOFF, SIDE
 from rayloom.kernels.bundles import LANES, Segments, begin_segments, bundled, enter, place, skip
 from rayloom.kernels.compositing import absorb, absorb_backward
-from rayloom.kernels.fused import CHANNELS, THICKEST
-from rayloom.kernels.marching import MOST_SEGMENTS, Lattice, distance
+from rayloom.kernels.fused import CHANNELS, OPAQUE_OPTICAL_DEPTH
+from rayloom.kernels.marching import MOST_SEGMENTS, MarchGrid, distance
 from rayloom.kernels.network import Matrices
 from rayloom.kernels.shading import shade, shade_backward
 from rayloom.kernels.simd import (
@@ -58,7 +58,7 @@ _X, _Y, _Z, _OPTICAL_DEPTH, _WEIGHT, _TRANSMITTED = range(6)
 
 
 class Grid(NamedTuple):
-    lattice: Lattice
+    march_grid: MarchGrid
     entries: np.ndarray
     gain: np.float32  # The first channel times this, plus `AIR`, is the log optical depth.
     basis: np.ndarray  # (8, 8): from alpha and the composited channels to alpha, diffuse colour and features.
@@ -78,7 +78,7 @@ class Workspace(NamedTuple):
     channels: np.ndarray  # (rounds, lanes, 8)
 
 
-class Loose(NamedTuple):
+class FloatVoxels(NamedTuple):
     """The float32 voxels that tuning changes."""
 
     voxel_indices: np.ndarray
@@ -110,7 +110,7 @@ def _packed_edge(atlas: np.ndarray, corner: Any) -> Vector:
 
 
 @device
-def _float_edge(floats: Loose, corner: Any) -> Vector:
+def _float_edge(floats: FloatVoxels, corner: Any) -> Vector:
     low, high = floats.voxel_indices[np.uint64(corner)], floats.voxel_indices[np.uint64(corner + 1)]
     return join(load(floats.voxels, (low, 0), CHANNELS), load(floats.voxels, (high, 0), CHANNELS))
 
@@ -189,8 +189,8 @@ def _tracer(blend: Callable[..., Vector], keep_rounds: bool) -> Callable[..., in
 
     @stage
     def trace(grid: Grid, source: Any, work: Workspace, origins: Any, directions: Any, offsets: Any) -> int:
-        bundle, offset = bundled(grid.lattice, origins, directions, offsets)
-        region, near = enter(bundle, grid.lattice)
+        bundle, offset = bundled(grid.march_grid, origins, directions, offsets)
+        region, near = enter(bundle, grid.march_grid)
         begin, transmittance, rounds, regions = -offset, splat(1, LANES), i64(0), on_stack(1, LANES, np.float32)
         store(work.disparity, 0, splat(0, LANES))
         for lane in range(0, LANES, 2):
@@ -202,7 +202,7 @@ def _tracer(blend: Callable[..., Vector], keep_rounds: bool) -> Callable[..., in
             store(regions, (0, 0), region)
             number = regions[0, lowest_lane(lanes)]
             here = 0.5 - abs(region - number)
-            segments = begin_segments(bundle, grid.lattice.regions[np.uint32(number)], grid.lattice, near, begin)
+            segments = begin_segments(bundle, grid.march_grid.regions[np.uint32(number)], grid.march_grid, near, begin)
             transmittance, rounds = march(
                 grid, source, work, segments, choose(here, segments.end, 0), transmittance, rounds
             )
@@ -285,7 +285,7 @@ def render_rays(
 
 
 @device
-def _descend(floats: Loose, work: Workspace, round_: int, lane: Any, move: Vector) -> None:
+def _descend(floats: FloatVoxels, work: Workspace, round_: int, lane: Any, move: Vector) -> None:
     at, weight = work.corners[round_, lane], work.samples[round_, _WEIGHT, lane]
     x, y, z = work.samples[round_, _X, lane], work.samples[round_, _Y, lane], work.samples[round_, _Z, lane]
     for i in range(2):
@@ -299,7 +299,7 @@ def _descend(floats: Loose, work: Workspace, round_: int, lane: Any, move: Vecto
 
 
 @stage
-def _composite_backward(floats: Loose, work: Workspace, rounds: int, rates: Vector) -> None:
+def _composite_backward(floats: FloatVoxels, work: Workspace, rounds: int, rates: Vector) -> None:
     behind, numbers = splat(0, LANES), on_stack(1, LANES, np.float32)
     for round_ in range(rounds - 1, -1, -1):
         weight, transmitted = (
@@ -314,7 +314,11 @@ def _composite_backward(floats: Loose, work: Workspace, rounds: int, rates: Vect
         d_optical_depth, behind = absorb_backward(
             transmitted, weight, choose(weight, load(numbers, (0, 0), LANES), 0), behind
         )
-        store(numbers, (0, 0), d_optical_depth * min(load(work.samples, (round_, _OPTICAL_DEPTH, 0), LANES), THICKEST))
+        store(
+            numbers,
+            (0, 0),
+            d_optical_depth * min(load(work.samples, (round_, _OPTICAL_DEPTH, 0), LANES), OPAQUE_OPTICAL_DEPTH),
+        )
         while contributing:
             lane, contributing = lowest_lane(contributing), contributing & (contributing - 1)
             d_channels = work.samples[round_, _WEIGHT, lane] * load(work.sums, (lane, 0), CHANNELS)
@@ -324,7 +328,7 @@ def _composite_backward(floats: Loose, work: Workspace, rounds: int, rates: Vect
 @kernel
 def learn_rays(
     grid: Grid,
-    floats: Loose,
+    floats: FloatVoxels,
     work: Any,
     into: Any,
     rates: np.ndarray,
@@ -354,7 +358,7 @@ def learn_rays(
 @kernel
 def look_up(grid: Grid, atlas: np.ndarray, points: np.ndarray, levels: np.ndarray) -> None:
     """Interpolate at points in the grid. Zeros stand for what is not stored, and so for air."""
-    (width, height, depth), scale = grid.entries.shape, grid.lattice.resolution * f32(BLOCK)
+    (width, height, depth), scale = grid.entries.shape, grid.march_grid.resolution * f32(BLOCK)
     for row in range(len(points)):
         x, y, z = points[row, 0] * scale, points[row, 1] * scale, points[row, 2] * scale
         store(levels, (row, 0), splat(0, CHANNELS))

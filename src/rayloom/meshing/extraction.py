@@ -17,7 +17,7 @@ from rayloom.meshing.mesh import Mesh
 from rayloom.meshing.survey import survey
 from rayloom.meshing.texture import fit_texture
 from rayloom.rendering.boxes import Box
-from rayloom.rendering.glimpses import facing, framed, glimpse
+from rayloom.rendering.probes import facing, framed, probe_depth
 from rayloom.rendering.rays import Renderer
 
 _PIXELS_A_VOXEL = 1.4  # Along one side, in the photos and in the views that are fused.
@@ -44,7 +44,7 @@ def extract_mesh(renderer: Renderer, cameras: Sequence[Camera], box: Box, detail
     """The surfaces in `box` that the capture's `cameras` can see."""
     nothing = NoSurfaceError(f"The model has no surface in the box {box}. Choose another, with `rayloom view`.")
     with progress_bar("Choosing the voxels") as report:
-        footprints = glimpse(renderer, cameras, box, views=16, side=64, report=report).footprints
+        footprints = probe_depth(renderer, cameras, box, views=16, side=64, report=report).footprints
     if not len(footprints):
         raise nothing
     pixel = float(np.median(footprints))
@@ -53,15 +53,15 @@ def extract_mesh(renderer: Renderer, cameras: Sequence[Camera], box: Box, detail
     need = _BYTES_A_VOXEL * sides.prod() + _BYTES_A_PIXEL * sum(view.width * view.height for view in views)
     require_memory("This mesh", need, f"Use a `resolution=` under {sides.max():.0f}.")
     with progress_bar("Meshing") as report:
-        shots = survey(renderer, views, box, voxel, lambda fraction, note="": report(0.6 * fraction))
-        surface = fuse(shots, sides)
+        depth_views = survey(renderer, views, box, voxel, lambda fraction, note="": report(0.6 * fraction))
+        surface = fuse(depth_views, sides)
         if not len(surface.faces):
             raise nothing
         report(0.7)
         surface = surface.without_specks(_SPECK).simplified(detail.faces)
         report(0.85)
         atlas = lay_out(surface, 1 / _PIXELS_A_VOXEL, detail.texture_size)
-        texture = fit_texture(surface, atlas, shots)
+        texture = fit_texture(surface, atlas, depth_views)
     vertices = transformed(np.linalg.inv(box.local_from_world(voxel)), surface.vertices)
     return Mesh(vertices, surface.faces, atlas.spots / np.array(atlas.size, np.float32), texture, Rig.of(cameras).up())
 

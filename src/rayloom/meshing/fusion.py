@@ -12,7 +12,7 @@ from rayloom.base.threads import in_parallel, spans_up_to
 from rayloom.geometry.lenses import pack_lenses
 from rayloom.kernels.meshing import BLOCK, fuse_depth, mark_blocks
 from rayloom.meshing.surface import Surface
-from rayloom.meshing.survey import Shot
+from rayloom.meshing.survey import DepthView
 from rayloom.rendering.surfaces import offsets_of
 
 f32 = np.float32
@@ -25,27 +25,32 @@ _LEVEL = 0.28
 _BLOCKS_AT_ONCE = 1024  # Their sums stay in the cache while all views vote.
 
 
-def fuse(shots: Sequence[Shot], sides: np.ndarray) -> Surface:
-    """The surface that the shots agree on, within the box from the origin to `sides`."""
+def fuse(depth_views: Sequence[DepthView], sides: np.ndarray) -> Surface:
+    """The surface that the depth_views agree on, within the box from the origin to `sides`."""
     marks = np.zeros(np.ceil((sides + 1) / BLOCK).astype(int), bool)
-    in_parallel(lambda shot: mark_blocks(_points(shot), f32(_REACH), marks), shots)
+    in_parallel(lambda depth_view: mark_blocks(_points(depth_view), f32(_REACH), marks), depth_views)
     blocks = np.argwhere(marks)
-    return _zero_level(marks, blocks, _signed_distances(shots, blocks), sides)
+    return _zero_level(marks, blocks, _signed_distances(depth_views, blocks), sides)
 
 
-def _points(shot: Shot) -> np.ndarray:
-    solid = np.isfinite(shot.depth) & (shot.depth > 0)
-    return offsets_of(np.where(solid, shot.depth, 0), shot.camera)[solid] + shot.camera.position.astype(f32)
+def _points(depth_view: DepthView) -> np.ndarray:
+    solid = np.isfinite(depth_view.depth) & (depth_view.depth > 0)
+    return offsets_of(np.where(solid, depth_view.depth, 0), depth_view.camera)[
+        solid
+    ] + depth_view.camera.position.astype(f32)
 
 
-def _signed_distances(shots: Sequence[Shot], blocks: np.ndarray) -> np.ndarray:
-    lenses, corners = [pack_lenses([shot.camera]) for shot in shots], np.ascontiguousarray(blocks * BLOCK, f32)
+def _signed_distances(depth_views: Sequence[DepthView], blocks: np.ndarray) -> np.ndarray:
+    lenses, corners = (
+        [pack_lenses([depth_view.camera]) for depth_view in depth_views],
+        np.ascontiguousarray(blocks * BLOCK, f32),
+    )
     distances = np.empty((len(blocks), BLOCK**3), f32)
 
     def vote(at: slice) -> None:
         sums = np.full((len(corners[at]), BLOCK**3, 2), (-_DOUBT, _DOUBT), f32)
-        for lens, shot in zip(lenses, shots, strict=True):
-            fuse_depth(lens, shot.depth, corners[at], f32(_BAND), f32(_BEHIND), sums)
+        for lens, depth_view in zip(lenses, depth_views, strict=True):
+            fuse_depth(lens, depth_view.depth, corners[at], f32(_BAND), f32(_BEHIND), sums)
         distances[at] = sums[..., 0] / sums[..., 1] - f32(_LEVEL)
 
     in_parallel(vote, spans_up_to(len(blocks), _BLOCKS_AT_ONCE))

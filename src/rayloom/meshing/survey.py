@@ -13,13 +13,13 @@ from rayloom.rendering.boxes import Box, Cropped
 from rayloom.rendering.frames import render_frame
 from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.rendering.rays import Filter, Rays, Rendered, Renderer
-from rayloom.rendering.surfaces import SOLID, Firm
+from rayloom.rendering.surfaces import SOLID, MedianDepth
 
 _MARGIN = 2  # Voxels.
 _UNKNOWN = -1e6  # As a depth, it puts every voxel too far behind the surface to get a vote.
 
 
-class Shot(NamedTuple):
+class DepthView(NamedTuple):
     """A view of the model, in the frame and units of the voxels."""
 
     camera: Camera
@@ -42,19 +42,19 @@ class _Surroundings(Filter):
         return behind._replace(alpha=behind.alpha.where(~blind, 1))
 
 
-def survey(renderer: Renderer, cameras: Sequence[Camera], box: Box, voxel: float, report: Report) -> list[Shot]:
+def survey(renderer: Renderer, cameras: Sequence[Camera], box: Box, voxel: float, report: Report) -> list[DepthView]:
     """What lies outside the box gives no colour. It only hides the sides that the capture could not see."""
     exact, grown = (each.moved(renderer.space.field_from_world) for each in (box, box.grown(_MARGIN * voxel)))
-    renderers = Firm(Cropped(renderer, exact)), _Surroundings(renderer, exact, grown)
+    renderers = MedianDepth(Cropped(renderer, exact)), _Surroundings(renderer, exact, grown)
     voxels_from_world = box.local_from_world(voxel)
     on_pixels = counting(report, len(renderers) * sum(camera.width * camera.height for camera in cameras))
 
-    def shoot(camera: Camera) -> Shot:
+    def shoot(camera: Camera) -> DepthView:
         frame, around = (render_frame(each, camera, on_pixels) for each in renderers)
         # A ray that leaves the box may still share its pixel with a voxel in a floor that goes on outside.
         depth = np.where(around.alpha >= SOLID, around.depth, np.float32(np.inf))
         depth = np.where(frame.alpha >= SOLID, frame.depth, depth) / np.float32(voxel)
         depth[(around.alpha >= SOLID) & (around.depth == 0)] = _UNKNOWN
-        return Shot(camera.moved(voxels_from_world), depth, frame.rgba(renderer.space.background))
+        return DepthView(camera.moved(voxels_from_world), depth, frame.rgba(renderer.space.background))
 
     return infer_in_parallel(shoot, cameras)

@@ -12,7 +12,7 @@ from rayloom.geometry.lenses import pack_lenses
 from rayloom.kernels.meshing import NONE, fill_gaps, project_points, rasterise, spread_errors
 from rayloom.meshing.atlas import Atlas
 from rayloom.meshing.surface import Surface
-from rayloom.meshing.survey import Shot
+from rayloom.meshing.survey import DepthView
 
 f32 = np.float32
 
@@ -25,20 +25,20 @@ _MOST_THREADS = 4  # Each has sums as large as the texture.
 class Raster(NamedTuple):
     faces: np.ndarray  # (height, width): the face at each pixel, or `NONE`.
     weights: np.ndarray  # (height, width, 2): those of its second and third corner.
-    nearness: np.ndarray  # (height, width): 1 / depth.
+    disparity: np.ndarray  # (height, width): 1 / depth.
 
 
 def draw(surface: Surface, camera: Camera) -> Raster:
     shape, screen = (camera.height, camera.width), np.empty(surface.vertices.shape, f32)
     project_points(pack_lenses([camera]), np.ascontiguousarray(surface.vertices, f32), screen)
     raster = Raster(np.full(shape, NONE, np.int32), np.zeros((*shape, 2), f32), np.zeros(shape, f32))
-    rasterise(screen, surface.faces, raster.nearness, raster.faces, raster.weights)
+    rasterise(screen, surface.faces, raster.disparity, raster.faces, raster.weights)
     return raster
 
 
-def fit_texture(surface: Surface, atlas: Atlas, shots: Sequence[Shot]) -> np.ndarray:
+def fit_texture(surface: Surface, atlas: Atlas, depth_views: Sequence[DepthView]) -> np.ndarray:
     """(height, width, 3) uint8. The first round averages what the views show, and the others take out its blur."""
-    evidence = in_parallel(lambda shot: _evidence(surface, atlas, shot), shots)
+    evidence = in_parallel(lambda depth_view: _evidence(surface, atlas, depth_view), depth_views)
     texture = np.zeros((*atlas.size[::-1], 4), f32)
     shares = [evidence[at] for at in spans(len(evidence), min(thread_count(), _MOST_THREADS))]
 
@@ -58,14 +58,14 @@ def fit_texture(surface: Surface, atlas: Atlas, shots: Sequence[Shot]) -> np.nda
     return np.rint(texture[..., :3].clip(0, 255)).astype(np.uint8)
 
 
-def _evidence(surface: Surface, atlas: Atlas, shot: Shot) -> tuple[np.ndarray, np.ndarray]:
-    """The spots in the texture that a shot shows, and their colours."""
-    raster = draw(surface, shot.camera)
-    pixels = np.flatnonzero((raster.faces != NONE) & (shot.rgba[..., 3] > 0))
-    pixels = pixels[(shot.depth.take(pixels) + _HIDDEN) * raster.nearness.take(pixels) > 1]
+def _evidence(surface: Surface, atlas: Atlas, depth_view: DepthView) -> tuple[np.ndarray, np.ndarray]:
+    """The spots in the texture that a depth_view shows, and their colours."""
+    raster = draw(surface, depth_view.camera)
+    pixels = np.flatnonzero((raster.faces != NONE) & (depth_view.rgba[..., 3] > 0))
+    pixels = pixels[(depth_view.depth.take(pixels) + _HIDDEN) * raster.disparity.take(pixels) > 1]
     a, b, c = atlas.spots.take(raster.faces.take(pixels), 0).swapaxes(0, 1)
     weights = raster.weights.reshape(-1, 2).take(pixels, 0)
-    return a + weights[:, :1] * (b - a) + weights[:, 1:] * (c - a), shot.rgba.reshape(-1, 4).take(pixels, 0)
+    return a + weights[:, :1] * (b - a) + weights[:, 1:] * (c - a), depth_view.rgba.reshape(-1, 4).take(pixels, 0)
 
 
 def _fill_unseen(surface: Surface, atlas: Atlas, texture: np.ndarray, seen: np.ndarray) -> None:

@@ -163,13 +163,13 @@ class FieldMethod(Marched, RayTrainable, BaseMethod):
             points = correction.tie(rays, samples, points)
         return points
 
-    def shaded(self, rays: Rays, sums: Tensor, alpha: Tensor, nearness: Tensor) -> Rendered:
+    def shaded(self, rays: Rays, sums: Tensor, alpha: Tensor, disparity: Tensor) -> Rendered:
         if rays.photos is not None:
             for correction in self.photo_corrections.values():
                 sums = correction.adjust(rays, sums, alpha)
         elif (embedding := self.appearance_embeddings()) is not None:
             sums = relit(embedding, sums, alpha)
-        return super().shaded(rays, sums, alpha, nearness)
+        return super().shaded(rays, sums, alpha, disparity)
 
     def viewed_field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         (density, values), embedding = self.field(points, directions), self.appearance_embeddings()

@@ -23,7 +23,7 @@ from rayloom.fields.networks import TinyNetwork
 from rayloom.fields.window import grid_window
 from rayloom.geometry.harmonics import HARMONICS, harmonics
 from rayloom.geometry.space import Space
-from rayloom.kernels.fused import CHANNELS, LOGIT_LIMIT, THICKEST
+from rayloom.kernels.fused import CHANNELS, LOGIT_LIMIT, OPAQUE_OPTICAL_DEPTH
 from rayloom.kernels.gpu_tracing import expand_directions
 from rayloom.methods import hash_gpu
 from rayloom.methods.base import Method
@@ -62,7 +62,7 @@ def _harmonics(directions: Tensor) -> Tensor:
 def density_from(exponent: Tensor, step: float) -> Tensor:
     density = exponent.detach().clamp(-LOGIT_LIMIT, LOGIT_LIMIT).exp()
     if exponent.requires_grad:  # The slope of exp, but no steeper than at a sample that is opaque already.
-        density = density + density.clamp(max=THICKEST / step) * (exponent - exponent.detach())
+        density = density + density.clamp(max=OPAQUE_OPTICAL_DEPTH / step) * (exponent - exponent.detach())
     return density
 
 

@@ -10,13 +10,13 @@ from torch import Tensor
 from rayloom.base.memory import aligned_zeros
 from rayloom.base.runner import Arrays, Runner, SampleBuffer
 from rayloom.base.threads import pieces
-from rayloom.fields.hashgrid import HashGrid, Pull
+from rayloom.fields.hashgrid import HashGrid, PartialGradient
 from rayloom.fields.networks import TinyNetwork, gradient_array
 from rayloom.kernels import hash_fused as kernels
 from rayloom.kernels.fused import CHANNELS, OVERFLOW, PACKET, Loss
 from rayloom.kernels.hash_fused import MOST_SAMPLES, KeptSamples, Networks, Parameters, Workspace
 from rayloom.kernels.hashgrid import position_gradient
-from rayloom.kernels.marching import Lattice
+from rayloom.kernels.marching import MarchGrid
 from rayloom.kernels.poses import sum_wrenches
 from rayloom.methods.corrections.poses import Poses
 from rayloom.methods.steps import Batch, Outcome
@@ -30,7 +30,7 @@ _POINTS_A_CALL = 8 * PACKET
 class _PartialGradient(NamedTuple):
     """What one piece of a batch adds, besides the networks' gradients."""
 
-    table: Pull
+    table: PartialGradient
     twists: np.ndarray | None  # (photos, 6), if the cameras learn in this step.
     samples: int  # Or `OVERFLOW`.
 
@@ -56,18 +56,18 @@ class FusedPath:
         self._rendering.over_rows(partial(kernels.query_density, self._parameters), arrays, _POINTS_A_CALL)
         return torch.from_numpy(density)
 
-    def render(self, rays: Rays, lattice: Lattice, cutoff: float, appearances: Tensor | None = None) -> Rendered:
+    def render(self, rays: Rays, march_grid: MarchGrid, cutoff: float, appearances: Tensor | None = None) -> Rendered:
         count, parameters = len(rays.origins), self._parameters
         outputs = np.empty((count, 3), f32), np.empty(count, f32), np.empty(count, f32)
 
         def render(work: Workspace, *rows: np.ndarray) -> None:
-            kernels.render_rays(parameters, work, lattice, f32(cutoff), *rows)
+            kernels.render_rays(parameters, work, march_grid, f32(cutoff), *rows)
 
         self._rendering.over_rows(render, (*rays.arrays(), _for_each_ray(appearances, count), *outputs), PACKET)
         return Rendered(*map(torch.from_numpy, outputs))
 
     def backward(
-        self, batch: Batch, lattice: Lattice, settings: Any, poses: Poses | None, appearances: Tensor | None
+        self, batch: Batch, march_grid: MarchGrid, settings: Any, poses: Poses | None, appearances: Tensor | None
     ) -> Outcome:
         colours, rays = np.empty((len(batch.targets), 3), f32), batch.rays.arrays()
         moving = poses if poses is not None and poses.rate and batch.rays.photos is not None else None
@@ -87,7 +87,7 @@ class FusedPath:
                 own = rows[at.start]
                 into = self._by_network(gradients), kept, own.start, own.stop
                 samples, end = kernels.learn_rays(
-                    parameters, work, lattice, loss, transposed, *into, *(a[at] for a in arrays)
+                    parameters, work, march_grid, loss, transposed, *into, *(a[at] for a in arrays)
                 )
                 table, twists = (kept.points[own.start : end], kept.d_features[:, own.start : end]), None
                 if moving and photos is not None:
@@ -125,7 +125,7 @@ class FusedPath:
         return Networks(matrices[: len(self._decoder)], matrices[len(self._decoder) :])
 
 
-def _twists(parameters: Parameters, poses: Poses, samples: Pull, *rays: np.ndarray) -> np.ndarray:
+def _twists(parameters: Parameters, poses: Poses, samples: PartialGradient, *rays: np.ndarray) -> np.ndarray:
     """(photos, 6): the gradient of each camera's twist. `rays` are as `sum_wrenches` takes them."""
     (points, d_features), d_twists = samples, np.zeros(poses.moves.shape, f32)
     d_points = np.zeros_like(points)
@@ -145,6 +145,6 @@ def _for_each_ray(appearances: Tensor | None, count: int) -> np.ndarray:
     return appearances.detach().expand(count, -1, -1).numpy().copy()
 
 
-def _copied(samples: Pull) -> Pull:
+def _copied(samples: PartialGradient) -> PartialGradient:
     points, d_features = samples
     return points.copy(), d_features[:, : len(points)].copy()

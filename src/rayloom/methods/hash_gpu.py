@@ -22,8 +22,8 @@ _SIZES_AN_OCTAVE = 16  # PyTorch's allocator can reuse its blocks only if few si
 
 
 def render(method: Any, rays: Rays) -> Rendered:
-    sums, nearness, _ = _pre_pass(method, rays)
-    return method.shaded(rays, sums[:, 1:], sums[:, 0], nearness)
+    sums, disparity, _ = _pre_pass(method, rays)
+    return method.shaded(rays, sums[:, 1:], sums[:, 0], disparity)
 
 
 class Learner:
@@ -42,7 +42,7 @@ class Learner:
         weights, sums = composite(samples, density, values)
         sums = torch.cat([per_ray(samples, weights)[:, None], sums], 1)
         sums = exact.sums + (sums - sums.detach())  # The pre-pass's exact value, with this pass's gradient.
-        rendered = method.shaded(rays, sums[:, 1:], sums[:, 0], exact.nearness)
+        rendered = method.shaded(rays, sums[:, 1:], sums[:, 0], exact.disparity)
         loss, outcome = huber_loss(method.settings, trace := Trace(rendered, samples, weights, density, rays), batch)
         (loss + method.penalty(trace)).backward()
         return outcome._replace(samples=expected)

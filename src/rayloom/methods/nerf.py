@@ -249,9 +249,9 @@ class Nerf(NerfField, FieldMethod):
             return Rendered(*map(course.for_all_rays, self.passes(course)[-1].rendered))
         # KiloNeRF's way (Reiser et al. 2021): even steps, front to back, with the fine network alone. A ray that
         # is terminated would have met more of the same surface, not the background, so it counts as opaque.
-        rgb, alpha, nearness = self.trace(rays).rendered
+        rgb, alpha, disparity = self.trace(rays).rendered
         gain = torch.where(alpha >= 1 - self.settings.cutoff, 1 / alpha, 1)
-        return Rendered(rgb * gain[:, None], alpha * gain, nearness * gain)
+        return Rendered(rgb * gain[:, None], alpha * gain, disparity * gain)
 
     # Training.
 

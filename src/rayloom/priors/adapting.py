@@ -35,7 +35,7 @@ from rayloom.signals.fitting import Schedule, infer
 from rayloom.signals.network import CoordinateNetwork
 from rayloom.signals.sessions import fit_visibly
 from rayloom.signals.tasks import Pixels, Task, extent_of
-from rayloom.training.budget import Budget, Tally
+from rayloom.training.budget import Budget, Counters
 from rayloom.training.optimising import DivergedError
 from rayloom.training.ranks import Ranks
 from rayloom.training.ray_sampler import RaySampler
@@ -71,7 +71,7 @@ def suited(task: Task, prior: Prior) -> Task:
     return replace(task, measurements=task.measurements * gain, unit=task.unit / gain)
 
 
-def adapted_network(prior: Prior, task: Task) -> tuple[CoordinateNetwork, Tally]:
+def adapted_network(prior: Prior, task: Task) -> tuple[CoordinateNetwork, Counters]:
     """The prior's network after its recipe's steps on `task`. The rate is halved for as long as that fits it better.
 
     Fewer projections, or a brighter signal, than the start has met may make its own rate overshoot.
@@ -79,15 +79,15 @@ def adapted_network(prior: Prior, task: Task) -> tuple[CoordinateNetwork, Tally]
     start, steps, rate = prior.module, prior.record.recipe.fit_steps, prior.record.recipe.inner_rate
     assert isinstance(start, CoordinateNetwork)
 
-    def attempt(rate: float) -> tuple[float, CoordinateNetwork, Tally]:
+    def attempt(rate: float) -> tuple[float, CoordinateNetwork, Counters]:
         network = CoordinateNetwork(start.design.model_copy(update={"extent": extent_of(task.shape)}))
         network.load_state_dict(start.state_dict())
         with suppress(DivergedError):
             schedule = Schedule(Budget(steps=steps or 1), rate, _FIT_PIXELS, "sgd")
-            tally = fit_visibly(network, task, schedule, "Adapting") if steps else Tally()
+            counters = fit_visibly(network, task, schedule, "Adapting") if steps else Counters()
             if (error := float(task.error(infer(network, task.points)))) < math.inf:
-                return error, network, tally
-        return math.inf, network, Tally()
+                return error, network, counters
+        return math.inf, network, Counters()
 
     best = attempt(rate)
     for halvings in range(1, _MOST_HALVINGS):
@@ -147,8 +147,10 @@ def adapted_run(
     result.load_state_dict(field.state_dict())
     with seeded(seed):
         result.set_up(capture, scene.points)
-    tally = Tally(steps=recipe.fit_steps, seconds=time.perf_counter() - began)
-    return Adapted(_run_of(result, folder, seed, tally, capture, backdrop=backdrop, shrink=shrink), photos, uncertainty)
+    counters = Counters(steps=recipe.fit_steps, seconds=time.perf_counter() - began)
+    return Adapted(
+        _run_of(result, folder, seed, counters, capture, backdrop=backdrop, shrink=shrink), photos, uncertainty
+    )
 
 
 def sampled_run(prior: Prior, folder: Path, seed: int) -> Run:
@@ -159,7 +161,9 @@ def sampled_run(prior: Prior, folder: Path, seed: int) -> Run:
     result = start.module(**_FINE_STEPS)
     result.load_state_dict(sampled(prior, start, np.random.default_rng(seed)).state_dict())
     result.derive_occupancy()
-    return _run_of(result, folder, seed, Tally(), _with_cameras_of(start, Capture(train=start.capture.train, test={})))
+    return _run_of(
+        result, folder, seed, Counters(), _with_cameras_of(start, Capture(train=start.capture.train, test={}))
+    )
 
 
 class _Shown(NamedTuple):
@@ -186,13 +190,13 @@ def _with_cameras_of(start: FieldStart, capture: Capture) -> Capture:
     return capture.model_copy(update={"around": dict(named[:: math.ceil(len(named) / _MOST_AROUND)])})
 
 
-def _run_of(field: Hash, folder: Path, seed: int, tally: Tally, capture: Capture, **facts: Any) -> Run:
+def _run_of(field: Hash, folder: Path, seed: int, counters: Counters, capture: Capture, **facts: Any) -> Run:
     record = RunRecord(
         method="hash",
         settings=dataclasses.asdict(field.settings),
         seed=seed,
-        budget=Budget(steps=tally.steps or 1),
-        tally=tally,
+        budget=Budget(steps=counters.steps or 1),
+        tally=counters,
         space=field.space,
         capture=capture,
         **facts,

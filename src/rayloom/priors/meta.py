@@ -20,7 +20,7 @@ from rayloom.base.threads import in_parallel
 from rayloom.devices.computing import torch_threads
 from rayloom.methods.schedules import refresh_is_due
 from rayloom.methods.steps import Moment
-from rayloom.training.budget import Budget, Step, Tally
+from rayloom.training.budget import Budget, Step, Counters
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.optimising import DivergedError, optimise
 from rayloom.training.ranks import ALONE, Ranks
@@ -102,7 +102,7 @@ class MetaTrainer:
     """A task depends only on the seed, the step and its number, so any threads and ranks learn the same start."""
 
     def __init__(self, family: Family, kind: Kind, seed: int, ranks: Ranks = ALONE) -> None:
-        self.family, self.seed, self.ranks, self.tally = family, seed, ranks, Tally()
+        self.family, self.seed, self.ranks, self.counters = family, seed, ranks, Counters()
         self._gradient: Callable[..., tuple[list[Tensor], float]] = reptile if kind == "reptile" else maml
         self._failures = 0
         self._copies = {
@@ -113,7 +113,7 @@ class MetaTrainer:
 
     def run(self, budget: Budget) -> Iterator[Step]:
         """A step's error is NaN if all its tasks diverged."""
-        steps = optimise(self._backward, self._optimiser, self._rate, budget, self.tally, self.seed, self.ranks)
+        steps = optimise(self._backward, self._optimiser, self._rate, budget, self.counters, self.seed, self.ranks)
         return (step._replace(error=math.nan) if self._failures else step for step in steps)
 
     def _rate(self, index: str, moment: Moment) -> float:
@@ -142,7 +142,7 @@ class MetaTrainer:
     @torch.enable_grad()
     def _task(self, number: int) -> Sequence[Tensor]:
         """Its gradients, then its error and a count of 1. Nothing if it diverged."""
-        copy, rng = self._copies[number], np.random.default_rng([self.seed, self.tally.steps, 1 + number])
+        copy, rng = self._copies[number], np.random.default_rng([self.seed, self.counters.steps, 1 + number])
         copy.load_state_dict(self.family.start.state_dict())
         copy.zero_grad()
         try:

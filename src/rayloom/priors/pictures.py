@@ -18,7 +18,7 @@ from rayloom.priors.meta import Kind, Recipe, Rng, drawn
 from rayloom.signals.fitting import Schedule, fitting_steps
 from rayloom.signals.network import CoordinateNetwork, Design
 from rayloom.signals.tasks import Pixels, Projections, Task, extent_of
-from rayloom.training.budget import Budget, Tally
+from rayloom.training.budget import Budget, Counters
 
 SETTINGS = ("width", "depth", "scale")  # Of the network.
 
@@ -95,7 +95,7 @@ class PictureFamily:
         task = self._scanned(instance, rng) if self.description.task == "ct" else instance
         budget, seed = Budget(steps=recipe.inner_steps), int(rng.integers(2**63))
         schedule = Schedule(budget, recipe.inner_rate, recipe.inner_batch, "sgd", seed)
-        return list(fitting_steps(copy, task, schedule, Tally()))[-1].error
+        return list(fitting_steps(copy, task, schedule, Counters()))[-1].error
 
     def differentiate(self, copy: CoordinateNetwork, rng: Rng) -> float:
         """A scan is judged by the slice itself, so the start learns to fill in what the projections leave open."""

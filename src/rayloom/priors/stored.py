@@ -16,7 +16,7 @@ from rayloom.priors.fields import FieldStart
 from rayloom.priors.latent import DESIGNS, Coding, blank_module
 from rayloom.priors.meta import Kind, Pacing, Recipe
 from rayloom.priors.pictures import NetworkStart
-from rayloom.training.budget import Tally
+from rayloom.training.budget import Counters
 from rayloom.training.weights import Arrays, arrays_of, load_checked
 
 FORMAT = 2  # It added NeRF-VAE and ShaRF. Learned starts are still written as format 1.
@@ -29,7 +29,7 @@ class PriorRecord(BaseModel):
     kind: Kind
     members: Annotated[int, Field(ge=1, le=10**6)]
     seed: int
-    tally: Tally
+    tally: Counters
     psnr: Annotated[float, Field(allow_inf_nan=False)] = 0  # Of the last tasks, once they had adapted.
     recipe: Recipe | Pacing
     start: Annotated[NetworkStart | FieldStart, Field(discriminator="task")]

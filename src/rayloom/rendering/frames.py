@@ -31,13 +31,13 @@ _gpu_turn = threading.RLock()  # Frames take turns, or each thread would need as
 class Frame:
     rgb: np.ndarray  # (height, width, 3) uint8, over the scene's background, rounded to the nearest level.
     alpha: np.ndarray  # (height, width) float32.
-    nearness: np.ndarray  # (height, width) float32: alpha / depth.
+    disparity: np.ndarray  # (height, width) float32: alpha / depth.
 
     @cached_property
     def depth(self) -> np.ndarray:
         """float32 z along the camera's axis, in the input's units, or 0 where nothing is seen."""
-        seen = (self.alpha > _LEAST_ALPHA) & (self.nearness != 0)
-        return np.divide(self.alpha, self.nearness, out=np.zeros_like(self.alpha), where=seen)
+        seen = (self.alpha > _LEAST_ALPHA) & (self.disparity != 0)
+        return np.divide(self.alpha, self.disparity, out=np.zeros_like(self.alpha), where=seen)
 
     def rgba(self, background: Triple) -> np.ndarray:
         """(height, width, 4) uint8 with straight alpha: `rgb` with its `background` taken out again."""
@@ -75,8 +75,8 @@ def render_frame(renderer: Renderer, camera: Camera, on_pixels: Callable[[int], 
     else:
         with _gpu_turn, torch.no_grad():
             _as_memory_allows(render_span, count, _GPU_FACTOR * renderer.rays_at_once)
-    (rgb, alpha, nearness), shape = map(on_host, frame), (camera.height, camera.width)
-    return Frame(rgb.reshape(*shape, 3), alpha.reshape(shape), nearness.reshape(shape))
+    (rgb, alpha, disparity), shape = map(on_host, frame), (camera.height, camera.width)
+    return Frame(rgb.reshape(*shape, 3), alpha.reshape(shape), disparity.reshape(shape))
 
 
 def _as_memory_allows(work: Callable[[slice], None], count: int, at_once: int) -> None:

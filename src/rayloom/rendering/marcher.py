@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rayloom.base.settings import Positive
 from rayloom.geometry.space import Space
-from rayloom.kernels.marching import Lattice
+from rayloom.kernels.marching import MarchGrid
 from rayloom.rendering.occupancy import Density, Occupancy
 from rayloom.rendering.rays import Rays
 from rayloom.rendering.samplers import Query
@@ -39,8 +39,10 @@ class Marcher:
         """The density that occupies a cell."""
         return self.settings.faintest * self.settings.samples
 
-    def grid(self, training: bool) -> Lattice:
-        return self.occupancy.lattice((self.coarseness if training else 1) / self.settings.samples, self.settings.skip)
+    def grid(self, training: bool) -> MarchGrid:
+        return self.occupancy.march_grid(
+            (self.coarseness if training else 1) / self.settings.samples, self.settings.skip
+        )
 
     def refresh(self, density: Density, rng: np.random.Generator, strictness: float = 1) -> None:
         """Probe the field anew. With a `strictness` under 1, fainter cells stay occupied."""
@@ -60,13 +62,13 @@ class Marched(Volume):
         self.occupancy = occupancy or Occupancy(space, settings.cells)
         self.marcher = Marcher(self.occupancy, settings)
 
-    def march_grid(self) -> Lattice:
+    def march_grid(self) -> MarchGrid:
         return self.marcher.grid(self.training)
 
-    def occupied_grid(self) -> Lattice:
+    def occupied_grid(self) -> MarchGrid:
         if not (self.settings.skip or self.marcher.masking):  # Trained without skipping, it has no empty cells yet.
             self.derive_occupancy()
-        return self.occupancy.lattice(self.step_length())
+        return self.occupancy.march_grid(self.step_length())
 
     def marched(self, rays: Rays, field: Query, about: Tensor) -> Trace:
         return super().marched(rays, lambda points, rows: self.marcher.masked(points, *field(points, rows)), about)

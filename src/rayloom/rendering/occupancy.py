@@ -12,7 +12,7 @@ from rayloom.base.threads import spans, thread_count
 from rayloom.devices.launching import for_each
 from rayloom.devices.tensors import blank, generator_on
 from rayloom.geometry.space import Space
-from rayloom.kernels.marching import Lattice
+from rayloom.kernels.marching import MarchGrid
 from rayloom.kernels.occupancy import LONGEST_GAP, cell_points, chessboard_distance, fade, spread_cell
 from rayloom.rendering.parallel import infer_in_parallel
 
@@ -39,11 +39,11 @@ class Occupancy(nn.Module):
         self.register_buffer("gaps", torch.zeros(self.shape, dtype=torch.uint8))
         self.register_buffer("peaks", torch.zeros(self.shape))
 
-    def lattice(self, step: float, skip: bool = True) -> Lattice:
+    def march_grid(self, step: float, skip: bool = True) -> MarchGrid:
         numbers, gaps = map(np.float32, (self.resolution, step, self.space.near)), _cells(self.gaps)
         if not skip:
             gaps = np.zeros(gaps.shape, np.uint8) if self.gaps.is_cpu else torch.zeros_like(gaps)
-        return Lattice(self.space.regions, gaps, *numbers)
+        return MarchGrid(self.space.regions, gaps, *numbers)
 
     def holds(self, points: Tensor) -> Tensor:
         """Whether each point of the grid lies in an occupied cell."""

@@ -7,13 +7,13 @@ import numpy as np
 
 from rayloom.geometry.cameras import Camera
 from rayloom.rendering.frames import Frame
-from rayloom.rendering.glimpses import glimpse
+from rayloom.rendering.probes import probe_depth
 from rayloom.rendering.rays import Renderer
 
 
 def depth_range(renderer: Renderer, cameras: Sequence[Camera]) -> tuple[float, float]:
     """A near and a far that suit all the cameras, so that colours hold still from frame to frame."""
-    depths = glimpse(renderer, cameras, views=8, side=48).depths
+    depths = probe_depth(renderer, cameras, views=8, side=48).depths
     near, far = np.quantile(depths, [0.01, 0.97]).tolist() if len(depths) else (1.0, 2.0)
     return near, max(far, 1.01 * near)
 

@@ -47,7 +47,7 @@ class Rendered(NamedTuple):
 
     rgb: Tensor  # (n, 3), premultiplied by alpha
     alpha: Tensor  # (n,)
-    nearness: Tensor  # (n,): the sum of weight / distance. Unlike a mean distance, a faint sky cannot swamp it.
+    disparity: Tensor  # (n,): the sum of weight / distance. Unlike a mean distance, a faint sky cannot swamp it.
 
     def over(self, backgrounds: Tensor) -> Tensor:
         return self.rgb + (1 - self.alpha[:, None]) * backgrounds

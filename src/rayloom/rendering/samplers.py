@@ -15,7 +15,7 @@ from rayloom.kernels import compositing, marching
 from rayloom.kernels.fused import CHANNELS
 from rayloom.kernels.gpu_tracing import take_samples
 from rayloom.kernels.items import PerItem
-from rayloom.kernels.marching import MARCHER, Lattice
+from rayloom.kernels.marching import MARCHER, MarchGrid
 from rayloom.rendering.rays import Rays
 
 # Points in the grid (n, 3) and directions (n, 3) -> density for one unit of the grid (n,), and values (n, channels).
@@ -38,7 +38,7 @@ class Samples(NamedTuple):
 
 
 def march(
-    rays: Rays, lattice: Lattice, field: Query, cutoff: float, stride: int, about: Tensor | None = None
+    rays: Rays, march_grid: MarchGrid, field: Query, cutoff: float, stride: int, about: Tensor | None = None
 ) -> tuple[Samples, Tensor, Tensor]:
     """Take even steps through the occupied cells, until a ray's transmittance has fallen to `cutoff`.
 
@@ -47,19 +47,19 @@ def march(
     With each point, the field gets its ray's row of `about`: by default, the direction.
     """
     about = rays.directions if about is None else about
-    marchers, active = _launched(rays, lattice), torch.arange(len(rays.origins), device=rays.origins.device)
+    marchers, active = _launched(rays, march_grid), torch.arange(len(rays.origins), device=rays.origins.device)
     transmittance, counts = torch.ones_like(active, dtype=torch.float32), torch.zeros_like(active)
     rounds: list[tuple[Tensor, ...]] = []
-    smallest, taken, step = _SMALLEST_ROUND if active.is_cpu else _SMALLEST_ON_A_GPU, 0, float(lattice.step)
+    smallest, taken, step = _SMALLEST_ROUND if active.is_cpu else _SMALLEST_ON_A_GPU, 0, float(march_grid.step)
     while len(active) or not rounds:
         # Rounds grow with a ray's length, so there are few, and only a bounded share of samples lies past its end.
         most = max(stride, taken * stride // 12, smallest // max(1, len(active)))
-        starts, ray_indices, points, *along = _next_samples(marchers, lattice, active, most)
+        starts, ray_indices, points, *along = _next_samples(marchers, march_grid, active, most)
         with torch.no_grad():
             density, values = (part.float() for part in field(points, about.index_select(0, ray_indices)))
         ranks, going = torch.empty_like(ray_indices), torch.empty_like(active, dtype=torch.bool)
         outputs = transmittance, counts, ranks, going
-        for_each(len(active), compositing.dim, active, starts, density * step, float(cutoff), most, *outputs)
+        for_each(len(active), compositing.attenuate, active, starts, density * step, float(cutoff), most, *outputs)
         rounds.append((ranks, ray_indices, points, *along, density, values))
         active, taken = active[going], taken + most
     ranks, *columns = map(torch.cat, zip(*rounds, strict=True))
@@ -74,26 +74,26 @@ class PrePass(NamedTuple):
     """What a GPU renders without gradients, before it packs the samples for training."""
 
     sums: Tensor  # (n, 8): alpha, and the other channels composited.
-    nearness: Tensor
+    disparity: Tensor
     counts: Tensor  # Of each ray's samples.
 
 
-def pre_pass(kernel: PerItem, field: tuple[Any, ...], rays: Rays, lattice: Lattice, cutoff: float) -> PrePass:
+def pre_pass(kernel: PerItem, field: tuple[Any, ...], rays: Rays, march_grid: MarchGrid, cutoff: float) -> PrePass:
     """March and composite in one of the GPU kernels of `kernels.gpu_tracing`."""
     count, device = len(rays.origins), rays.origins.device
     found = PrePass(blank((count, CHANNELS), device), blank(count, device), blank(count, device, "int64"))
-    for_each(count, kernel, field, lattice, float(cutoff), rays.tensors(), tuple(found))
+    for_each(count, kernel, field, march_grid, float(cutoff), rays.tensors(), tuple(found))
     return found
 
 
-def counted(rays: Rays, lattice: Lattice, counts: Tensor, room: int) -> Samples:
+def counted(rays: Rays, march_grid: MarchGrid, counts: Tensor, room: int) -> Samples:
     """On a GPU: the first `counts` samples of each ray, in exactly `room` rows. Spare rows lie beyond all `starts`."""
     starts, each = _starts(counts).clamp_(max=room), torch.arange(len(counts), device=counts.device)
     points, t = (torch.zeros(room, *shape, device=counts.device) for shape in ([3], []))
     ray_indices = torch.arange(room, device=counts.device) % len(counts)  # Spread, so atomic sums do not collide.
     columns = ray_indices, points, distances, t = ray_indices, points, torch.ones_like(t), t
-    for_each(len(counts), take_samples, _launched(rays, lattice), lattice, each, 0, starts, columns)
-    return Samples(starts, ray_indices, points, torch.full_like(t, float(lattice.step)), t, distances)
+    for_each(len(counts), take_samples, _launched(rays, march_grid), march_grid, each, 0, starts, columns)
+    return Samples(starts, ray_indices, points, torch.full_like(t, float(march_grid.step)), t, distances)
 
 
 class Course(NamedTuple):
@@ -113,12 +113,12 @@ class Course(NamedTuple):
         return values.new_zeros(len(self.met), *values.shape[1:]).index_put_((self.met,), values)
 
 
-def through_cells(rays: Rays, lattice: Lattice) -> Course:
-    """Each ray's way through the occupied cells, to the nearest step of the lattice."""
-    step, ends = float(lattice.step), ray_lengths(rays, lattice)
+def through_cells(rays: Rays, march_grid: MarchGrid) -> Course:
+    """Each ray's way through the occupied cells, to the nearest step of the march grid."""
+    step, ends = float(march_grid.step), ray_lengths(rays, march_grid)
     most = int(float(ends.max()) / step) + 2 if len(ends) else 1
     each = torch.arange(len(ends), device=ends.device)
-    starts, *_, stops = _next_samples(_launched(rays, lattice), lattice, each, most)
+    starts, *_, stops = _next_samples(_launched(rays, march_grid), march_grid, each, most)
     met = starts.diff() > 0
     rays, counts, ends, firsts = rays.pick(met), starts.diff()[met, None], ends[met, None], starts[:-1][met, None]
 
@@ -126,7 +126,7 @@ def through_cells(rays: Rays, lattice: Lattice) -> Course:
         steps = places * counts
         whole = steps.long().minimum(counts - 1)
         t = stops.take(firsts + whole) + (steps - whole - 0.5) * step
-        return samples_at(rays, lattice, t.clamp(-rays.offsets[:, None] * step, ends), lengths)
+        return samples_at(rays, march_grid, t.clamp(-rays.offsets[:, None] * step, ends), lengths)
 
     return Course(met, rays, counts[:, 0] * step, locate)
 
@@ -164,17 +164,17 @@ def resampled(places: Tensor, weights: Tensor, count: int, generator: torch.Gene
     return edges.gather(1, bins).lerp(edges.gather(1, bins + 1), within)
 
 
-def ray_lengths(rays: Rays, lattice: Lattice) -> Tensor:
+def ray_lengths(rays: Rays, march_grid: MarchGrid) -> Tensor:
     """How far each ray runs through the grid, from its first sample on."""
     lengths = blank(len(rays.origins), rays.origins.device)
-    for_each(len(lengths), marching.measure_rays, _launched(rays, lattice), lattice, lengths)
+    for_each(len(lengths), marching.measure_rays, _launched(rays, march_grid), march_grid, lengths)
     return lengths
 
 
-def samples_at(rays: Rays, lattice: Lattice, t: Tensor, lengths: Tensor) -> Samples:
+def samples_at(rays: Rays, march_grid: MarchGrid, t: Tensor, lengths: Tensor) -> Samples:
     """Samples at the sorted `t` (rays, n), occupied or not. Every ray must meet the grid."""
     points, distances = blank((t.numel(), 3), t.device), blank(t.numel(), t.device)
-    for_each(len(t), marching.place_samples, _launched(rays, lattice), lattice, t, points, distances)
+    for_each(len(t), marching.place_samples, _launched(rays, march_grid), march_grid, t, points, distances)
     return _packed(points, lengths, t, distances)
 
 
@@ -188,9 +188,9 @@ def _starts(counts: Tensor) -> Tensor:
     return functional.pad(counts.cumsum(0), (1, 0))
 
 
-def _launched(rays: Rays, lattice: Lattice) -> Records:
+def _launched(rays: Rays, march_grid: MarchGrid) -> Records:
     marchers = Records.zeros(len(rays.origins), MARCHER, rays.origins.device)
-    for_each(len(rays.origins), marching.launch_rays, marchers, lattice, *rays.tensors())
+    for_each(len(rays.origins), marching.launch_rays, marchers, march_grid, *rays.tensors())
     return marchers
 
 
@@ -198,19 +198,19 @@ def _columns(rows: int, device: torch.device) -> tuple[Tensor, ...]:
     return blank(rows, device, "int64"), blank((rows, 3), device), blank(rows, device), blank(rows, device)
 
 
-def _next_samples(marchers: Records, lattice: Lattice, active: Tensor, most: int) -> tuple[Tensor, ...]:
+def _next_samples(marchers: Records, march_grid: MarchGrid, active: Tensor, most: int) -> tuple[Tensor, ...]:
     """Where each of the `active` rays starts, and the ray indices, points, distances and t of their next samples."""
     if not active.is_cpu:  # Threads that run at once cannot pack as they go, so they count first.
         starts = active.new_zeros(len(active) + 1)
-        for_each(len(active), take_samples, marchers, lattice, active, most, starts, _columns(0, active.device))
+        for_each(len(active), take_samples, marchers, march_grid, active, most, starts, _columns(0, active.device))
         columns = _columns(int(starts.cumsum_(0)[-1]), active.device)
-        for_each(len(active), take_samples, marchers, lattice, active, 0, starts, columns)
+        for_each(len(active), take_samples, marchers, march_grid, active, 0, starts, columns)
         return starts, *columns
     rays, counts = active.numpy(), np.empty(len(active), np.int64)
 
     def march_some(span: slice) -> list[np.ndarray]:
         columns = tuple(column.numpy() for column in _columns(len(rays[span]) * most, active.device))
-        found = marching.march_rays(marchers.numpy(), lattice, rays[span], most, counts[span], columns)
+        found = marching.march_rays(marchers.numpy(), march_grid, rays[span], most, counts[span], columns)
         return [column[:found] for column in columns]
 
     parts = over_spans(march_some, len(active), _RAYS_FOR_A_THREAD) or [march_some(slice(0))]

@@ -16,7 +16,7 @@ _ROUNDS = 2
 
 
 @dataclass(frozen=True)
-class Firm(Filter):
+class MedianDepth(Filter):
     """A renderer whose depth, where a pixel is solid, is that of the surface which holds the ray's median.
 
     A mean depth falls between the two surfaces at an edge. So the ray is rendered again, up to just before its mean.
@@ -24,26 +24,26 @@ class Firm(Filter):
     """
 
     def render_rays(self, rays: Rays) -> Rendered:
-        rgb, alpha, nearness = self.renderer.render_rays(rays)
-        nearness, unsettled = nearness.clone(), (alpha >= SOLID).nonzero()[:, 0]
-        # Alpha and nearness, summed from the camera to the start of the part and to its end.
-        end = torch.stack([alpha, nearness], 1)[unsettled]
+        rgb, alpha, disparity = self.renderer.render_rays(rays)
+        disparity, unsettled = disparity.clone(), (alpha >= SOLID).nonzero()[:, 0]
+        # Alpha and disparity, summed from the camera to the start of the part and to its end.
+        end = torch.stack([alpha, disparity], 1)[unsettled]
         start = torch.zeros_like(end)
         for _ in range(_ROUNDS):
             if not len(unsettled):
                 break
             whole = alpha[unsettled]
-            mean = whole / nearness[unsettled]
+            mean = whole / disparity[unsettled]
             slack = (_SLACK_SHARE * mean).clamp(min=_SLACK_PIXELS * self.space.pixel_size)
             front = self.renderer.render_rays(rays.pick(unsettled).within(torch.zeros_like(mean), mean - slack))
             split = torch.stack(front[1:], 1)
             in_front = (front.alpha > whole / 2)[:, None]
             start, end = start.where(in_front, split), split.where(in_front, end)
             weight, near = (end - start).clamp(min=1e-12).T  # Rounding may leave a part with nothing.
-            nearness[unsettled] = whole * near / weight
+            disparity[unsettled] = whole * near / weight
             moved = (weight / near - mean).abs() > slack
             unsettled, start, end = unsettled[moved], start[moved], end[moved]
-        return Rendered(rgb, alpha, nearness)
+        return Rendered(rgb, alpha, disparity)
 
 
 def offsets_of(depth: np.ndarray, camera: Camera) -> np.ndarray:

@@ -10,7 +10,7 @@ from torch import Tensor
 from rayloom.base.settings import Share
 from rayloom.devices.tensors import CPU, moved, on_host
 from rayloom.fields.base import RadianceField
-from rayloom.kernels.marching import Lattice
+from rayloom.kernels.marching import MarchGrid
 from rayloom.rendering.compositing import composite, per_ray
 from rayloom.rendering.rays import Rays, Rendered
 from rayloom.rendering.samplers import Query, Samples, march
@@ -45,11 +45,11 @@ class Volume(RadianceField):
     rays_at_once = 4096
     stride = 6  # Samples a ray in the first round of marching.
 
-    def march_grid(self) -> Lattice:
+    def march_grid(self) -> MarchGrid:
         """The cells in which rays take samples, and the length of their steps."""
         raise NotImplementedError
 
-    def occupied_grid(self) -> Lattice:
+    def occupied_grid(self) -> MarchGrid:
         """`march_grid` without the empty cells. The field may never have been trained in those."""
         return self.march_grid()
 
@@ -90,11 +90,11 @@ class Volume(RadianceField):
 
     def composite(self, rays: Rays, samples: Samples, density: Tensor, values: Tensor) -> Trace:
         weights, sums = composite(samples, density, values)
-        alpha, nearness = per_ray(samples, weights), per_ray(samples, weights / samples.distances)
-        return Trace(self.shaded(rays, sums, alpha, nearness), samples, weights, density, rays)
+        alpha, disparity = per_ray(samples, weights), per_ray(samples, weights / samples.distances)
+        return Trace(self.shaded(rays, sums, alpha, disparity), samples, weights, density, rays)
 
-    def shaded(self, rays: Rays, sums: Tensor, alpha: Tensor, nearness: Tensor) -> Rendered:
-        return Rendered(self.shade(sums, alpha, rays.directions), alpha, nearness)
+    def shaded(self, rays: Rays, sums: Tensor, alpha: Tensor, disparity: Tensor) -> Rendered:
+        return Rendered(self.shade(sums, alpha, rays.directions), alpha, disparity)
 
 
 class Remote(Volume):
@@ -108,7 +108,7 @@ class Remote(Volume):
     def device(self) -> torch.device:
         return CPU
 
-    def march_grid(self) -> Lattice:
+    def march_grid(self) -> MarchGrid:
         grid = self.volume.occupied_grid()
         return grid._replace(gaps=on_host(grid.gaps))
 

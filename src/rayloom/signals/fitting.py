@@ -16,7 +16,7 @@ from rayloom.methods.steps import Moment
 from rayloom.signals.fused import FusedNetwork
 from rayloom.signals.network import CoordinateNetwork
 from rayloom.signals.tasks import Task
-from rayloom.training.budget import Budget, Step, Tally
+from rayloom.training.budget import Budget, Step, Counters
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.optimising import Stepper, optimise
 
@@ -37,15 +37,15 @@ class Schedule:
         return share * self.learning_rate if self.optimiser == "adam" else self.learning_rate
 
 
-def fit_network(network: CoordinateNetwork, task: Task, schedule: Schedule) -> Tally:
+def fit_network(network: CoordinateNetwork, task: Task, schedule: Schedule) -> Counters:
     """Train `network` in place, from the weights that it has. On the way it visits the command's GPU, if any."""
-    tally = Tally()
-    for _ in fitting_steps(network, task, schedule, tally):
+    counters = Counters()
+    for _ in fitting_steps(network, task, schedule, counters):
         pass
-    return tally
+    return counters
 
 
-def fitting_steps(network: CoordinateNetwork, task: Task, schedule: Schedule, tally: Tally) -> Iterator[Step]:
+def fitting_steps(network: CoordinateNetwork, task: Task, schedule: Schedule, counters: Counters) -> Iterator[Step]:
     """`fit_network` a step at a time."""
     rng, count = np.random.default_rng(schedule.seed), len(task.points)
     batches = spans(count, max(1, round(count / schedule.batch)) if task.pointwise else 1)
@@ -59,7 +59,7 @@ def fitting_steps(network: CoordinateNetwork, task: Task, schedule: Schedule, ta
     optimiser: Stepper = Optimiser(network) if adam else _Sgd(network)
     order = _epochs(batches, rng)
     steps = optimise(
-        lambda _: _backward(network, fused, task, next(order)), optimiser, schedule.rate_at, schedule.budget, tally
+        lambda _: _backward(network, fused, task, next(order)), optimiser, schedule.rate_at, schedule.budget, counters
     )
     try:
         while True:

@@ -12,7 +12,7 @@ from rayloom.signals.fitting import Schedule, fitting_steps, infer
 from rayloom.signals.network import MOST_SCALE, CoordinateNetwork, Design
 from rayloom.signals.stored import Fit, FitRecord
 from rayloom.signals.tasks import Occupancy, Task
-from rayloom.training.budget import Budget, Tally
+from rayloom.training.budget import Budget, Counters
 
 SPARE_EVERY = 8
 _MOST_SCORED = 2**15
@@ -58,12 +58,12 @@ def expected_score(network: CoordinateNetwork, seen: Task, unseen: Task) -> floa
     return -10 * math.log10(0.632 * 10 ** (-score(unseen) / 10) + 0.368 * 10 ** (-score(seen) / 10))
 
 
-def fit_visibly(network: CoordinateNetwork, task: Task, schedule: Schedule, title: str = "Fitting") -> Tally:
-    tally = Tally()
+def fit_visibly(network: CoordinateNetwork, task: Task, schedule: Schedule, title: str = "Fitting") -> Counters:
+    counters = Counters()
     with progress_bar(title) as report:
-        for step in fitting_steps(network, task, schedule, tally):
+        for step in fitting_steps(network, task, schedule, counters):
             report(step.progress, f"loss {step.error:.2e}")
-    return tally
+    return counters
 
 
 def finished(network: CoordinateNetwork, seen: Task, unseen: Task | None, **facts: object) -> tuple[Fit, Tensor]:

@@ -17,7 +17,7 @@ from rayloom.fields.mlp import siren_bound
 from rayloom.signals.fitting import Schedule, fitting_steps
 from rayloom.signals.network import CoordinateNetwork, Design
 from rayloom.signals.tasks import Pixels, grid_points
-from rayloom.training.budget import Budget, Tally
+from rayloom.training.budget import Budget, Counters
 
 _AMPLITUDE = 0.01  # Of each wave in the target. The theory holds while the weights barely move.
 _LOOKS = 60
@@ -170,10 +170,10 @@ def _measured_residuals(
     """The network learns `target` on top of what it gave at first, which the theory takes as 0."""
     task = Pixels(shape=(len(points),), points=points, measurements=network(points) + target.float()[:, None])
     schedule = Schedule(Budget(steps=int(looks[-1])), rate, len(points), optimiser="sgd")
-    residuals, tally = [target], Tally()
+    residuals, counters = [target], Counters()
     with progress_bar("Descending") as report:
-        for step in fitting_steps(network, task, schedule, tally):
+        for step in fitting_steps(network, task, schedule, counters):
             report(step.progress)
-            if tally.steps in looks:
+            if counters.steps in looks:
                 residuals.append((task.measurements - network(points))[:, 0].double())
     return torch.stack(residuals)

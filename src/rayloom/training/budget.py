@@ -17,7 +17,7 @@ _STEPS_A_SECOND = 100  # Stands in for the machine, so that a budget in steps gi
 _GPU_EFFORT = 20  # A GPU is assumed to do so many times the work of two cores.
 
 
-class Tally(BaseModel):
+class Counters(BaseModel):
     """How much training has been done."""
 
     steps: Annotated[int, Field(ge=0)] = 0
@@ -48,12 +48,12 @@ class Budget:
     def __str__(self) -> str:
         return f"{self.steps:,} steps" if self.steps else f"{self.seconds:g} s"
 
-    def progress(self, tally: Tally) -> float:
+    def progress(self, counters: Counters) -> float:
         """From 0 to 1 over what the search for rough poses has left, so that no schedule is begun halfway."""
         if self.seconds is None:
-            return min(1, tally.steps / (self.steps or 1))
-        searched = min(tally.search_seconds, tally.seconds)
-        return 1 if tally.seconds >= self.seconds else (tally.seconds - searched) / (self.seconds - searched)
+            return min(1, counters.steps / (self.steps or 1))
+        searched = min(counters.search_seconds, counters.seconds)
+        return 1 if counters.seconds >= self.seconds else (counters.seconds - searched) / (self.seconds - searched)
 
 
 class Step(NamedTuple):

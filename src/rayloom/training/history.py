@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from rayloom.training.budget import Step, Tally
+from rayloom.training.budget import Step, Counters
 from rayloom.training.metrics import psnr_of
 
 _ENTRIES = 200  # Over a whole budget.
@@ -34,12 +34,14 @@ class History:
             entries = []
         return cls([entry for entry in entries if entry.step <= steps])
 
-    def note(self, step: Step, tally: Tally) -> None:
+    def note(self, step: Step, counters: Counters) -> None:
         self._errors.append(step.error)
         if step.progress >= self._due:
             psnr = psnr_of(sum(self._errors) / len(self._errors))
-            counts = {"rays": tally.rays, "samples": tally.samples}
-            self.entries.append(Entry(step=tally.steps, seconds=round(tally.seconds, 3), psnr=round(psnr, 3), **counts))
+            counts = {"rays": counters.rays, "samples": counters.samples}
+            self.entries.append(
+                Entry(step=counters.steps, seconds=round(counters.seconds, 3), psnr=round(psnr, 3), **counts)
+            )
             self._errors, self._due = [], min(1, step.progress + 1 / _ENTRIES)
 
     def write(self, path: Path) -> None:

@@ -15,7 +15,7 @@ from rayloom.methods.corrections.base import Correction
 from rayloom.methods.schedules import refresh_is_due
 from rayloom.methods.steps import Moment
 from rayloom.methods.trainable import RayTrainable
-from rayloom.training.budget import FEWEST_RAYS, MOST_RAYS, Budget, Step, Tally
+from rayloom.training.budget import FEWEST_RAYS, MOST_RAYS, Budget, Step, Counters
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.optimising import optimise
 from rayloom.training.ranks import ALONE, Ranks
@@ -27,9 +27,9 @@ class Trainer:
     """Several `ranks` each hold the whole state and draw the same rays, so any one of them could go on alone."""
 
     def __init__(
-        self, method: RayTrainable, sampler: RaySampler, seed: int, tally: Tally, ranks: Ranks = ALONE
+        self, method: RayTrainable, sampler: RaySampler, seed: int, counters: Counters, ranks: Ranks = ALONE
     ) -> None:
-        self.method, self.sampler, self.seed, self.tally, self.ranks = method, sampler, seed, tally, ranks
+        self.method, self.sampler, self.seed, self.counters, self.ranks = method, sampler, seed, counters, ranks
         self.optimiser = Optimiser(method, method.adam)
         self._most_samples = math.inf  # In a step, once a GPU's memory has run out.
         self._last_samples = 0
@@ -42,7 +42,9 @@ class Trainer:
 
     def run(self, budget: Budget) -> Iterator[Step]:
         """Train until the budget is spent. The caller may save or stop between any two steps, on the same clock."""
-        return optimise(self._backward_that_fits, self, self.method.rate_of, budget, self.tally, self.seed, self.ranks)
+        return optimise(
+            self._backward_that_fits, self, self.method.rate_of, budget, self.counters, self.seed, self.ranks
+        )
 
     def _backward_that_fits(self, moment: Moment) -> float:
         """If a GPU has no room for a step, forget it and halve the batch. A rank cannot do that alone."""
@@ -50,16 +52,16 @@ class Trainer:
             try:
                 return self._backward(moment)
             except torch.OutOfMemoryError:
-                if self.ranks.count > 1 or self.tally.next_rays <= FEWEST_RAYS:
+                if self.ranks.count > 1 or self.counters.next_rays <= FEWEST_RAYS:
                     raise
             self.method.zero_grad()
-            self.tally.next_rays = max(FEWEST_RAYS, self.tally.next_rays // 2)
+            self.counters.next_rays = max(FEWEST_RAYS, self.counters.next_rays // 2)
             self._most_samples = min(self._most_samples, self._last_samples or self.method.settings.batch) / 2
             log.warning("The GPU's memory ran out, so steps now take at most %d samples.", self._most_samples)
 
     def _backward(self, moment: Moment) -> float:
         self._prepare(moment)
-        draw = self.sampler.draw(self.tally.next_rays, moment.rng, self.method.photo_chances)
+        draw = self.sampler.draw(self.counters.next_rays, moment.rng, self.method.photo_chances)
         for correction in self._corrections:
             correction.correct(draw)
         if self.ranks.count > 1 and not draw.batch.targets.is_cpu:  # One GPU's draw need not repeat on another.
@@ -85,10 +87,10 @@ class Trainer:
 
     def _count(self, moment: Moment, rays: int, samples: int) -> None:
         """Also choose as many rays for the next step as will take the samples that the method asks for."""
-        tally = self.tally
-        tally.rays, tally.samples, self._last_samples = tally.rays + rays, tally.samples + samples, samples
+        counters = self.counters
+        counters.rays, counters.samples, self._last_samples = counters.rays + rays, counters.samples + samples, samples
         growth = min(2, min(self.method.batch_samples(moment), self._most_samples) / max(1, samples))
-        tally.next_rays = min(max(FEWEST_RAYS, round(tally.next_rays * growth)), MOST_RAYS)
+        counters.next_rays = min(max(FEWEST_RAYS, round(counters.next_rays * growth)), MOST_RAYS)
 
     def step(self, count: int, learning_rate: Callable[[str], float]) -> None:
         self.optimiser.step(count, learning_rate)
@@ -101,7 +103,7 @@ class Trainer:
         self.method.eval().zero_grad()
 
     def state(self) -> dict[str, np.ndarray]:
-        """What resuming needs besides the method's own tensors and the tally."""
+        """What resuming needs besides the method's own tensors and the counters."""
         return {name: on_host(value) for name, value in self._state().items()}
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rayloom.base.memory import Lender, aligned_zeros
+from rayloom.base.memory import Pool, aligned_zeros
 from rayloom.base.threads import in_parallel, over_spans, thread_count
 from rayloom.devices.launching import for_each
 from rayloom.fields.groups import Group, groups_of
-from rayloom.fields.hashgrid import Pull, in_fixed_order
+from rayloom.fields.hashgrid import PartialGradient, in_fixed_order
 from rayloom.fields.networks import gradient_array
 from rayloom.fields.rows import Rows
 from rayloom.kernels.descent import (
@@ -178,7 +178,7 @@ class _TableUpdate(_SparseUpdate):
     def __init__(self, choice: Adam, group: Group, squares: np.ndarray) -> None:
         self._choice, self._decay, grid = choice, group.decay, group.grid
         self._grid, self._squares = grid, squares
-        self._scratch = Lender(lambda: aligned_zeros(max(span.stop - span.start for span in grid.spans)))
+        self._scratch = Pool(lambda: aligned_zeros(max(span.stop - span.start for span in grid.spans)))
         grid.pending = []
         if group.half and HAS_FLOAT16:
             grid.keep_as(torch.float16)
@@ -197,7 +197,7 @@ class _TableUpdate(_SparseUpdate):
             grid.scatter(gradient, pending)
             over_spans(lambda span: self._update(span, gradient[span], descent), len(gradient), TABLE_LANES)
 
-    def _update_level(self, pending: list[Pull], descent: Descent, level: int) -> None:
+    def _update_level(self, pending: list[PartialGradient], descent: Descent, level: int) -> None:
         with self._scratch.borrowed() as gradient:
             self._grid.scatter_level(level, gradient, pending)
             self._update(self._grid.spans[level], gradient, descent)
@@ -219,7 +219,7 @@ class _RowUpdate(_SparseUpdate):
 
     def __call__(self, count: int, rate: float) -> None:
         rows, descent = self._rows, self._choice.descent(rate)
-        values, pending = rows.detach().numpy(), [[part.numpy() for part in sparse] for sparse in rows.take_pulls()]
+        values, pending = rows.detach().numpy(), [[part.numpy() for part in sparse] for sparse in rows.take_gradients()]
         gradient = self._gradient if rows.grad is None else rows.grad.numpy()  # The loss may use the rows directly.
 
         def update(span: slice) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from rayloom.base.errors import RayloomError
 from rayloom.base.jit import working_seconds
 from rayloom.methods.steps import Moment
-from rayloom.training.budget import Budget, Step, Tally
+from rayloom.training.budget import Budget, Step, Counters
 from rayloom.training.ranks import ALONE, Ranks
 
 _LONGEST_PAUSE = 5  # In seconds. A laptop's sleep costs no more of the budget than this.
@@ -36,22 +36,22 @@ def optimise(
     optimiser: Stepper,
     learning_rate: LearningRate,
     budget: Budget,
-    tally: Tally,
+    counters: Counters,
     seed: int = 0,
     ranks: Ranks = ALONE,
 ) -> Iterator[Step]:
-    """Step until `tally` has used up the budget. The caller may save or stop between any two steps."""
+    """Step until `counters` has used up the budget. The caller may save or stop between any two steps."""
     before = working_seconds()
-    while (progress := budget.progress(tally)) < 1:
-        moment = Moment(tally.steps, progress, np.random.default_rng([seed, tally.steps]), ranks.follow)
+    while (progress := budget.progress(counters)) < 1:
+        moment = Moment(counters.steps, progress, np.random.default_rng([seed, counters.steps]), ranks.follow)
         if not math.isfinite(error := backward(moment)):
-            raise DivergedError(f"Training diverged at step {tally.steps}. Try a lower `learning_rate=`.")
+            raise DivergedError(f"Training diverged at step {counters.steps}. Try a lower `learning_rate=`.")
         optimiser.step(moment.step + 1, partial(_rate_at, learning_rate, moment))
-        tally.steps += 1
-        longest = _LONGEST_PAUSE + 10 * tally.seconds / tally.steps
+        counters.steps += 1
+        longest = _LONGEST_PAUSE + 10 * counters.seconds / counters.steps
         before, taken = (now := working_seconds()), now - before
-        tally.seconds += ranks.least(min(taken, longest))  # The others may have waited for one to compile.
-        yield Step(budget.progress(tally), error)
+        counters.seconds += ranks.least(min(taken, longest))  # The others may have waited for one to compile.
+        yield Step(budget.progress(counters), error)
 
 
 def _rate_at(learning_rate: LearningRate, moment: Moment, name: str) -> float:
@@ -61,7 +61,7 @@ def _rate_at(learning_rate: LearningRate, moment: Moment, name: str) -> float:
 def minimise(backward: Backward, optimiser: Stepper, learning_rate: LearningRate, steps: int) -> float:
     """Take so many steps, which may be none, and release the optimiser. Returns the last error."""
     try:
-        taken = list(optimise(backward, optimiser, learning_rate, Budget(steps=steps), Tally())) if steps else []
+        taken = list(optimise(backward, optimiser, learning_rate, Budget(steps=steps), Counters())) if steps else []
     finally:
         optimiser.release()
     return taken[-1].error if taken else math.nan

@@ -26,7 +26,7 @@ from rayloom.rendering.model import Capture
 from rayloom.scenes.framing import Framing, frame_scene
 from rayloom.scenes.photos import Photos
 from rayloom.scenes.scene import Scene
-from rayloom.training.budget import Budget, Tally
+from rayloom.training.budget import Budget, Counters
 from rayloom.training.head_start import give_head_start
 from rayloom.training.loop import Trainer
 from rayloom.training.ray_sampler_gpu import sampler_for
@@ -68,7 +68,7 @@ def rough_poses(
 
 
 def _one_pass(scene: Scene, photos: Photos, framing: Framing, budget: Budget, seed: int) -> tuple[list[Camera], float]:
-    space, tally = framing.space, Tally()
+    space, counters = framing.space, Counters()
     settings = modest_defaults(space, 30) | _small(space, photos) | FAR_OFF | (_BOLDER if framing.outlines else {})
     with seeded(seed):
         method = Hash(space, Hash.Settings(**settings))
@@ -76,13 +76,13 @@ def _one_pass(scene: Scene, photos: Photos, framing: Framing, budget: Budget, se
         if current_device() != method.device:
             method.to(current_device())
         if framing.points is not None:
-            tally.seconds = give_head_start(method, framing.points)
-    trainer = Trainer(method, sampler_for(method, photos, framing.backdrop), seed, tally)
+            counters.seconds = give_head_start(method, framing.points)
+    trainer = Trainer(method, sampler_for(method, photos, framing.backdrop), seed, counters)
     with progress_bar("Finding rough poses") as report:
         for step in trainer.run(budget):
             report(step.progress)
     poses: Any = method.photo_corrections["poses"]
-    return poses.applied_to(photos.cameras), tally.seconds
+    return poses.applied_to(photos.cameras), counters.seconds
 
 
 def _small(space: Space, photos: Photos) -> dict[str, Any]:

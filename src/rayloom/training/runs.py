@@ -22,7 +22,7 @@ from rayloom.methods.base import FieldMethod
 from rayloom.methods.registry import BUILT_IN, checked_settings, find_method, name_of
 from rayloom.methods.stored import StoredMethod
 from rayloom.rendering.model import Capture
-from rayloom.training.budget import Budget, Tally
+from rayloom.training.budget import Budget, Counters
 from rayloom.training.upgrades import upgraded_settings
 from rayloom.training.weights import Arrays, load_checked, read_tensors, write_tensors
 
@@ -40,7 +40,7 @@ class RunRecord(BaseModel):
     settings: dict[str, Any]
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     budget: Annotated[Budget, Stored()]
-    tally: Tally
+    tally: Counters
     field_file: _TensorFile = "field-00000000.safetensors"  # The method's tensors.
     training_file: _TensorFile | None = None  # What only resuming needs. It may be deleted.
     space: Annotated[Space, Stored()]
@@ -50,7 +50,7 @@ class RunRecord(BaseModel):
 
     @property
     def imported(self) -> bool:
-        return self.training_file is None and self.tally.steps == 0
+        return self.training_file is None and self.counters.steps == 0
 
 
 class Run(StoredMethod[RunRecord, FieldMethod]):
@@ -120,16 +120,16 @@ def files_to_render(folder: Path) -> list[Path]:
 
 def describe_run(folder: Path) -> dict[str, Any]:
     record, tensors = read_run(folder)
-    tally = record.tally
+    counters = record.tally
     own = built_run(folder, record, tensors, None).method.describe() if record.method in BUILT_IN else {}
     return {
         "kind": "run",
         "format": record.format,
         "method": record.method,
-        "steps": tally.steps,
-        "seconds": tally.seconds,
+        "steps": counters.steps,
+        "seconds": counters.seconds,
         "budget": "none: not trained" if record.imported else str(record.budget),
-        "progress": 1.0 if record.imported else record.budget.progress(tally),
+        "progress": 1.0 if record.imported else record.budget.progress(counters),
         "seed": record.seed,
         **record.capture.describe(),
         "trained_at_size": f"1/{record.shrink:g}" if record.shrink > 1 else None,

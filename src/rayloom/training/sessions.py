@@ -22,7 +22,7 @@ from rayloom.scenes.images import write_png
 from rayloom.scenes.photos import Photos
 from rayloom.scenes.scene import Scene
 from rayloom.training import runs
-from rayloom.training.budget import DEFAULT_SECONDS, Budget, Tally
+from rayloom.training.budget import DEFAULT_SECONDS, Budget, Counters
 from rayloom.training.history import History
 from rayloom.training.loop import Trainer
 from rayloom.training.ranks import ALONE, LostRankError, Ranks
@@ -54,7 +54,7 @@ class Session:
     @classmethod
     def start_from(cls, run: Run, photos: Photos, budget: Budget | None, ranks: Ranks = ALONE) -> "Session":
         """Begin with a field that has been made ready for these photos."""
-        run.record.budget, run.record.tally = budget or Budget(DEFAULT_SECONDS[run.space.kind]), Tally()
+        run.record.budget, run.record.tally = budget or Budget(DEFAULT_SECONDS[run.space.kind]), Counters()
         log.info("Training %s for %s.", run.record.method, run.record.budget)
         move_to_gpu(run.method, photos)
         return cls._of(run, photos, History([]), ranks)
@@ -118,7 +118,7 @@ class Session:
 
     @property
     def progress(self) -> float:
-        return self.run.record.budget.progress(self.trainer.tally)
+        return self.run.record.budget.progress(self.trainer.counters)
 
     def train(self, output: Output | None, on_step: OnStep | None = None) -> None:
         """Spend the budget. Ctrl-C ends the step, saves, and only then interrupts. Only the leader has an `output`."""
@@ -130,7 +130,7 @@ class Session:
                 raise
             self.save(output)
             if self.progress < 1:
-                steps = self.trainer.tally.steps
+                steps = self.trainer.counters.steps
                 log.warning("Stopped at step %d, and saved in %s. `resume=True` goes on.", steps, self.run.folder)
         self.trainer.release()
         if output:
@@ -147,7 +147,7 @@ class Session:
             raise RayloomError("Some ranks compute on a GPU, and some on a CPU. Give all of them the same `device=`.")
         with progress_bar("Training") as report:
             for step in self.trainer.run(self.run.record.budget):
-                self.history.note(step, self.trainer.tally)
+                self.history.note(step, self.trainer.counters)
                 report(step.progress, f"{self.history.entries[-1].psnr:.1f} dB")
                 if on_step:
                     self._call(output, on_step)

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from safetensors import torch as tensor_files
 
-from rayloom.fields.hashgrid import HashGrid, Pull, in_fixed_order
-from rayloom.fields.rows import RowPull, Rows
+from rayloom.fields.hashgrid import HashGrid, PartialGradient, in_fixed_order
+from rayloom.fields.rows import RowGradient, Rows
 from rayloom.kernels.hashgrid import FEATURES
 from rayloom.methods.steps import Batch, Outcome
 from rayloom.methods.trainable import RayTrainable
@@ -36,11 +36,11 @@ def backward_together(method: RayTrainable, batch: Batch, ranks: Ranks) -> Outco
 
 def _exchange(rows: Rows, ranks: Ranks) -> None:
     """Leave every rank with the sparse gradients of all."""
-    parts = [part for partial in rows.take_pulls() for part in partial]
+    parts = [part for partial in rows.take_gradients() for part in partial]
     named = {str(number): part.contiguous().cpu() for number, part in enumerate(parts)}
     for theirs in map(tensor_files.load, ranks.collected([tensor_files.save(named)])):
         parts = [theirs[str(number)].to(rows.device) for number in range(len(theirs))]
-        rows.pending = [*(rows.pending or []), *map(RowPull, parts[::3], parts[1::3], parts[2::3])]
+        rows.pending = [*(rows.pending or []), *map(RowGradient, parts[::3], parts[1::3], parts[2::3])]
 
 
 def _packed(grid: HashGrid) -> np.ndarray:
@@ -50,6 +50,6 @@ def _packed(grid: HashGrid) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.float32), *(points for points, _ in partials), *levels], axis=None)
 
 
-def _unpacked(grid: HashGrid, numbers: np.ndarray) -> Pull:
+def _unpacked(grid: HashGrid, numbers: np.ndarray) -> PartialGradient:
     count = len(numbers) // (3 + grid.width)
     return numbers[: 3 * count].reshape(count, 3), numbers[3 * count :].reshape(len(grid.spans), count, FEATURES)

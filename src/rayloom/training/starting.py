@@ -26,7 +26,7 @@ from rayloom.scenes.scene import Scene
 from rayloom.scenes.silhouettes import possible_cells
 from rayloom.scenes.sizing import choose_shrink
 from rayloom.training.batch_size import batch_for
-from rayloom.training.budget import DEFAULT_SECONDS, Budget, Tally, effort
+from rayloom.training.budget import DEFAULT_SECONDS, Budget, Counters, effort
 from rayloom.training.head_start import give_head_start
 from rayloom.training.loop import Trainer
 from rayloom.training.ray_sampler_gpu import sampler_for
@@ -101,7 +101,7 @@ def new_run(folder: Path, scene: Scene, capture: Capture, plan: Plan) -> tuple[R
         settings=dataclasses.asdict(settings),
         seed=plan.seed,
         budget=budget,
-        tally=Tally(seconds=min(spent, most), search_seconds=min(searched, most)),
+        tally=Counters(seconds=min(spent, most), search_seconds=min(searched, most)),
         space=space,
         backdrop=framing.backdrop,
         shrink=shrink,
@@ -139,7 +139,7 @@ def move_to_gpu(method: FieldMethod, photos: Photos) -> torch.device:
     """Move `method` to the current GPU, if a copy can take a step there. That also warms up all that it needs."""
 
     def take_a_step(copy: FieldMethod) -> None:
-        next(Trainer(copy, sampler_for(copy, photos, None), 0, Tally()).run(Budget(steps=1)))
+        next(Trainer(copy, sampler_for(copy, photos, None), 0, Counters()).run(Budget(steps=1)))
 
     if current_device() != CPU and tried_on_gpu(method, take_a_step):
         method.to(current_device())

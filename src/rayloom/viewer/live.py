@@ -159,9 +159,9 @@ class TrainingView:
         self._viewer, self._paint_from, self._refresh_from = viewer, 0.0, 0.0
 
     def after_step(self, run: Run) -> None:
-        began, tally = time.monotonic(), run.record.tally
+        began, counters = time.monotonic(), run.record.tally
         if began >= self._refresh_from:
-            self._viewer.refresh(f"step {tally.steps:,}, {run.record.budget.progress(tally):.0%}")
+            self._viewer.refresh(f"step {counters.steps:,}, {run.record.budget.progress(counters):.0%}")
             self._refresh_from = began + self._REFRESH_SECONDS
         if began >= self._paint_from and self._viewer.has_work:
             run.method.eval()

@@ -33,7 +33,7 @@ class Painter:
                 strips.append(self._timed(renderer, replace(whole, height=rows, cy=whole.cy - top)))
                 top += rows
                 yield None
-            yield Frame(*(np.vstack([getattr(s, name) for s in strips]) for name in ("rgb", "alpha", "nearness")))
+            yield Frame(*(np.vstack([getattr(s, name) for s in strips]) for name in ("rgb", "alpha", "disparity")))
             if factor == 1:
                 return
 

@@ -20,7 +20,7 @@ from rayloom.geometry.cameras import unit
 from rayloom.geometry.harmonics import HARMONICS, harmonics
 from rayloom.geometry.space import Space
 from rayloom.kernels.fused import CHANNELS
-from rayloom.kernels.marching import Lattice
+from rayloom.kernels.marching import MarchGrid
 from rayloom.kernels.regrid import regrid
 from rayloom.methods.hash import deferred_shading
 from rayloom.methods.steps import Moment
@@ -73,7 +73,7 @@ class _Source:
 
     def gaps_at(self, places: Tensor) -> Tensor:
         """The clear distance round points of the part's grid. It is negative in an occupied cell."""
-        gaps, resolution = torch.from_numpy(self._lattice.gaps), float(self._lattice.resolution)
+        gaps, resolution = torch.from_numpy(self._march_grid.gaps), float(self._march_grid.resolution)
         cells = (places * resolution).long().minimum(torch.tensor(gaps.shape) - 1)
         return (gaps[cells.unbind(1)].float() - 1) / resolution
 
@@ -91,7 +91,7 @@ class _Source:
         return self.method.count_channels() == CHANNELS - 1
 
     @cached_property
-    def _lattice(self) -> Lattice:
+    def _march_grid(self) -> MarchGrid:
         return self.method.occupied_grid()
 
 
@@ -119,8 +119,8 @@ class Blend(Volume):
         self._find_empty_space()
         self.eval()
 
-    def march_grid(self) -> Lattice:
-        return self.occupancy.lattice(1 / self.settings.samples)
+    def march_grid(self) -> MarchGrid:
+        return self.occupancy.march_grid(1 / self.settings.samples)
 
     def density(self, points: Tensor) -> Tensor:
         total = torch.zeros(len(points))

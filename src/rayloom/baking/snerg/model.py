@@ -16,7 +16,7 @@ from rayloom.kernels.blocks import BLOCK, CORNERS, CUTOFF
 from rayloom.kernels.bundles import LANES
 from rayloom.kernels.fused import CHANNELS
 from rayloom.kernels.gpu_voxels import look_up_voxels, voxel_pre_pass
-from rayloom.kernels.marching import Lattice
+from rayloom.kernels.marching import MarchGrid
 from rayloom.kernels.voxels import AIR, FAINTEST, OPAQUE, Grid
 from rayloom.methods.hash import deferred_shading
 from rayloom.rendering.parallel import rendered_by
@@ -42,12 +42,12 @@ class Snerg(Volume):
         """`codes` has a row for each voxel and one for the void. `gain` and `basis` are as in `Grid`."""
         super().__init__(blocks.space, self.Settings(cutoff=CUTOFF, finest=BLOCK * blocks.resolution))
         self.blocks, self.shader = blocks, shader
-        self.grid = Grid(blocks.lattice(step), blocks.entries, np.float32(gain), basis.astype("f4"), shader.arrays())
+        self.grid = Grid(blocks.march_grid(step), blocks.entries, np.float32(gain), basis.astype("f4"), shader.arrays())
         self.atlas = _atlas(blocks, codes)
         self._runner = Runner(lambda: kernels.new_workspace(self.grid.shader))
 
-    def march_grid(self) -> Lattice:
-        return self.grid.lattice
+    def march_grid(self) -> MarchGrid:
+        return self.grid.march_grid
 
     def field(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         grid, points = self.grid, points.detach().float().contiguous()
@@ -55,10 +55,10 @@ class Snerg(Volume):
         if points.is_cpu:
             kernels.look_up(grid, self.atlas, points.numpy(), channels.numpy())
         else:
-            places = points * float(grid.lattice.resolution * BLOCK)
+            places = points * float(grid.march_grid.resolution * BLOCK)
             for_each(len(points), look_up_voxels, grid.entries, self.atlas, places, channels)
         optical_depth = (channels[:, 0] * float(self.grid.gain) + AIR).clamp(max=OPAQUE).exp()
-        density = optical_depth * (optical_depth > FAINTEST) / float(self.grid.lattice.step)
+        density = optical_depth * (optical_depth > FAINTEST) / float(self.grid.march_grid.step)
         return density, channels[:, 1:] @ basis[1:, 1:] + basis[0, 1:]
 
     def shade(self, sums: Tensor, alpha: Tensor, directions: Tensor) -> Tensor:
@@ -67,11 +67,11 @@ class Snerg(Volume):
     def render_rays(self, rays: Rays) -> Rendered:
         if not rays.origins.is_cpu:
             grid = self.grid
-            coded, nearness, _ = pre_pass(
-                voxel_pre_pass, (grid.entries, self.atlas, grid.gain), rays, grid.lattice, CUTOFF
+            coded, disparity, _ = pre_pass(
+                voxel_pre_pass, (grid.entries, self.atlas, grid.gain), rays, grid.march_grid, CUTOFF
             )
             sums = coded @ coded.new_tensor(grid.basis)
-            return self.shaded(rays, sums[:, 1:], sums[:, 0], nearness)
+            return self.shaded(rays, sums[:, 1:], sums[:, 0], disparity)
         render = partial(kernels.render_rays, self.grid, self.atlas)
         return rendered_by(partial(self._runner.call, render), rays, 8 * LANES)
 

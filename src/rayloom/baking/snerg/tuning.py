@@ -10,7 +10,7 @@ import torch
 from rayloom.baking.blocks import VOXELS, Blocks
 from rayloom.baking.sightlines import Sightlines
 from rayloom.baking.teachers import Teacher
-from rayloom.base.memory import Lender, aligned_zeros
+from rayloom.base.memory import Pool, aligned_zeros
 from rayloom.base.progress import Report
 from rayloom.base.threads import spans_up_to, thread_count
 from rayloom.devices.seeding import seeded
@@ -21,11 +21,11 @@ from rayloom.kernels.blocks import BLOCK
 from rayloom.kernels.fused import CHANNELS
 from rayloom.kernels.network import Matrices
 from rayloom.kernels.pixels import TILE
-from rayloom.kernels.voxels import AIR, ROCK, Grid, Loose, ShaderGradients
+from rayloom.kernels.voxels import AIR, ROCK, Grid, FloatVoxels, ShaderGradients
 from rayloom.methods.steps import Moment
 from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.rendering.volume import Volume, unwrapped
-from rayloom.training.budget import Budget, Tally
+from rayloom.training.budget import Budget, Counters
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.optimising import optimise
 
@@ -86,8 +86,8 @@ def shader_for(field: Volume) -> TinyNetwork:
 class _CappedBudget(Budget):
     most_steps: float = math.inf
 
-    def progress(self, tally: Tally) -> float:
-        return max(super().progress(tally), min(1, tally.steps / self.most_steps))
+    def progress(self, counters: Counters) -> float:
+        return max(super().progress(counters), min(1, counters.steps / self.most_steps))
 
 
 def tune(draft: Draft, sightlines: Sightlines, teacher: Teacher, seconds: float, pace: float, report: Report) -> None:
@@ -97,9 +97,9 @@ def tune(draft: Draft, sightlines: Sightlines, teacher: Teacher, seconds: float,
     """
     blocks, shader, each = draft.blocks, draft.shader, 3 * thread_count()
     identity = np.eye(CHANNELS, dtype=np.float32)
-    grid = Grid(blocks.lattice(draft.step), blocks.entries, np.float32(1), identity, shader.arrays())
-    loose = Loose(blocks.owners(), draft.voxels, draft.seen)
-    workspaces = Lender(lambda: kernels.new_workspace(grid.shader, kernels.MOST_ROUNDS))
+    grid = Grid(blocks.march_grid(draft.step), blocks.entries, np.float32(1), identity, shader.arrays())
+    floats = FloatVoxels(blocks.owners(), draft.voxels, draft.seen)
+    workspaces = Pool(lambda: kernels.new_workspace(grid.shader, kernels.MOST_ROUNDS))
     # A patch is spread until its rays are about a voxel apart. Closer ones would repeat the same gradient.
     pixels_a_voxel = (BLOCK * blocks.resolution * blocks.space.pixel_size) ** -2
     tiles = 2 ** min(max(round(math.log2(pixels_a_voxel)), 0), 4)
@@ -110,7 +110,7 @@ def tune(draft: Draft, sightlines: Sightlines, teacher: Teacher, seconds: float,
         arrays = *batch.rays.arrays(), batch.targets.numpy(), batch.backgrounds.numpy()
         into, colours = ShaderGradients(transposed, tuple(map(np.zeros_like, grid.shader))), np.empty_like(arrays[-1])
         with workspaces.borrowed() as work:
-            kernels.learn_rays(grid, loose, work, into, RATES * np.float32(rate), _HUBER, *arrays, colours)
+            kernels.learn_rays(grid, floats, work, into, RATES * np.float32(rate), _HUBER, *arrays, colours)
         return into.d_shader
 
     def backward(moment: Moment) -> float:
@@ -125,6 +125,6 @@ def tune(draft: Draft, sightlines: Sightlines, teacher: Teacher, seconds: float,
         return SHADER_RATE * pace * (1 - moment.progress) * min(1, (moment.step + 1) / _WARM_UP_STEPS)
 
     budget = _CappedBudget(seconds, most_steps=MOST_PASSES * sightlines.pixels / (each * _BATCH))
-    for step in optimise(backward, Optimiser(shader), shader_rate, budget, Tally()):
+    for step in optimise(backward, Optimiser(shader), shader_rate, budget, Counters()):
         report(step.progress)
     np.clip(draft.voxels[:, 0], 0, ROCK - AIR, out=draft.voxels[:, 0])

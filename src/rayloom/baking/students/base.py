@@ -15,12 +15,12 @@ from rayloom.baking.sightlines import Sightlines
 from rayloom.baking.teachers import RenderSampler, Source
 from rayloom.base.progress import progress_bar
 from rayloom.geometry.space import Space
-from rayloom.kernels.marching import Lattice
+from rayloom.kernels.marching import MarchGrid
 from rayloom.methods.corrections.exposure import Exposure
 from rayloom.methods.trainable import RayTrainable
 from rayloom.rendering.occupancy import Occupancy
 from rayloom.rendering.volume import Volume
-from rayloom.training.budget import Budget, Tally
+from rayloom.training.budget import Budget, Counters
 from rayloom.training.loop import Trainer
 from rayloom.training.metrics import psnr_of
 from rayloom.training.ray_sampler import RaySampler
@@ -34,7 +34,7 @@ class DistillationContext:
     source: Source
     budget: Budget
     seed: int
-    spent: Tally  # By all stages so far.
+    spent: Counters  # By all stages so far.
 
     @property
     def teacher(self) -> Volume:
@@ -49,7 +49,7 @@ class DistillationContext:
         return Sightlines(self.source.cameras, self.space)
 
     @cached_property
-    def occupied_grid(self) -> Lattice:
+    def occupied_grid(self) -> MarchGrid:
         """The teacher's occupied cells. Outside them it may never have been trained, so its answers mean nothing."""
         return self.teacher.occupied_grid()
 
@@ -79,15 +79,15 @@ class DistillationContext:
                 stage.exposure_gains = Exposure(len(source.photos))
         else:
             sampler = RenderSampler(self.teacher, source.cameras, stage.settings.focus)
-        trainer = Trainer(stage, sampler, self.seed + self.spent.steps, Tally())
+        trainer = Trainer(stage, sampler, self.seed + self.spent.steps, Counters())
         with torch.enable_grad(), progress_bar(title) as report:
             for step in trainer.run(budget):
                 report(step.progress, f"{psnr_of(step.error):.1f} dB" if step.error > 0 else "")
-                if trainer.tally.rays >= most_rays:
+                if trainer.counters.rays >= most_rays:
                     break
         trainer.release()
-        self.spent.steps += trainer.tally.steps
-        self.spent.seconds += trainer.tally.seconds
+        self.spent.steps += trainer.counters.steps
+        self.spent.seconds += trainer.counters.seconds
 
 
 class Student(Volume):

@@ -22,7 +22,7 @@ from rayloom.fields.groups import Group
 from rayloom.fields.mlp import MLP, Linear
 from rayloom.fields.networks import TinyNetwork
 from rayloom.geometry.space import Space
-from rayloom.kernels.marching import Lattice
+from rayloom.kernels.marching import MarchGrid
 from rayloom.methods.hash import Hash, HashField, density_from
 from rayloom.methods.hash_defaults import modest_defaults
 from rayloom.methods.losses import (
@@ -113,7 +113,7 @@ class Factorised(Volume):
     def density(self, points: Tensor) -> Tensor:
         return density_from(self.to_density(self.trunk(points))[:, 0], 1 / self.settings.samples)
 
-    def march_grid(self) -> Lattice:
+    def march_grid(self) -> MarchGrid:
         return self.context.occupied_grid._replace(step=np.float32(1 / self.settings.samples))
 
     def trace(self, rays: Rays) -> Trace:

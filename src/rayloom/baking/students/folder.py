@@ -15,7 +15,7 @@ from rayloom.geometry.space import Space, Triple
 from rayloom.methods.registry import checked_settings
 from rayloom.methods.stored import StoredMethod
 from rayloom.rendering.model import Capture
-from rayloom.training.budget import Tally
+from rayloom.training.budget import Counters
 from rayloom.training.upgrades import upgraded_settings, upgraded_student
 from rayloom.training.weights import arrays_of, load_checked, read_tensors, write_tensors
 
@@ -36,7 +36,7 @@ class StudentRecord(BaseModel):
     settings: dict[str, Any]
     tuned_on: Literal["photos", "renders"]
     seed: Annotated[int, Field(ge=0)]
-    tally: Tally
+    tally: Counters
     facts: dict[str, int | float | str]
     field_file: Annotated[str, Field(pattern=f"^{_TENSOR_FILE}$")]
     space: Annotated[Space, Stored()]

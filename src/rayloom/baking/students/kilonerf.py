@@ -30,8 +30,8 @@ from rayloom.geometry.space import Space
 from rayloom.kernels import grouped
 from rayloom.kernels.fused import CHANNELS, LOGIT_LIMIT
 from rayloom.kernels.gpu_networks import ask_network
-from rayloom.kernels.grouped import AIR, HEADS, LEAST, UNIT, WIDTH, Lesson, Networks
-from rayloom.kernels.marching import Lattice
+from rayloom.kernels.grouped import AIR, HEADS, LEAST, UNIT, WIDTH, Distillation, Networks
+from rayloom.kernels.marching import MarchGrid
 from rayloom.methods.losses import HuberSettings, PenaltySettings, loss_defaults
 from rayloom.methods.steps import Batch, Moment, Outcome
 from rayloom.methods.trainable import RayTrainable
@@ -192,8 +192,8 @@ class KiloNerf(Student):
         density = outputs[:, 0].clamp(-LOGIT_LIMIT, LOGIT_LIMIT).exp()
         return density * self.occupancy.holds(points), outputs[:, 1:].sigmoid()
 
-    def march_grid(self) -> Lattice:
-        return self.occupancy.lattice(1 / self.settings.samples)
+    def march_grid(self) -> MarchGrid:
+        return self.occupancy.march_grid(1 / self.settings.samples)
 
     def render_rays(self, rays: Rays) -> Rendered:
         """Section 3.4: skip empty voxels, end opaque rays, and group the samples by network."""
@@ -260,9 +260,9 @@ class KiloNerf(Student):
             points = cells.points_within(self.occupancy, places[number - 1], settings.voxels, settings.examples, rng)
             directions = sightlines[rng.integers(len(sightlines), size=settings.examples)]
             answers = torch.cat(list(map(targets, points.split(_ASKED_AT_ONCE), directions.split(_ASKED_AT_ONCE))))
-            lesson = Lesson(fused.as_queries(points, directions), answers.numpy(), *plan)
+            distillation = Distillation(fused.as_queries(points, directions), answers.numpy(), *plan)
             state = aligned_zeros(3, *self.weights.shape[1:])
-            grouped.distil(networks, number, grouped.new_bench(networks), lesson, state)
+            grouped.distil(networks, number, grouped.new_block_workspace(networks), distillation, state)
             report(number / len(places))
 
         if settings.distil_steps:

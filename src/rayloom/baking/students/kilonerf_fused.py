@@ -16,7 +16,7 @@ from rayloom.base.threads import in_parallel, pieces
 from rayloom.kernels import grouped, kilonerf
 from rayloom.kernels.fused import CHANNELS, OVERFLOW
 from rayloom.kernels.grouped import HEADS, QUERY, Networks
-from rayloom.kernels.marching import Lattice
+from rayloom.kernels.marching import MarchGrid
 from rayloom.kernels.network import BLOCK
 from rayloom.methods.hash_fused import kernel_loss
 from rayloom.methods.steps import Batch, Outcome
@@ -48,16 +48,16 @@ def _serve(
     queues = grouped.new_queues(networks, len(queries))
     for run in runs:
         grouped.line_up(networks, queues, queries, run.start, run.stop)
-    Runner(lambda: grouped.new_bench(networks)).over_pieces(
+    Runner(lambda: grouped.new_block_workspace(networks)).over_pieces(
         lambda work, at: kernel(networks, queues, work, at.start, at.stop, queries, *more),
         pieces(len(networks.weights)),
     )
 
 
-def render(networks: Networks, rays: Rays, lattice: Lattice, cutoff: float) -> Rendered:
+def render(networks: Networks, rays: Rays, march_grid: MarchGrid, cutoff: float) -> Rendered:
     def trace(origins: np.ndarray, directions: np.ndarray, offsets: np.ndarray, *outputs: np.ndarray) -> None:
         work = kilonerf.new_workspace(networks, len(origins), *aligned_zeros(2, BLOCK, CHANNELS))
-        kilonerf.trace(networks, work, lattice, f32(cutoff), False, origins, directions, offsets)
+        kilonerf.trace(networks, work, march_grid, f32(cutoff), False, origins, directions, offsets)
         kilonerf.collect(work, *outputs)
 
     return rendered_by(trace, rays)
@@ -70,7 +70,7 @@ class Tuner:
         self._samples = SampleBuffer(lambda rows: aligned_zeros(2, rows, CHANNELS))  # Queries, and their outputs.
 
     def backward(
-        self, networks: Networks, gradients: np.ndarray, batch: Batch, lattice: Lattice, settings: Any
+        self, networks: Networks, gradients: np.ndarray, batch: Batch, march_grid: MarchGrid, settings: Any
     ) -> Outcome:
         colours = np.empty((len(batch.targets), 3), f32)
         arrays = (*batch.rays.arrays(), batch.targets.numpy(), batch.backgrounds.numpy(), colours)
@@ -78,10 +78,10 @@ class Tuner:
 
         def trace(samples: np.ndarray, rows: slice, at: slice) -> slice | None:
             work = kilonerf.new_workspace(networks, at.stop - at.start, *samples[:, rows])
-            taken = kilonerf.trace(networks, work, lattice, loss.cutoff, True, *(array[at] for array in arrays[:3]))
+            taken = kilonerf.trace(networks, work, march_grid, loss.cutoff, True, *(array[at] for array in arrays[:3]))
             if taken == OVERFLOW:
                 return None
-            kilonerf.trace_backward(work, lattice, loss, taken, *(array[at] for array in arrays[3:]))
+            kilonerf.trace_backward(work, march_grid, loss, taken, *(array[at] for array in arrays[3:]))
             return slice(rows.start, rows.start + taken)
 
         def learn(samples: np.ndarray, rows: dict[int, slice]) -> int | None:

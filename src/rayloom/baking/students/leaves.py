@@ -27,7 +27,7 @@ from rayloom.kernels import octree as kernels
 from rayloom.kernels.blocks import BLOCK
 from rayloom.kernels.bundles import LANES
 from rayloom.kernels.gpu_octree import fill_bases, render_leaves
-from rayloom.kernels.marching import Lattice
+from rayloom.kernels.marching import MarchGrid
 from rayloom.kernels.occupancy import chessboard_distance
 from rayloom.kernels.octree import CUBE, DENSEST, MOST_RESOLUTION, MOST_UNITS, SHORTCUT, UNIT, Rates, Tree
 from rayloom.methods.hash import density_from
@@ -128,9 +128,9 @@ class Leaves(Student):
         filled[tuple(cubes.T)] = True
         entries = np.negative(gaps := chessboard_distance(filled), dtype=np.int32)
         entries[tuple(cubes.T)] = first + np.arange(len(cubes))
-        lattice = Lattice(self.space.regions, gaps, *map(f32, (resolution, 1 / resolution, self.space.near)))
+        march_grid = MarchGrid(self.space.regions, gaps, *map(f32, (resolution, 1 / resolution, self.space.near)))
         values = density, self.coefficients.numpy(), self.table.numpy()
-        self.tree = Tree(lattice, octree.depth, octree.children(), entries, *values, f32(self.settings.cutoff))
+        self.tree = Tree(march_grid, octree.depth, octree.children(), entries, *values, f32(self.settings.cutoff))
 
     def facts(self) -> dict[str, int | float | str]:
         return {"resolution": self.settings.resolution, "nodes": len(self.nodes), "leaves": len(self.octree)}
@@ -221,8 +221,8 @@ class Leaves(Student):
             return rendered
         return rendered_by(partial(self.runner.call, partial(kernels.render_rays, self.tree)), rays, 8 * LANES)
 
-    def march_grid(self) -> Lattice:
-        return self.tree.lattice._replace(resolution=self.tree.lattice.resolution / f32(CUBE))
+    def march_grid(self) -> MarchGrid:
+        return self.tree.march_grid._replace(resolution=self.tree.march_grid.resolution / f32(CUBE))
 
     def density(self, points: Tensor) -> Tensor:
         return self.densities[self._leaves_at(points)]

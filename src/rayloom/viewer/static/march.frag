@@ -1,5 +1,5 @@
-// One ray: the legs of kernels/marching.py through the voxels of kernels/voxels.py. renderer.js puts the scene's
-// constants in front of this, and `gloss`, which is the shader network with its weights written out.
+// One ray: the segments of kernels/marching.py through the voxels of kernels/voxels.py. renderer.js puts the scene's
+// constants in front of this, and `specular`, which is the shader network with its weights written out.
 
 uniform usampler3D entries;
 uniform sampler3D front, back;
@@ -12,9 +12,9 @@ uniform bool counting;  // Draw the number of texture reads in place of the colo
 out vec4 pixel;
 
 const float MARGIN = 5e-3, LEAST_SLOPE = 1e-9, ENDLESS = 1e30;
-const int MOST_LEGS = 8;
+const int MOST_SEGMENTS = 8;
 
-float light = 1.0;
+float transmittance = 1.0;
 vec4 frontSum = vec4(0), backSum = vec4(0);  // Alpha takes the place of density.
 int reads = 0;
 
@@ -54,8 +54,8 @@ void absorb(vec3 texel) {
   float thickness = exp(min(channels.x * 255.0 * GAIN + AIR, OPAQUE));
   reads++;
   if (thickness > FAINTEST) {
-    float weight = light - light * exp(-thickness);
-    light -= weight;
+    float weight = transmittance - transmittance * exp(-thickness);
+    transmittance -= weight;
     frontSum += weight * vec4(1, 255.0 * channels.yzw);
     backSum += weight * 255.0 * textureLod(back, place, 0.0);
     reads++;
@@ -63,9 +63,9 @@ void absorb(vec3 texel) {
 }
 
 // `start` is where index 0 would lie, and `stride` is one step, both in blocks.
-void marchLeg(vec3 start, vec3 stride, float begin, float end) {
+void marchSegment(vec3 start, vec3 stride, float begin, float end) {
   vec3 pace = 1.0 / stride;
-  for (float index = max(ceil(begin), 0.0); index < end && light > CUTOFF;) {
+  for (float index = max(ceil(begin), 0.0); index < end && transmittance > CUTOFF;) {
     vec3 place = max(start + index * stride, 0.0), within = fract(place);
     vec4 entry = vec4(texelFetch(entries, ivec3(place.zyx), 0));
     reads++;
@@ -77,7 +77,7 @@ void marchLeg(vec3 start, vec3 stride, float begin, float end) {
 void march(vec3 direction) {
   float near, begin = -0.5;
   int region = firstRegion(direction, near);
-  for (int leg = 0; leg < MOST_LEGS && region >= 0 && light > CUTOFF; leg++) {
+  for (int segment = 0; segment < MOST_SEGMENTS && region >= 0 && transmittance > CUTOFF; segment++) {
     vec4 b = gridFromField[region] * vec4(direction, 0), a = gridFromField[region] * vec4(origin, 1) + near * b;
     vec3 heading = b.xyz - a.xyz / a.w * b.w;
     float scale = STEP / length(heading);
@@ -85,8 +85,8 @@ void march(vec3 direction) {
     vec3 start = clamp(a.xyz / a.w * RESOLUTION, lowest, highest), stride = sloped(heading * scale * RESOLUTION);
     vec3 toFace = (mix(lowest, highest, greaterThan(stride, vec3(0))) - start) / stride;
     float steps = least(toFace);
-    if (!(steps < 4.0 / STEP)) break;  // No leg is so long, unless a number was not finite.
-    marchLeg(start - begin * stride, stride, begin, begin + steps);
+    if (!(steps < 4.0 / STEP)) break;  // No segment is so long, unless a number was not finite.
+    marchSegment(start - begin * stride, stride, begin, begin + steps);
     int axis = toFace.x == steps ? 0 : toFace.y == steps ? 1 : 2;
     region = beyond[6 * region + 2 * axis + int(stride[axis] > 0.0)];
     near += steps * a.w * scale / max(1.0 - steps * b.w * scale, 1e-6);
@@ -106,14 +106,14 @@ mat4 harmonics(vec3 d) {
 }
 
 void main() {
-  vec3 direction = normalize(directionFromPixel * vec3(gl_FragCoord.xy, 1)), colour = light * BACKGROUND;
+  vec3 direction = normalize(directionFromPixel * vec3(gl_FragCoord.xy, 1)), colour = transmittance * BACKGROUND;
   march(direction);
-  if (light < 1.0) {
+  if (transmittance < 1.0) {
     vec4 sums[2] = unmixed(vec4[](frontSum, backSum));
     float alpha = frontSum.x;
     mat4 terms = harmonics(direction);
     vec4 inputs[6] = vec4[](4.0 * sums[0] - 2.0 * alpha, 4.0 * sums[1] - 2.0 * alpha, terms[0], terms[1], terms[2], terms[3]);
-    colour = sums[0].yzw + alpha * gloss(inputs)[0].xyz + light * BACKGROUND;
+    colour = sums[0].yzw + alpha * specular(inputs)[0].xyz + transmittance * BACKGROUND;
   }
   pixel = counting ? vec4(reads & 255, reads >> 8, 0, 255) / 255.0 : vec4(colour, 1);
 }

@@ -33,7 +33,7 @@ function fragmentSource(scene) {
     `const int REGIONS = ${scene.regions.low.length / 3};`,
     `const vec3 BACKGROUND = vec3(${scene.background.map(glslFloat)});`,
     glslNetwork("unmixed", [scene.basis], 2),
-    glslNetwork("gloss", scene.shader, 1),
+    glslNetwork("specular", scene.shader, 1),
     document.getElementById("march").textContent,
   ].join("\n");
 }

@@ -14,7 +14,7 @@ from rayloom.rendering.frames import render_frame
 from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.rendering.paths import spread_out
 from rayloom.rendering.rays import Filter, Rays, Rendered, Renderer
-from rayloom.rendering.surfaces import SOLID, Firm, offsets_of
+from rayloom.rendering.surfaces import SOLID, MedianDepth, offsets_of
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def facing(cameras: Sequence[Camera], box: Box | None, count: int) -> list[Camer
     return [able[index] for index in spread_out(able, count)] if able else []
 
 
-class Glimpse(NamedTuple):
+class DepthProbe(NamedTuple):
     """Points on a model's surfaces, a row for each."""
 
     points: np.ndarray  # In the world.
@@ -58,28 +58,28 @@ class Glimpse(NamedTuple):
     off_centre: np.ndarray  # 0 in the middle of the picture, 1 at the middle of an edge.
 
 
-def glimpse(
+def probe_depth(
     renderer: Renderer,
     cameras: Sequence[Camera],
     box: Box | None = None,
     views: int = 32,
     side: int = 128,
     report: Report = lambda fraction, note="": None,
-) -> Glimpse:
+) -> DepthProbe:
     """What small pictures from some of the cameras show, within the box if there is one."""
-    firm = Firm(UpTo(renderer, box.moved(renderer.space.field_from_world)) if box else renderer)
+    median = MedianDepth(UpTo(renderer, box.moved(renderer.space.field_from_world)) if box else renderer)
     pairs = [(camera, small) for camera in facing(cameras, box, views) if (small := framed(camera, box, np.inf, side))]
     on_pixels = counting(report, sum(small.width * small.height for _, small in pairs))
 
-    def look(pair: tuple[Camera, Camera]) -> Glimpse:
+    def look(pair: tuple[Camera, Camera]) -> DepthProbe:
         camera, small = pair
-        frame = render_frame(firm, small, on_pixels)
+        frame = render_frame(median, small, on_pixels)
         points = camera.position + offsets_of(frame.depth, small)
         rows, columns = ((frame.alpha >= SOLID) & (box.holds(points) if box else True)).nonzero()
         depths = frame.depth[rows, columns]
         off_centre = np.hypot((2 * columns + 1) / small.width - 1, (2 * rows + 1) / small.height - 1)
-        return Glimpse(points[rows, columns], depths, depths / camera.fx, off_centre)
+        return DepthProbe(points[rows, columns], depths, depths / camera.fx, off_centre)
 
-    nothing = Glimpse(np.zeros((0, 3)), *np.zeros((3, 0)))
+    nothing = DepthProbe(np.zeros((0, 3)), *np.zeros((3, 0)))
     looks = infer_in_parallel(look, pairs)
-    return Glimpse(*map(np.concatenate, zip(nothing, *looks, strict=True)))
+    return DepthProbe(*map(np.concatenate, zip(nothing, *looks, strict=True)))
