@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from rayloom.signals.network import CoordinateNetwork
+from rayloom.research.signals.network import CoordinateNetwork
 
 
 class PlainHashGrid(nn.Module):

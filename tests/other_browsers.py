@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import requests
-from test_page import CODECS, KINDS, baked, root, uri  # noqa: F401  Two are fixtures.
+from viewer.test_page import CODECS, KINDS, baked, root, uri  # noqa: F401  Two are fixtures.
 
 import rayloom
 from benchmarks.browser import page_picture

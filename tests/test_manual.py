@@ -108,7 +108,7 @@ def small(monkeypatch, tmp_path, inputs):
             monkeypatch.setattr(rayloom, name, shrunk(name, function))
             if name in SMALL and hasattr(making, name):
                 monkeypatch.setattr(making, name, getattr(rayloom, name))
-    monkeypatch.setattr("rayloom.methods.nerf_weights._SETTINGS", {"near": 2, "far": 6, "skip": True, "cells": 16**3})
+    monkeypatch.setattr("rayloom.methods.nerf.weights._SETTINGS", {"near": 2, "far": 6, "skip": True, "cells": 16**3})
     monkeypatch.setattr("rayloom.baking.snerg.edits._MOST_BATCHES", 4)
     monkeypatch.setattr(LiveViewer, "wait", lambda _: None)
 

@@ -40,7 +40,7 @@ def first_rate(design):
 
 def best_rate(score, guess):
     """The bandwidth's search, in steps of three times. On CT, `climb` ends at a false peak, or diverges."""
-    from rayloom.signals.bandwidth import search
+    from rayloom.research.signals.bandwidth import search
 
     def rate(octaves):
         return float(f"{guess * octaves ** math.log2(3):.2g}")
@@ -50,10 +50,10 @@ def best_rate(score, guess):
 
 @one_thread
 def tuned_rate(task, steps, **choice):
-    from rayloom.signals import defaults
-    from rayloom.signals.fitting import Schedule, fit_network
-    from rayloom.signals.network import CoordinateNetwork
-    from rayloom.signals.sessions import SPARE_EVERY, expected_score
+    from rayloom.research.signals import defaults
+    from rayloom.research.signals.fitting import Schedule, fit_network
+    from rayloom.research.signals.network import CoordinateNetwork
+    from rayloom.research.signals.sessions import SPARE_EVERY, expected_score
     from rayloom.training.budget import Budget
 
     design, (seen, unseen) = defaults.design_for(task, **choice), task.split(task.spare(SPARE_EVERY))
@@ -109,10 +109,10 @@ def bandwidth():
 @one_thread
 def compared(title, kind, source, steps, **options):
     """A line of the table. Each encoding gets its scale, then its learning rate at that scale."""
-    from rayloom.signals import defaults
-    from rayloom.signals.fitting import Schedule, fit_network
-    from rayloom.signals.network import CoordinateNetwork
-    from rayloom.signals.sessions import finished, with_best_scale
+    from rayloom.research.signals import defaults
+    from rayloom.research.signals.fitting import Schedule, fit_network
+    from rayloom.research.signals.network import CoordinateNetwork
+    from rayloom.research.signals.sessions import finished, with_best_scale
     from rayloom.training.budget import Budget
 
     (seen, unseen), scores, settings = tasks(kind, source, **options), {"task": title}, {"task": "rate, scale"}
@@ -182,7 +182,7 @@ def nerf():
 @row("fit-hash-512", needs=["kodak"])
 def hash_speed():
     import rayloom
-    from rayloom.signals.arrays import read_picture
+    from rayloom.research.signals.arrays import read_picture
 
     rayloom.fit("image", shepp_logan(64), encoding="hash", steps=1)  # Load the kernels.
     lines = {seconds: {"`--seconds`": seconds} for seconds in (0.5, 2)}
@@ -197,10 +197,10 @@ def hash_speed():
 def speed():
     from benchmarks.plain_fits import plain_fit
     from rayloom.devices.computing import computing
-    from rayloom.signals import defaults
-    from rayloom.signals.fitting import Schedule, fit_network
-    from rayloom.signals.network import CoordinateNetwork
-    from rayloom.signals.sessions import finished
+    from rayloom.research.signals import defaults
+    from rayloom.research.signals.fitting import Schedule, fit_network
+    from rayloom.research.signals.network import CoordinateNetwork
+    from rayloom.research.signals.sessions import finished
     from rayloom.training.budget import Budget
 
     picture, head, table = tasks("image", photo("07"), 2, downscale=2), shepp_logan(96), []

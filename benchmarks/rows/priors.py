@@ -60,9 +60,9 @@ def compare_networks(name, make, task_of, budgets, steps, counts, **options):
     import torch
 
     from rayloom import RayloomError
-    from rayloom.signals.fitting import Schedule, fit_network, infer
-    from rayloom.signals.network import CoordinateNetwork
-    from rayloom.signals.tasks import Pixels, decibels
+    from rayloom.research.signals.fitting import Schedule, fit_network, infer
+    from rayloom.research.signals.network import CoordinateNetwork
+    from rayloom.research.signals.tasks import Pixels, decibels
     from rayloom.training.budget import Budget
 
     instances = generated(make, LEARN, 1000)
@@ -119,8 +119,8 @@ def line(label, budgets, seconds, rate, psnr):
 @row("priors-image")
 @one_thread
 def images():
+    from rayloom.research.signals.tasks import Pixels
     from rayloom.scenes.classes import face
-    from rayloom.signals.tasks import Pixels
 
     budgets = {"MAML": 4500, "Reptile": 1000}
     return compare_networks("priors-image", partial(face, size=64), Pixels.of, budgets, 2, (8, 32))
@@ -129,8 +129,8 @@ def images():
 @row("priors-ct")
 @one_thread
 def scans():
+    from rayloom.research.signals.tasks import Projections
     from rayloom.scenes.classes import phantom
-    from rayloom.signals.tasks import Projections
 
     scan, budgets = partial(Projections.of, angles=[0, 45, 90, 135]), {"MAML": 500, "Reptile": 300}
     return compare_networks("priors-ct", partial(phantom, size=48), scan, budgets, 100, (3, 12), task="ct", width=48)
@@ -138,7 +138,7 @@ def scans():
 
 def adapted(start, weights, view, steps, rate, pace, rays=512):
     """A field with these `weights`, after so many steps on one view."""
-    from rayloom.priors.fields import descend
+    from rayloom.research.priors.starts.fields import descend
     from rayloom.scenes.photos import Photos
     from rayloom.training.ray_sampler import RaySampler
 
@@ -167,7 +167,7 @@ def objects():
     import torch
 
     from rayloom.baking.teachers import RenderPicker
-    from rayloom.priors.fields import INNER_PACE, descend
+    from rayloom.research.priors.starts.fields import INNER_PACE, descend
     from rayloom.scenes.classes import chair
     from rayloom.scenes.photos import Photos
     from rayloom.training.metrics import psnr

@@ -47,7 +47,7 @@ def fitted(name, chair, views, rate=None, **options):
 
 def from_nothing(chair, views, rate, table_rate):
     """The priors' own field, in the box that they found for the class."""
-    from rayloom.priors.fields import descend
+    from rayloom.research.priors.starts.fields import descend
     from rayloom.scenes.photos import Photos
     from rayloom.training.ray_sampler import RaySampler
 

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import numpy as np
 from llvmlite import binding as llvm
 
-from rayloom.kernels import driver, ptx
+from rayloom.kernels import ptx
+from rayloom.kernels.items import ArrayKind, TupleKind
 from tests.gpu.pretend import CAPABILITY, STREAM
 
 # What NVVM's libdevice and a card would supply. The registers are globals, since threads take turns.
@@ -152,9 +153,9 @@ def simulated(kernel, kind, words):
 
 
 def _rebuilt(kind, words):
-    if isinstance(kind, driver.TupleKind):
+    if isinstance(kind, TupleKind):
         return getattr(kind.container, "_make", tuple)([_rebuilt(part, words) for part in kind.parts])
-    if not isinstance(kind, driver.ArrayKind):
+    if not isinstance(kind, ArrayKind):
         return np.float32(next(words)) if kind is float else next(words)
     *_, address = itertools.islice(words, 5)
     shape, strides = (tuple(itertools.islice(words, kind.dimensions)) for _ in range(2))

@@ -15,7 +15,7 @@ import rayloom
 from benchmarks import gpu as benchmark
 from rayloom.devices import choice
 from rayloom.devices.tensors import CPU, moved
-from rayloom.methods.hash import Hash
+from rayloom.methods.hash.method import Hash
 from rayloom.scenes.photos import Photos
 from rayloom.training import rough_poses
 from rayloom.training.budget import Budget, Counters

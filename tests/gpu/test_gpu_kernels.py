@@ -10,15 +10,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-import rayloom.kernels
+import rayloom
 from rayloom import Camera, Method, Scene, View
 from rayloom.baking.blocks import VOXELS, Blocks, grid_shape
 from rayloom.baking.snerg.model import Snerg
-from rayloom.baking.students.fastnerf import FastNerf
-from rayloom.baking.students.kilonerf import KiloNerf
-from rayloom.baking.students.kilonerf_cells import voxel_grid
-from rayloom.baking.students.octree import Octree
-from rayloom.baking.students.plenoctree import PlenOctree
 from rayloom.devices.launching import for_each
 from rayloom.devices.tensors import CPU, moved, on_host
 from rayloom.fields import networks
@@ -27,15 +22,20 @@ from rayloom.fields.hashgrid import HashGrid
 from rayloom.fields.networks import TinyNetwork
 from rayloom.geometry.cameras import look_at
 from rayloom.geometry.lenses import project
-from rayloom.kernels.gpu_hash import hash_pre_pass
 from rayloom.kernels.items import PerItem
 from rayloom.kernels.occupancy import spread_cell
 from rayloom.methods.corrections.exposure import Exposure
-from rayloom.methods.hash import Hash
+from rayloom.methods.hash.kernels.gpu import hash_pre_pass
+from rayloom.methods.hash.method import Hash
 from rayloom.methods.steps import Batch, Draw
 from rayloom.rendering.frames import render_frame
 from rayloom.rendering.occupancy import Occupancy
 from rayloom.rendering.samplers import stratified, through_cells
+from rayloom.research.fastnerf.model import FastNerf
+from rayloom.research.kilonerf.cells import voxel_grid
+from rayloom.research.kilonerf.model import KiloNerf
+from rayloom.research.plenoctree.model import PlenOctree
+from rayloom.research.plenoctree.octree import Octree
 from rayloom.scenes.photos import Photos
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.ray_sampler import RaySampler
@@ -247,7 +247,8 @@ def test_a_tensor_of_another_device_never_reaches_a_kernel(gpu):
 
 @pytest.mark.skipif(REAL, reason="A card has run them.")
 def test_the_tests_above_have_compiled_and_simulated_every_kernel():
-    modules = [import_module(f"rayloom.kernels.{each.name}") for each in pkgutil.iter_modules(rayloom.kernels.__path__)]
+    found = pkgutil.walk_packages(rayloom.__path__, "rayloom.")
+    modules = [import_module(each.name) for each in found if "kernels" in each.name]
     kernels = [value for module in modules for value in vars(module).values() if isinstance(value, PerItem)]
     names = {kernel.name for kernel in [*kernels, hash_pre_pass(SMALL.width)]}
     assert names - SIMULATED == names - set(HOST.ptx) == set()

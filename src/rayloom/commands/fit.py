@@ -15,18 +15,18 @@ from rayloom.commands.options import Activation, CoordinateEncoding, Depth, Devi
 from rayloom.commands.printing import Show
 from rayloom.devices.computing import computing
 from rayloom.devices.seeding import check_seed
-from rayloom.priors.adapting import adapted_network, suited
-from rayloom.priors.stored import Prior, as_prior
-from rayloom.signals import defaults
-from rayloom.signals.fitting import Schedule
-from rayloom.signals.kspace import Origin, read_mri
-from rayloom.signals.network import CoordinateNetwork
-from rayloom.signals.reading import read_ct, read_image
-from rayloom.signals.results import COMPARISON_FILE, SUFFIXES, write_results
-from rayloom.signals.sessions import finished, fit_visibly, with_best_scale
-from rayloom.signals.shapes import read_shape
-from rayloom.signals.stored import RECORD_FILE, Fit
-from rayloom.signals.tasks import Kind, Pixels, Task
+from rayloom.research.priors.adapting import adapted_network, suited
+from rayloom.research.priors.stored import Prior, as_prior
+from rayloom.research.signals import defaults
+from rayloom.research.signals.fitting import Schedule
+from rayloom.research.signals.kspace import Origin, read_mri
+from rayloom.research.signals.network import CoordinateNetwork
+from rayloom.research.signals.reading import read_ct, read_image
+from rayloom.research.signals.results import COMPARISON_FILE, SUFFIXES, write_results
+from rayloom.research.signals.sessions import finished, fit_visibly, with_best_scale
+from rayloom.research.signals.shapes import read_shape
+from rayloom.research.signals.stored import RECORD_FILE, Fit
+from rayloom.research.signals.tasks import Kind, Pixels, Task
 from rayloom.training.budget import Budget, Counters
 
 _READERS: dict[str, Callable[..., Task]] = {"image": read_image, "shape": read_shape, "ct": read_ct, "mri": read_mri}

@@ -12,14 +12,14 @@ from rayloom.devices.choice import stay_on_the_cpu
 from rayloom.devices.computing import computing
 from rayloom.devices.seeding import check_seed
 from rayloom.models.inputs import inputs_of
-from rayloom.priors.adapting import adapted_run, is_photo, scene_of_photo, with_views
-from rayloom.priors.fields import ON_THE_CPU, FieldStart
-from rayloom.priors.stored import Prior, as_prior
 from rayloom.rendering.model import Capture
+from rayloom.research.priors.adapting import adapted_run, is_photo, scene_of_photo, with_views
+from rayloom.research.priors.starts.fields import ON_THE_CPU, FieldStart
+from rayloom.research.priors.stored import Prior, as_prior
+from rayloom.research.signals.results import COMPARISON_FILE
+from rayloom.research.signals.stored import Fit
 from rayloom.scenes.images import write_png
 from rayloom.scenes.scene import Scene
-from rayloom.signals.results import COMPARISON_FILE
-from rayloom.signals.stored import Fit
 from rayloom.training import runs
 from rayloom.training.runs import Run
 from rayloom.training.sessions import commit_finished, write_preview

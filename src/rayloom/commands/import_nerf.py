@@ -7,7 +7,7 @@ from rayloom.base.progress import log
 from rayloom.commands.options import Device, Force, HoldOut, Threads
 from rayloom.commands.printing import Show, next_steps
 from rayloom.devices.computing import computing
-from rayloom.methods.nerf_weights import Weights
+from rayloom.methods.nerf.weights import Weights
 from rayloom.models.inputs import inputs_of
 from rayloom.models.placing import placed_volume
 from rayloom.scenes.scene import Scene

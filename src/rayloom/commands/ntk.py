@@ -11,9 +11,9 @@ from rayloom.commands.options import Activation, CoordinateEncoding, Depth, Feat
 from rayloom.commands.printing import Show
 from rayloom.devices.computing import computing
 from rayloom.devices.seeding import check_seed
-from rayloom.signals.defaults import chosen_design
-from rayloom.signals.plots import draw_convergence, draw_kernels, draw_spectra
-from rayloom.signals.tangents import Study, study
+from rayloom.research.signals.defaults import chosen_design
+from rayloom.research.signals.plots import draw_convergence, draw_kernels, draw_spectra
+from rayloom.research.signals.tangents import Study, study
 
 _SCALES = {"positional": 32, "gaussian": 8, "hash": 64, "none": 30}
 _MOST_POINTS = 2048

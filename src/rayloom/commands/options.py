@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from rayloom.baking.snerg.pictures import CodecName
     from rayloom.fields.encodings import Encoding
     from rayloom.methods.base import FieldMethod
-    from rayloom.signals.network import Network
+    from rayloom.research.signals.network import Network
 
 Device = Annotated[Literal["auto", "cpu", "cuda"], "Where to compute."]
 Threads = Annotated[int | None, "CPU threads. By default, one for each core."]

@@ -11,8 +11,8 @@ from rayloom.base.store import output_files
 from rayloom.commands.options import Force, Threads
 from rayloom.commands.printing import Show
 from rayloom.devices.computing import computing
-from rayloom.signals.results import MESHES, PICTURES, write_signal
-from rayloom.signals.stored import Fit, open_fit
+from rayloom.research.signals.results import MESHES, PICTURES, write_signal
+from rayloom.research.signals.stored import Fit, open_fit
 
 
 def sample(

@@ -7,8 +7,8 @@ from rayloom.commands.options import Force, Threads
 from rayloom.commands.printing import Show
 from rayloom.devices.computing import computing
 from rayloom.devices.seeding import check_seed
-from rayloom.priors.adapting import sampled_run
-from rayloom.priors.stored import Prior, as_prior
+from rayloom.research.priors.adapting import sampled_run
+from rayloom.research.priors.stored import Prior, as_prior
 from rayloom.training import runs
 from rayloom.training.runs import Run
 from rayloom.training.sessions import commit_finished, write_preview

@@ -27,7 +27,7 @@ from rayloom.training.sessions import OnStep, Session
 from rayloom.training.starting import Plan, read_scene
 
 if TYPE_CHECKING:
-    from rayloom.priors.stored import Prior
+    from rayloom.research.priors.stored import Prior
 
 
 def train(
@@ -106,7 +106,7 @@ def train(
             if prior is None:
                 session = Session.start(folder, *split, plan, ranks)
             else:
-                from rayloom.priors.adapting import session_from  # Slow to import.
+                from rayloom.research.priors.adapting import session_from  # Slow to import.
 
                 session = session_from(prior, folder, *split, plan, ranks)
             session.save(output)

@@ -18,18 +18,18 @@ from rayloom.commands.printing import Show
 from rayloom.devices.choice import stay_on_the_cpu
 from rayloom.devices.computing import computing
 from rayloom.devices.seeding import check_seed
-from rayloom.methods.hash import Hash
+from rayloom.methods.hash.method import Hash
 from rayloom.models.inputs import inputs_of
-from rayloom.priors import fields, pictures
-from rayloom.priors.fields import SceneFamily
-from rayloom.priors.instances import Subject, find_instances, read_pictures, read_scenes
-from rayloom.priors.latent import DESIGNS, LatentFamily
-from rayloom.priors.meta import Kind, MetaTrainer, Pacing, Recipe
-from rayloom.priors.pictures import PictureFamily
-from rayloom.priors.stored import Prior, PriorRecord, write_prior
 from rayloom.rendering.model import Capture
+from rayloom.research.priors.instances import Subject, find_instances, read_pictures, read_scenes
+from rayloom.research.priors.latent.family import DESIGNS, LatentFamily
+from rayloom.research.priors.meta import Kind, MetaTrainer, Pacing, Recipe
+from rayloom.research.priors.starts import fields, pictures
+from rayloom.research.priors.starts.fields import SceneFamily
+from rayloom.research.priors.starts.pictures import PictureFamily
+from rayloom.research.priors.stored import Prior, PriorRecord, write_prior
+from rayloom.research.signals.network import Design
 from rayloom.scenes.scene import Scene
-from rayloom.signals.network import Design
 from rayloom.training.budget import Budget, effort
 from rayloom.training.ranks import together
 from rayloom.training.starting import read_scene

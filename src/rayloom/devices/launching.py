@@ -12,8 +12,8 @@ from torch import Tensor
 
 from rayloom.base.threads import over_spans
 from rayloom.kernels import driver
-from rayloom.kernels.driver import ArrayKind, Kind, TupleKind, array_words
-from rayloom.kernels.items import PerItem
+from rayloom.kernels.driver import array_words
+from rayloom.kernels.items import ArrayKind, Kind, PerItem, TupleKind
 
 _WHOLE = (int, np.integer, np.bool_)
 _constants: dict[tuple[int, torch.device], Tensor] = {}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rayloom.editing.assembly import Part
-from rayloom.fields.voxels import SparseVoxels
+from rayloom.methods.nsvf.voxels import SparseVoxels
 from rayloom.rendering.boxes import Box
 from rayloom.rendering.model import Model
 from rayloom.training.runs import Run, open_run, write_run

@@ -12,31 +12,15 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import import_module
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rayloom.base.files import write_atomically
 from rayloom.base.jit import cache_folder, compiler_lock, compiling
-from rayloom.kernels.items import PerItem
+from rayloom.kernels.items import ArrayKind, Capability, Kind, PerItem, TupleKind
 
 BLOCK = 128  # Threads. Few enough for any kernel's registers.
-
-Capability = tuple[int, int]
-
-
-class ArrayKind(NamedTuple):
-    dtype: np.dtype
-    dimensions: int
-    constant: bool
-
-
-class TupleKind(NamedTuple):
-    container: type
-    parts: tuple["Kind", ...]
-
-
-Kind = ArrayKind | TupleKind | type[int] | type[float]  # Numbers are int64 and float32.
 
 
 def array_words(address: int, shape: Sequence[int], itemsize: int) -> list[int]:

@@ -48,7 +48,7 @@ def take_samples(
 
 
 def pre_pass_through(name: str, sample: Callable[..., Any]) -> PerItem:
-    """`sample(field, march_grid, x, y, z, channels)` takes a place in cells, fills all but the first of the channels, and
+    """`sample(field, march_grid, x, y, z, channels)` takes a place in cells, fills all but the first channel, and
     returns the optical depth of a step there."""
 
     def pre_pass(ray: int, field: Any, march_grid: MarchGrid, cutoff: Any, rays: Any, found: Any) -> None:

@@ -6,11 +6,27 @@ The first argument is the item's number. Items run in any order and at once, so 
 from collections.abc import Callable
 from functools import cached_property
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rayloom.base.jit import device, kernel
+
+Capability = tuple[int, int]  # A card's.
+
+
+class ArrayKind(NamedTuple):
+    dtype: np.dtype
+    dimensions: int
+    constant: bool
+
+
+class TupleKind(NamedTuple):
+    container: type
+    parts: tuple["Kind", ...]
+
+
+Kind = ArrayKind | TupleKind | type[int] | type[float]  # Numbers are int64 and float32.
 
 
 class PerItem:

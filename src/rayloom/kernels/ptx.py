@@ -9,7 +9,7 @@ from unittest.mock import patch
 import numpy as np
 
 from rayloom.kernels import items
-from rayloom.kernels.driver import ArrayKind, Capability, Kind, TupleKind
+from rayloom.kernels.items import ArrayKind, Capability, Kind, TupleKind
 
 if not hasattr(np, "row_stack"):  # numba-cuda 0.30 names this alias, which NumPy 2.5 has dropped.
     vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)

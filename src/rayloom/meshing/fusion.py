@@ -10,7 +10,7 @@ from skimage.measure import marching_cubes
 
 from rayloom.base.threads import in_parallel, spans_up_to
 from rayloom.geometry.lenses import pack_lenses
-from rayloom.kernels.meshing import BLOCK, fuse_depth, mark_blocks
+from rayloom.meshing.kernels import BLOCK, fuse_depth, mark_blocks
 from rayloom.meshing.surface import Surface
 from rayloom.meshing.survey import DepthView
 from rayloom.rendering.surfaces import offsets_of

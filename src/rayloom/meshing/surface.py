@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from rayloom.kernels.meshing import NONE
+from rayloom.meshing.kernels import NONE
 
 
 class Surface(NamedTuple):

@@ -9,8 +9,8 @@ from scipy.spatial import KDTree
 from rayloom.base.threads import in_parallel, spans, thread_count
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.lenses import pack_lenses
-from rayloom.kernels.meshing import NONE, fill_gaps, project_points, rasterise, spread_errors
 from rayloom.meshing.atlas import Atlas
+from rayloom.meshing.kernels import NONE, fill_gaps, project_points, rasterise, spread_errors
 from rayloom.meshing.surface import Surface
 from rayloom.meshing.survey import DepthView
 

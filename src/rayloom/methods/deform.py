@@ -23,12 +23,12 @@ from rayloom.fields.mlp import MLP, Linear
 from rayloom.fields.networks import TinyNetwork
 from rayloom.fields.twists import screwed
 from rayloom.geometry.space import Space, transformed
-from rayloom.methods import nerf
 from rayloom.methods.base import FieldMethod, Method
-from rayloom.methods.hash import HashField, TableSettings, Width, hash_groups, hash_rate
-from rayloom.methods.hash_defaults import modest_defaults
+from rayloom.methods.hash.defaults import modest_defaults
+from rayloom.methods.hash.method import HashField, TableSettings, Width, hash_groups, hash_rate
 from rayloom.methods.losses import HuberSettings
-from rayloom.methods.nerf import Nerf, NerfField
+from rayloom.methods.nerf import method as nerf
+from rayloom.methods.nerf.method import Nerf, NerfField
 from rayloom.methods.schedules import AnnealSettings
 from rayloom.methods.steps import Moment
 from rayloom.rendering.marcher import Cells, Marched

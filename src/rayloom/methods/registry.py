@@ -18,9 +18,9 @@ from rayloom.fields.base import Preset, RadianceField, SceneModule
 from rayloom.methods.base import FieldMethod
 
 BUILT_IN = {
-    "hash": "rayloom.methods.hash:Hash",
-    "nerf": "rayloom.methods.nerf:Nerf",
-    "nsvf": "rayloom.methods.nsvf:Nsvf",
+    "hash": "rayloom.methods.hash.method:Hash",
+    "nerf": "rayloom.methods.nerf.method:Nerf",
+    "nsvf": "rayloom.methods.nsvf.method:Nsvf",
     "deform": "rayloom.methods.deform:Deform",
 }
 

@@ -12,7 +12,7 @@ from rayloom.geometry.lenses import pack_lenses
 from rayloom.geometry.rigs import Rig
 from rayloom.geometry.space import similarity
 from rayloom.kernels.pixels import rays_through
-from rayloom.kernels.stereo import correlate
+from rayloom.scenes.kernels import correlate
 from rayloom.scenes.photos import Photos
 
 _VIEWS, _PATCHES, _LAYERS, _THUMBNAIL = 24, 128, 160, 256

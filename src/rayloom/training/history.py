@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from rayloom.training.budget import Step, Counters
+from rayloom.training.budget import Counters, Step
 from rayloom.training.metrics import psnr_of
 
 _ENTRIES = 200  # Over a whole budget.

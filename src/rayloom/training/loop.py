@@ -15,7 +15,7 @@ from rayloom.methods.corrections.base import Correction
 from rayloom.methods.schedules import refresh_is_due
 from rayloom.methods.steps import Moment
 from rayloom.methods.trainable import RayTrainable
-from rayloom.training.budget import FEWEST_RAYS, MOST_RAYS, Budget, Step, Counters
+from rayloom.training.budget import FEWEST_RAYS, MOST_RAYS, Budget, Counters, Step
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.optimising import optimise
 from rayloom.training.ranks import ALONE, Ranks

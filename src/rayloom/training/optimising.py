@@ -10,7 +10,7 @@ import numpy as np
 from rayloom.base.errors import RayloomError
 from rayloom.base.jit import working_seconds
 from rayloom.methods.steps import Moment
-from rayloom.training.budget import Budget, Step, Counters
+from rayloom.training.budget import Budget, Counters, Step
 from rayloom.training.ranks import ALONE, Ranks
 
 _LONGEST_PAUSE = 5  # In seconds. A laptop's sleep costs no more of the budget than this.

@@ -20,8 +20,8 @@ from rayloom.geometry.cameras import Camera
 from rayloom.geometry.rigs import Rig
 from rayloom.geometry.space import Kind, Space
 from rayloom.methods.corrections.poses import even_mixers, placed
-from rayloom.methods.hash import Hash
-from rayloom.methods.hash_defaults import modest_defaults
+from rayloom.methods.hash.defaults import modest_defaults
+from rayloom.methods.hash.method import Hash
 from rayloom.rendering.model import Capture
 from rayloom.scenes.framing import Framing, frame_scene
 from rayloom.scenes.photos import Photos

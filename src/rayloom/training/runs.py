@@ -50,7 +50,7 @@ class RunRecord(BaseModel):
 
     @property
     def imported(self) -> bool:
-        return self.training_file is None and self.counters.steps == 0
+        return self.training_file is None and self.tally.steps == 0
 
 
 class Run(StoredMethod[RunRecord, FieldMethod]):

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from rayloom.baking.snerg.folder import Bake, BakeRecord
+from rayloom.baking.snerg.kernels.voxels import AIR, FAINTEST, OPAQUE
 from rayloom.baking.snerg.sheets import BLOCKS_A_SHEET, TILE_VOXELS
 from rayloom.geometry.cameras import Camera, unit
 from rayloom.geometry.rigs import Rig
 from rayloom.geometry.space import Space
 from rayloom.kernels.blocks import CUTOFF
-from rayloom.kernels.voxels import AIR, FAINTEST, OPAQUE
 
 PAGE_FILE = "index.html"
 _SCRIPTS = ("pictures.js", "atlas.js", "renderer.js", "controls.js", "main.js")

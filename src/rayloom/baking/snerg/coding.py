@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from rayloom.baking.blocks import VOXELS
+from rayloom.baking.snerg.kernels.sheets import round_thriftily
 from rayloom.baking.snerg.pictures import CODECS, CodecName
 from rayloom.baking.snerg.sheets import BLOCKS_A_SHEET, runs, to_sheet
 from rayloom.baking.snerg.tuning import Draft
 from rayloom.base.progress import Report
 from rayloom.base.threads import in_parallel
 from rayloom.kernels.fused import CHANNELS
-from rayloom.kernels.sheets import round_thriftily
-from rayloom.methods.hash import deferred_shading
+from rayloom.methods.hash.method import deferred_shading
 
 
 class Thrift(NamedTuple):

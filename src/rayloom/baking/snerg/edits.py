@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rayloom.baking.sightlines import Sightlines
+from rayloom.baking.snerg.kernels.regrid import regrid
 from rayloom.baking.snerg.tuning import shader_for
 from rayloom.base.progress import Report, progress_bar
 from rayloom.devices.computing import torch_threads
@@ -21,8 +22,7 @@ from rayloom.geometry.harmonics import HARMONICS, harmonics
 from rayloom.geometry.space import Space
 from rayloom.kernels.fused import CHANNELS
 from rayloom.kernels.marching import MarchGrid
-from rayloom.kernels.regrid import regrid
-from rayloom.methods.hash import deferred_shading
+from rayloom.methods.hash.method import deferred_shading
 from rayloom.methods.steps import Moment
 from rayloom.rendering.compositing import composite
 from rayloom.rendering.occupancy import Occupancy

@@ -7,18 +7,18 @@ import numpy as np
 from torch import Tensor
 
 from rayloom.baking.blocks import Blocks
+from rayloom.baking.snerg.kernels import voxels as kernels
+from rayloom.baking.snerg.kernels.gpu import look_up_voxels, voxel_pre_pass
+from rayloom.baking.snerg.kernels.voxels import AIR, FAINTEST, OPAQUE, Grid
 from rayloom.base.runner import Runner
 from rayloom.base.threads import in_parallel, spans_up_to
 from rayloom.devices.launching import for_each
 from rayloom.fields.networks import TinyNetwork
-from rayloom.kernels import voxels as kernels
 from rayloom.kernels.blocks import BLOCK, CORNERS, CUTOFF
 from rayloom.kernels.bundles import LANES
 from rayloom.kernels.fused import CHANNELS
-from rayloom.kernels.gpu_voxels import look_up_voxels, voxel_pre_pass
 from rayloom.kernels.marching import MarchGrid
-from rayloom.kernels.voxels import AIR, FAINTEST, OPAQUE, Grid
-from rayloom.methods.hash import deferred_shading
+from rayloom.methods.hash.method import deferred_shading
 from rayloom.rendering.parallel import rendered_by
 from rayloom.rendering.rays import Rays, Rendered
 from rayloom.rendering.samplers import pre_pass

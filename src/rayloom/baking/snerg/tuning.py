@@ -9,6 +9,8 @@ import torch
 
 from rayloom.baking.blocks import VOXELS, Blocks
 from rayloom.baking.sightlines import Sightlines
+from rayloom.baking.snerg.kernels import voxels as kernels
+from rayloom.baking.snerg.kernels.voxels import AIR, ROCK, FloatVoxels, Grid, ShaderGradients
 from rayloom.baking.teachers import Teacher
 from rayloom.base.memory import Pool, aligned_zeros
 from rayloom.base.progress import Report
@@ -16,12 +18,10 @@ from rayloom.base.threads import spans_up_to, thread_count
 from rayloom.devices.seeding import seeded
 from rayloom.fields.networks import TinyNetwork, gradient_array
 from rayloom.geometry.harmonics import HARMONICS
-from rayloom.kernels import voxels as kernels
 from rayloom.kernels.blocks import BLOCK
 from rayloom.kernels.fused import CHANNELS
 from rayloom.kernels.network import Matrices
 from rayloom.kernels.pixels import TILE
-from rayloom.kernels.voxels import AIR, ROCK, Grid, FloatVoxels, ShaderGradients
 from rayloom.methods.steps import Moment
 from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.rendering.volume import Volume, unwrapped

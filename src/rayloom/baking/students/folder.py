@@ -20,9 +20,9 @@ from rayloom.training.upgrades import upgraded_settings, upgraded_student
 from rayloom.training.weights import arrays_of, load_checked, read_tensors, write_tensors
 
 FORMS = {
-    "plenoctree": "rayloom.baking.students.plenoctree:PlenOctree",
-    "kilonerf": "rayloom.baking.students.kilonerf:KiloNerf",
-    "fastnerf": "rayloom.baking.students.fastnerf:FastNerf",
+    "plenoctree": "rayloom.research.plenoctree.model:PlenOctree",
+    "kilonerf": "rayloom.research.kilonerf.model:KiloNerf",
+    "fastnerf": "rayloom.research.fastnerf.model:FastNerf",
 }
 
 FORMAT = 1

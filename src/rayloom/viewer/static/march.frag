@@ -1,4 +1,4 @@
-// One ray: the segments of kernels/marching.py through the voxels of kernels/voxels.py. renderer.js puts the scene's
+// One ray: the segments of kernels/marching.py through the voxels of baking/snerg/kernels/voxels.py. renderer.js puts the scene's
 // constants in front of this, and `specular`, which is the shader network with its weights written out.
 
 uniform usampler3D entries;

@@ -1,0 +1,1 @@
+"""Neural Sparse Voxel Fields (Liu et al. 2020)."""

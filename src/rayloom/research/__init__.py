@@ -1,0 +1,1 @@
+"""What the main job never imports: a folder for each paper, with its own kernels."""

@@ -1,0 +1,1 @@
+"""KiloNeRF (Reiser et al. 2021): thousands of tiny networks, distilled from a teacher."""

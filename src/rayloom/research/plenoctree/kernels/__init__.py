@@ -1,0 +1,1 @@
+"""The kernels of PlenOctree, which FastNeRF shares."""

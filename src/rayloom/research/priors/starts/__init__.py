@@ -1,0 +1,1 @@
+"""Learned initialisations (Tancik et al. 2021), for pictures and for scenes."""

@@ -1,0 +1,1 @@
+"""The kernels of coordinate networks, and of their tasks."""

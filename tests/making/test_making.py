@@ -1,0 +1,211 @@
+"""`make` and `demo`."""
+
+import hashlib
+import itertools
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+
+import numpy as np
+import pytest
+from comparing import files_in
+
+import rayloom
+from rayloom import RayloomError
+from rayloom.base.store import output_folder
+from rayloom.commands import make as making
+from rayloom.geometry.rigs import frame_along
+from rayloom.geometry.space import similarity
+from rayloom.scenes.writers import write_blender
+
+SMALL = {"seconds": 0.3, "max_mb": 0.3}
+AGAIN = SMALL | {"hold_out": 8}
+
+
+def test_the_demo_runs_as_a_real_program_without_research_and_continues_after_ctrl_c(spawn, loom_run, tmp_path):
+    line, done = ("demo", "--size", 32, "--seconds", 2, "--json"), set()
+    if sys.platform != "win32":  # There a child cannot be sent Ctrl-C on its own.
+        process = spawn(
+            *line, cwd=tmp_path, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler)
+        )
+        assert any("training views of" in message for message in process.stderr)
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130
+        done = {"scene"}
+    process = spawn(*line, cwd=tmp_path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    out, err = process.communicate()
+    assert process.returncode == 0, err
+    assert "rayloom.baking.snerg" in err  # The interpreter has listed every import.
+    assert "rayloom.research" not in err
+    made = json.loads(out)
+    assert set(made["seconds"]) == set(made["products"]) - done
+    assert (made["views"], made["psnr"] > 12) == (8, True)
+    assert [path.name for path in (tmp_path / "rayloom-demo" / "web").iterdir()] == ["index.html"]
+
+
+def test_make_repeats_only_what_is_missing_or_has_other_options(command, loom_folder, steady_clock, tmp_path):
+    def worked(source=loom_folder, **options):
+        return [stage for stage in rayloom.make(source, tmp_path / "out", **SMALL | options).seconds if stage in ours]
+
+    ours = ["poses", "train", "bake"]
+    assert worked() == ["train", "bake"]
+    assert worked(shutil.copytree(loom_folder, tmp_path / loom_folder.name)) == []
+    (tmp_path / "out" / "web" / "index.html").unlink()
+    assert worked() == ["bake"]
+    assert worked(codec="jpeg") == ["bake"]
+    assert rayloom.info(tmp_path / "out" / "baked")["codec"] == "jpeg"
+    steps = rayloom.info(tmp_path / "out" / "run")["steps"]
+    scores = rayloom.evaluate(tmp_path / "out" / "baked", out=tmp_path / "out" / "eval", lpips=False)
+    assert worked(seconds=rayloom.info(tmp_path / "out" / "run")["seconds"] + 0.01) == ["train", "bake"]
+    assert rayloom.info(tmp_path / "out" / "run")["steps"] > steps
+    assert not scores.pictures.exists()  # They were the earlier model's.
+
+    (tmp_path / loom_folder.name / "train" / "train_000.png").unlink()
+    with pytest.raises(RayloomError, match="other input"):
+        worked(tmp_path / loom_folder.name)
+    code, out, _ = command("make", loom_folder, "--out", tmp_path / "out", "--seconds", 0.3, "--max-mb", 0.3, "--force")
+    assert code == 0
+    assert f"Open {tmp_path / 'out' / 'web' / 'index.html'}" in out.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("nowhere.mp4 --out {out}", "does not exist"),
+        ("{mine}/notes.mp4 --out {out}", "notes.mp4"),
+        ("{mine} --out {out}", "too few photos"),
+        ("{scene} --out {mine}", "not empty"),
+        ("{mine} --out {mine} --force", "the input itself"),
+        ("{scene} --out {out} --max-mb -3", "--max-mb"),
+        ("{scene} --out {out} --seconds 0", "more than 0"),
+        ("{scene} --out {out} --hold-out 1", "--hold-out"),
+    ],
+)
+def test_a_mistake_is_explained_and_leaves_nothing(command, loom_folder, tmp_path, line, message):
+    (mine := tmp_path / "mine").mkdir()
+    (mine / "notes.mp4").write_text("not a video")
+    code, out, err = command(
+        "make", *(w.format(scene=loom_folder, mine=mine, out=tmp_path / "out") for w in line.split())
+    )
+    assert (code, out) == (2, "")
+    assert message in err.splitlines()[-1]
+    assert sorted(tmp_path.rglob("*")) == [mine, mine / "notes.mp4"]
+
+
+@pytest.fixture(scope="module")
+def first_made(loom, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("made")
+    write_blender(rayloom.Scene(loom.train[::2]), folder / "scene")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rayloom.training.optimising.working_seconds", itertools.count(step=0.005).__next__)
+        assert "mesh" in rayloom.make(folder / "scene", folder / "out", **AGAIN).products
+    return folder
+
+
+@pytest.fixture
+def made(first_made, tmp_path):
+    """Calls `make` again, on a copy of a finished one and of its scene."""
+    shutil.copytree(first_made, tmp_path, dirs_exist_ok=True)
+    return lambda **options: rayloom.make(tmp_path / "scene", tmp_path / "out", **AGAIN | options)
+
+
+def change_the_focal_length(folder):
+    listing = folder / "scene" / "transforms_train.json"
+    text, count = re.subn(r'("fl_x": \d+\.)\d', lambda found: f"{found[1]}{9 - int(found[0][-1])}", listing.read_text())
+    assert count
+    listing.write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("meddle", "options", "message"),
+    [
+        (lambda _: None, {"hold_out": None}, "was trained with `hold_out=8`"),
+        (lambda _: None, {"hold_out": 4}, "was trained with `hold_out=8`"),
+        (change_the_focal_length, {}, "the input has changed"),
+        (lambda at: (at / "out/mesh.glb").write_text("cleaned up"), {"seconds": 5}, "mesh.glb has changed"),
+        (lambda at: (at / "out/web/index.html").write_text("restyled"), {"title": "New"}, "index.html has changed"),
+        (lambda at: (at / "out/run/curve.png").write_text("annotated"), {"seconds": 5}, "curve.png has changed"),
+    ],
+)
+def test_what_would_cost_a_run_or_an_edited_file_is_refused_before_any_work(made, tmp_path, meddle, options, message):
+    meddle(tmp_path)
+    before = files_in(tmp_path)
+    with pytest.raises(RayloomError, match=message):
+        made(**options)
+    assert files_in(tmp_path) == before
+
+
+def test_an_edited_file_that_is_not_due_is_no_obstacle(made, tmp_path):
+    (tmp_path / "out" / "mesh.glb").write_text("cleaned up")
+    (tmp_path / "scene" / "notes.txt").write_text("no part of the scene")
+    (tmp_path / "out" / "tour.mp4").unlink()
+    assert list(made().seconds) == ["tour"]
+    assert (tmp_path / "out" / "mesh.glb").read_text() == "cleaned up"
+
+
+def test_a_run_that_was_trained_on_is_meshed_and_baked_again(made, tmp_path):
+    run = tmp_path / "out" / "run"
+    rayloom.train(tmp_path / "scene", run, steps=rayloom.info(run)["steps"] + 5, resume=True)
+    assert list(made().seconds) == ["mesh", "bake", "tour", "score"]
+
+
+def test_a_second_make_is_refused_while_the_first_works(made, tmp_path):
+    with output_folder(tmp_path / "out", "make", force=True), pytest.raises(RayloomError, match="Another process"):
+        made(codec="jpeg")
+
+
+def test_a_forced_make_that_was_interrupted_does_not_go_on_with_the_earlier_run(made, tmp_path, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(making, "train", interrupt)
+        made(hold_out=None, force=True)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(making, "mesh", interrupt)
+        made(hold_out=None, seconds=0.05)
+    assert rayloom.info(tmp_path / "out" / "run")["test_views"] == 0
+    assert not (tmp_path / "out" / "eval").exists()
+
+
+def test_force_never_replaces_the_input(made, tmp_path):
+    before = files_in(tmp_path)
+    with pytest.raises(RayloomError, match=r"tour\.mp4 is an input"):
+        rayloom.make(tmp_path / "out" / "tour.mp4", tmp_path / "out", force=True)
+    assert files_in(tmp_path) == before
+
+
+def test_a_folder_of_the_first_release_goes_on_with_its_run_and_keeps_its_page(made, tmp_path):
+    out, scene = tmp_path / "out", tmp_path / "scene"
+    for hidden in list(out.rglob(".rayloom")):
+        shutil.rmtree(hidden)
+    files = [*sorted(scene.glob("*.json")), *sorted(scene.glob("*/*.png"))]
+    source = hashlib.sha256("".join(ascii((path.name, path.stat().st_size)) for path in files).encode())
+    stages = {"train": "[0.3, 8]", "mesh": "[None]", "bake": "['png', 0.3, 'scene']", "tour": "[]", "score": "[]"}
+    (out / "make.json").write_text(json.dumps({"format": 1, "source": source.hexdigest()[:16], "stages": stages}))
+    (out / "web" / "index.html").write_text("restyled")
+    run = files_in(out / "run")
+    assert made().seconds == {}
+    assert list(made(codec="jpeg").seconds) == ["bake", "tour", "score"]
+    assert files_in(out / "run") == run
+    assert (out / "earlier" / "index.html").read_text() == "restyled"
+    assert not list((out / "baked").glob("channel[1-7]*.png"))
+
+
+def test_nothing_that_is_made_for_sharing_tells_the_place_on_earth(loom, steady_clock, tmp_path):
+    place = np.array([2.5e6, 1.4e6, 5.7e6])
+    earth_from_world = np.linalg.inv(similarity(1, place, frame_along(place)))
+    views = [view.posed(earth_from_world @ view.camera.world_from_camera) for view in loom.train]
+    write_blender(rayloom.Scene(views), tmp_path / "scene")
+    products = rayloom.make(tmp_path / "scene", tmp_path / "out", **SMALL).products
+    glb = products["mesh"].read_bytes()
+    document = json.loads(glb[20 : 20 + int.from_bytes(glb[12:16], "little")])
+    [node], positions = document["nodes"], document["accessors"][0]
+    assert np.abs([node["translation"], positions["min"], positions["max"]]).max() < 10
+    assert np.allclose(node["extras"]["gltf_from_world"][1], (0, 0, 1))  # The local vertical would give the latitude.
+    page = products["bake"].read_text(encoding="utf-8")
+    assert np.allclose(json.loads(re.search(r'"up":(\[.*?\])', page)[1]), (0, 0, 1), atol=1e-3)
+    assert np.abs(json.loads(re.search(r'"position":(\[.*?\])', page)[1])).max() < 10
