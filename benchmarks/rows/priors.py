@@ -166,7 +166,7 @@ def truth(view):
 def objects():
     import torch
 
-    from rayloom.baking.teachers import RenderPicker
+    from rayloom.baking.teachers import RenderSampler
     from rayloom.research.priors.starts.fields import INNER_PACE, descend
     from rayloom.scenes.classes import chair
     from rayloom.scenes.photos import Photos
@@ -188,7 +188,7 @@ def objects():
     starts = {
         "random": start.module(),
         "mean": fit_to(RaySampler(Photos.load(views), start.space, 0.65, None)),
-        "matched": fit_to(RenderPicker(reptile, [view.camera for view in views[:200]], 0)),
+        "matched": fit_to(RenderSampler(reptile, [view.camera for view in views[:200]], 0)),
     } | {kind: prior.module for kind, prior in priors.items()}
 
     def pictures(field, chairs, rate, table_rate):
