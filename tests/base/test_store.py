@@ -56,6 +56,15 @@ def test_only_what_the_rules_allow_ever_changes(tmp_path_factory, history):
         ours |= {name: content for name, content in new.items() if after.get(name) == content}
 
 
+def test_removing_a_file_keeps_what_is_staged(tmp_path):
+    commit(tmp_path, {"a.json": b"old", "b.png": b"old"})
+    with output_folder(tmp_path, "test", force=True) as output:
+        write(output.staging, {"a.json": b"new", "sub/c.png": b"new"})
+        output.remove(["a.json"])
+        output.commit("a.json")
+    assert files_in(tmp_path) == {"a.json": b"new", "sub/c.png": b"new"}
+
+
 def test_after_a_kill_at_any_point_old_and_new_files_are_both_known(tmp_path, monkeypatch):
     folder, moments = tmp_path / "out", []
     commit(folder, {"a.json": b"old", "b.png": b"old"})

@@ -72,9 +72,11 @@ class Output:
         files = sorted(path for path in self.staging.rglob("*") if path.is_file())
         staged = {path.relative_to(self.staging).as_posix(): digest(path) for path in files}
         self._change(staged, last, [] if keep else [name for name in self.listed if name not in staged])
+        shutil.rmtree(self.staging, ignore_errors=True)
+        self.staging.mkdir(exist_ok=True)
 
     def remove(self, names: Iterable[str]) -> None:
-        """Remove those of these files that are listed and unchanged."""
+        """Remove those of these files that are listed and unchanged. What is staged stays so."""
         self._change({}, None, [name for name in names if name in self.listed])
 
     def _change(self, staged: Mapping[str, str], last: str | None, outdated: Sequence[str]) -> None:
@@ -100,8 +102,6 @@ class Output:
             for path in set(_records(self._hidden)) - {record}:
                 _removed(self._hidden, path.name)
         spares = [self._keep_beside(name) for name in faults]
-        shutil.rmtree(self.staging, ignore_errors=True)
-        self.staging.mkdir(exist_ok=True)
         for (name, why), spare in zip(faults.items(), spares, strict=True):
             others = f", and {len(faults) - 1} more lie beside theirs" * (len(faults) > 1)
             raise RayloomError(f"{self.folder / name} {why} The new file is kept as {spare}{others}.")
