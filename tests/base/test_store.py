@@ -125,6 +125,20 @@ def test_a_finished_result_survives_a_rename_that_is_refused(tmp_path, monkeypat
     assert files_in(tmp_path) == {"a.json": b"third"}
 
 
+@pytest.mark.parametrize(("held", "how"), [("a.json", "rb"), ("b.png", "rb"), (".rayloom/staging/a.json", "r+b")])
+def test_a_finished_result_survives_a_file_that_cannot_be_opened(tmp_path, monkeypatch, held, how):
+    def refuse(path, mode="r", *rest, real=Path.open, **options):
+        if (path, mode) == (tmp_path / held, how):
+            raise PermissionError(13, "Access is denied", str(path))
+        return real(path, mode, *rest, **options)
+
+    commit(tmp_path, {"a.json": b"old", "b.png": b"old"})
+    with monkeypatch.context() as patch, suppress(RayloomError):
+        patch.setattr(Path, "open", refuse)
+        commit(tmp_path, {"a.json": b"new"})
+    assert files_in(tmp_path)["a.new.json" if held == "a.json" else "a.json"] == b"new"
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -6,7 +6,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
@@ -36,8 +36,8 @@ def put(source: Path, target: Path) -> None:
 
 
 def flush(path: Path) -> None:
-    """Wait until the file would survive a power cut."""
-    with path.open("r+b") as file:
+    """Wait until the file would survive a power cut, unless a virus scanner holds it."""
+    with suppress(PermissionError), path.open("r+b") as file:
         os.fsync(file.fileno())
 
 

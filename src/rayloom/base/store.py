@@ -118,8 +118,11 @@ class Output:
             return "is an input of this command, and would be lost. Choose another place."
         if name in self.listed and (self.force or not self.listed[name]):
             return None
-        if path.is_file() and digest(path) in [*self.listed.get(name, []), new]:
-            return None
+        try:
+            if path.is_file() and digest(path) in [*self.listed.get(name, []), new]:
+                return None
+        except OSError as error:
+            return f"cannot be read: {error.strerror}. Close the program that has it open."
         if name in self.listed:
             return "has changed since Rayloom wrote it. Move it away, or pass `force=True` to replace it."
         return "is not a file that Rayloom has a record of writing. Move it away, or choose another place."
@@ -132,7 +135,9 @@ class Output:
         path = self.folder / name
         if not path.is_file():
             return not os.path.lexists(path)
-        return (self.force and name in MODEL_FILES) or digest(path) in self.listed[name]
+        with suppress(OSError):
+            return (self.force and name in MODEL_FILES) or digest(path) in self.listed[name]
+        return False
 
     def _place(self, name: str) -> None:
         path = self.folder / name
