@@ -157,10 +157,11 @@ def test_a_second_make_is_refused_while_the_first_works(made, tmp_path):
         made(codec="jpeg")
 
 
-def test_a_forced_make_that_was_interrupted_does_not_go_on_with_the_earlier_run(made, tmp_path, monkeypatch):
-    def interrupt(*_, **__):
-        raise KeyboardInterrupt
+def interrupt(*_, **__):
+    raise KeyboardInterrupt
 
+
+def test_a_forced_make_that_was_interrupted_does_not_go_on_with_the_earlier_run(made, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(making, "train", interrupt)
         made(hold_out=None, force=True)
@@ -178,14 +179,55 @@ def test_force_never_replaces_the_input(made, tmp_path):
     assert files_in(tmp_path) == before
 
 
-def test_a_folder_of_the_first_release_goes_on_with_its_run_and_keeps_its_page(made, tmp_path):
-    out, scene = tmp_path / "out", tmp_path / "scene"
+def test_a_run_that_force_gave_up_counts_again_once_it_is_put_back(made, tmp_path, monkeypatch):
+    run = tmp_path / "out" / "run"
+    backup = shutil.copytree(run, tmp_path / "backup")
+    monkeypatch.setattr(making, "mesh", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        made(seconds=0.05, force=True)
+    shutil.rmtree(run)
+    backup.rename(run)
+    with pytest.raises(RayloomError, match="was trained with `hold_out=8`"):
+        made(hold_out=None)
+
+
+def test_a_stage_whose_file_could_not_take_its_place_is_not_done(made, tmp_path, monkeypatch):
+    tour = tmp_path / "out" / "tour.mp4"
+
+    def film(_, path, **__):
+        path.write_text("new")
+        tour.write_text("saved meanwhile")
+
+    tour.unlink()
+    monkeypatch.setattr(making, "render", film)
+    with pytest.raises(RayloomError, match=r"kept as .*tour\.new\.mp4"):
+        made()
+    with pytest.raises(RayloomError, match=r"tour\.mp4 is not a file that Rayloom"):
+        made()
+
+
+def as_the_first_release_left_it(folder, **other_stages):
+    out, scene = folder / "out", folder / "scene"
     for hidden in list(out.rglob(".rayloom")):
         shutil.rmtree(hidden)
     files = [*sorted(scene.glob("*.json")), *sorted(scene.glob("*/*.png"))]
     source = hashlib.sha256("".join(ascii((path.name, path.stat().st_size)) for path in files).encode())
     stages = {"train": "[0.3, 8]", "mesh": "[None]", "bake": "['png', 0.3, 'scene']", "tour": "[]", "score": "[]"}
-    (out / "make.json").write_text(json.dumps({"format": 1, "source": source.hexdigest()[:16], "stages": stages}))
+    journal = {"format": 1, "source": source.hexdigest()[:16], "stages": stages | other_stages}
+    (out / "make.json").write_text(json.dumps(journal))
+    return out
+
+
+def test_a_cropped_page_of_the_first_release_does_not_pass_for_a_whole_one(made, tmp_path, monkeypatch):
+    rayloom.edit(tmp_path / "out" / "run", tmp_path / "out" / "cropped", crop="-1,-1,-1,1,1,1")
+    as_the_first_release_left_it(tmp_path, crop="['-1,-1,-1,1,1,1']")
+    monkeypatch.setattr(making, "bake", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        made()
+
+
+def test_a_folder_of_the_first_release_goes_on_with_its_run_and_keeps_its_page(made, tmp_path):
+    out = as_the_first_release_left_it(tmp_path)
     (out / "web" / "index.html").write_text("restyled")
     run = files_in(out / "run")
     assert made().seconds == {}

@@ -16,7 +16,7 @@ from rayloom.base.files import digest
 from rayloom.base.progress import duration, log
 from rayloom.base.records import RUN_FILE, write_record
 from rayloom.base.store import Output, is_vacant, output_folder
-from rayloom.editing.changes import Crop, box_of
+from rayloom.editing.changes import SUBJECT, Crop, box_of
 from rayloom.making.journal import JOURNAL_FILE, Entry, Journal, Journal1, fingerprint, read_journal
 from rayloom.models.opening import files_of, kind_of
 from rayloom.scenes.readers import is_scene, load_scene
@@ -127,6 +127,9 @@ def carry_out(job: Job, every: Sequence[Stage], source: str, inputs: Sequence[Pa
                 if [path.name for path in job.folder.glob("[!.]*")] == [JOURNAL_FILE]:  # The input was refused.
                     output.remove([JOURNAL_FILE])
                 raise
+            output.commit(keep=True)  # By itself: a stage is not done if a file could not take its place.
+            if run_id(job) != journal.superseded:
+                journal.superseded = None
             note(stage, entry.model_copy(update={"done": True, "fruitless": fruitless}))
             content.cache_clear()
             seconds[stage.name] = time.monotonic() - began
@@ -154,7 +157,8 @@ def _content(place: Path | None) -> str:
 def _continued(job: Job, stages: Sequence[Stage], source: str) -> Journal:
     journal = read_journal(job.folder)
     if isinstance(journal, Journal1) and (journal.source == source or journal.is_of(job.source, job.folder)):
-        journal = journal.upgraded(source, {stage.name: _content(stage.reads(job)) for stage in stages}, run_id(job))
+        then = replace(job, crop=SUBJECT if "crop" in journal.stages else None)  # It decides what a stage read.
+        journal = journal.upgraded(source, {stage.name: _content(stage.reads(then)) for stage in stages}, run_id(job))
     if isinstance(journal, Journal1) or journal.source != source:
         raise RayloomError(
             f"{job.folder} was made from other input, or the input has changed. "
