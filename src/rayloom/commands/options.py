@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 Device = Annotated[Literal["auto", "cpu", "cuda"], "Where to compute."]
 Threads = Annotated[int | None, "CPU threads. By default, one for each core."]
-Force = Annotated[bool, "Overwrite what is in the output already."]
+Force = Annotated[bool, "Replace Rayloom's earlier result in the output, or the very file that is named."]
 HoldOut = Annotated[int | None, "Keep every K-th view for testing, if the scene has no split."]
 Port = Annotated[int, "The viewer's port on this machine. If it is taken, the next free one is used."]
 Crop = Annotated[str | Sequence[float] | None, "What to keep: subject, or a box as x0,y0,z0,x1,y1,z1."]
