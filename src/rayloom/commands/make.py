@@ -95,7 +95,7 @@ def _check_run_goes_on(job: Job, same_scene: bool) -> None:
     """Only `force=True` gives up a trained run."""
     if not _has_run(job):
         return
-    afresh = "To train anew, move it away or pass `force=True`."
+    afresh = "To train anew, move the run away or pass `force=True`."
     if (before := runs.record_of(job.run).capture.hold_out) != job.hold_out:
         how, remedy = (f"with `hold_out={before}`", "Pass that") if before else ("without `hold_out=`", "Leave it out")
         raise RayloomError(f"{job.run} was trained {how}. {remedy} to go on. {afresh}")
