@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 from methods.test_fused import SMALL, twins
 from research.test_kilonerf import lumpy
 from spaces import SPACES, random_rays
+from threadpoolctl import ThreadpoolController
 
 from rayloom.base import threads
 from rayloom.base.runner import Runner
-from rayloom.base.threads import fold_in_order, over_spans, pieces, using_threads
+from rayloom.base.threads import fold_in_order, in_parallel, over_spans, pieces, using_threads
 from rayloom.geometry.cameras import Camera, look_at
 from rayloom.methods.steps import Batch
 from rayloom.rendering.frames import render_frame
@@ -151,3 +152,13 @@ def test_results_are_the_same_to_the_bit_when_a_thread_is_held_back(job):
         held = list(job())
     assert min(shares) <= 1 / 6
     assert all(a.any() and torch.equal(a, b) for a, b in zip(usual, held, strict=True))
+
+
+def test_numpys_own_threads_rest_while_the_pool_works():
+    def blas_threads(_=None):
+        return {each["num_threads"] for each in ThreadpoolController().select(prefix="libscipy_openblas").info()}
+
+    before = blas_threads()
+    with using_threads(2):
+        assert all(not before or 1 in counts for counts in in_parallel(blas_threads, range(4)))
+    assert blas_threads() == before

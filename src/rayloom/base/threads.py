@@ -13,12 +13,14 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar
+
+from threadpoolctl import ThreadpoolController
 
 from rayloom.base.errors import RayloomError
 from rayloom.base.launch import launch
@@ -58,6 +60,35 @@ def using_threads(count: int | None) -> Iterator[None]:
         _count.reset(token)
 
 
+class _SerialBlas:
+    """While any thread is inside, NumPy's matrix products keep to the thread that calls them.
+
+    OpenBLAS's own threads would compete with the pool's, and on Windows they deadlock if two threads use them at once.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._inside = threading.Lock(), 0
+
+    @cached_property
+    def _libraries(self) -> ThreadpoolController:
+        return ThreadpoolController().select(prefix="libscipy_openblas")
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._limit = self._libraries.limit(limits=1)
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._limit.restore_original_limits()
+
+
+serial_blas = _SerialBlas()
+
+
 @cache
 def _pool(helpers: int, process: int) -> ThreadPoolExecutor:
     """Keyed by process as well, because a forked child inherits a pool but none of its threads."""
@@ -78,12 +109,13 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[R
                 pass
 
     threads = thread_count()
-    helpers = [_pool(threads - 1, os.getpid()).submit(drain) for _ in range(min(threads, len(tasks)) - 1)]
-    try:
-        with using_threads(1):
-            drain()
-    finally:
-        wait(helpers)
+    with serial_blas if min(threads, len(tasks)) > 1 else nullcontext():
+        helpers = [_pool(threads - 1, os.getpid()).submit(drain) for _ in range(min(threads, len(tasks)) - 1)]
+        try:
+            with using_threads(1):
+                drain()
+        finally:
+            wait(helpers)
     for helper in helpers:
         helper.result()
     return [results[index] for index in range(len(tasks))]

@@ -8,7 +8,7 @@ import torch
 
 from rayloom.base.jit import on_first_compile
 from rayloom.base.progress import log
-from rayloom.base.threads import thread_count, using_threads
+from rayloom.base.threads import serial_blas, thread_count, using_threads
 from rayloom.devices.choice import using_device
 
 
@@ -32,6 +32,7 @@ def computing(device: str, threads: int | None) -> Iterator[None]:
     with (
         using_threads(threads),
         torch_threads(thread_count()),
+        serial_blas,  # Once, and not at every step.
         on_first_compile(_announce_compiling),
         using_device(device),
     ):
