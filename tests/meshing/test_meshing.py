@@ -185,7 +185,8 @@ def test_progress_is_shown_from_the_first_rays_on(loom_run, monkeypatch, caplog)
     with caplog.at_level("INFO", "rayloom"):
         rayloom.mesh(loom_run, resolution=16, threads=1)
     assert "Finding the subject" in shown[0][0]
-    assert all(len(later) > len(earlier) for earlier, later in pairwise(shown[:32]))
+    # Median depth renders the same rays up to three times.
+    assert all(len(later) > len(earlier) for earlier, later in pairwise(shown[:48:3]))
     assert {line.split()[0] for line in caplog.messages} >= {"Finding", "Choosing", "Meshing"}
 
 
