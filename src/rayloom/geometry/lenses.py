@@ -43,6 +43,12 @@ def pack_lenses(cameras: Sequence[Camera]) -> np.ndarray:
     return lenses
 
 
+def aim_lenses(lenses: np.ndarray, poses: np.ndarray) -> None:
+    """Give them these (n, 4, 4) poses."""
+    for column, name in enumerate(("right", "down", "forward", "position")):
+        lenses[name] = poses[:, :3, column]
+
+
 def _record(c: Camera) -> tuple[Any, ...]:
     terms = c.distortion + (0,) * (len(DISTORTION_TERMS) - len(c.distortion))
     kind = c.is_pinhole, c.projection == "fisheye"
@@ -67,7 +73,7 @@ def _radial(lens: Any, rr: Any) -> Any:
 
 
 @device
-def _distort(lens: Any, x: Any, y: Any) -> tuple[Any, Any]:
+def distort(lens: Any, x: Any, y: Any) -> tuple[Any, Any]:
     rr = x * x + y * y
     scale = _radial(lens, rr) + f32(2) * (lens.p1 * y + lens.p2 * x)
     return x * scale + (lens.p2 + lens.s1) * rr, y * scale + (lens.p1 + lens.s2) * rr
@@ -80,13 +86,13 @@ def _undistort(lens: Any, goal_x: Any, goal_y: Any) -> tuple[Any, Any]:
     least_error = goal_x * goal_x + goal_y * goal_y
     for _ in range(_NEWTON_STEPS):
         next_x, next_y = x + step_x, y + step_y
-        at_x, at_y = _distort(lens, next_x, next_y)
+        at_x, at_y = distort(lens, next_x, next_y)
         error_x, error_y = goal_x - at_x, goal_y - at_y
         error = error_x * error_x + error_y * error_y
         if error < least_error and next_x * next_x + next_y * next_y < lens.reach * lens.reach:
             x, y, least_error = next_x, next_y, error
-            a, c = _distort(lens, x + _NUDGE, y)
-            b, d = _distort(lens, x, y + _NUDGE)
+            a, c = distort(lens, x + _NUDGE, y)
+            b, d = distort(lens, x, y + _NUDGE)
             a, b, c, d = a - at_x, b - at_x, c - at_y, d - at_y
             scale = _NUDGE / (a * d - b * c)
             step_x, step_y = (d * error_x - b * error_y) * scale, (a * error_y - c * error_x) * scale
@@ -118,7 +124,7 @@ def _image_through_lens(lens: Any, x: Any, y: Any, z: Any) -> tuple[Any, Any, An
         radius, depth = off_axis / z, z
     if not f32(0) <= radius <= lens.reach:
         return f32(0), f32(0), f32(-1)
-    x, y = _distort(lens, x * radius / off_axis, y * radius / off_axis)
+    x, y = distort(lens, x * radius / off_axis, y * radius / off_axis)
     return x, y, depth
 
 

@@ -11,13 +11,13 @@ import numpy as np
 
 from rayloom.base.jit import device, i64, kernel
 from rayloom.geometry.lenses import direction_through, project
-from rayloom.kernels.items import add_to, per_item
+from rayloom.kernels.items import per_item
 
 f32 = np.float32
 
 TILE = 8
 _BAND = 4
-_CLIPPED = 0.97  # A brighter pixel may be saturated.
+CLIPPED = 0.97  # A brighter pixel may be saturated.
 MASKED = (1, 0, 0, 0)  # Left out of training. Transparent pixels are all zeros, so none of them looks like this.
 
 
@@ -154,15 +154,13 @@ def lay_over(rgba: np.ndarray, backgrounds: np.ndarray, targets: np.ndarray, usa
 
 
 @per_item
-def draw_ray(ray: int, album: Album, lenses: np.ndarray, gains: np.ndarray, choice: Any, drawn: Any) -> None:
-    """`draw_rays`, `lay_over` and the exposure, for a GPU. A masked pixel's ray gets a window that holds nothing."""
+def draw_ray(ray: int, album: Album, lenses: np.ndarray, choice: Any, drawn: Any) -> None:
+    """`draw_rays` and `lay_over`, for a GPU. A masked pixel's ray gets a window that holds nothing."""
     (tiles, photos, spots, backgrounds), (origins, directions, windows, targets) = choice, drawn
     photo = photos[ray]
     pixel = _aim_in_tile(lenses[photo], tiles[ray] - album.first_tile[photo], spots, ray, origins, directions)
     usable = _lay_pixel_over(album.pixels, album.first_pixel[photo] + pixel, ray, backgrounds, targets)
     windows[ray, 0], windows[ray, 1] = f32(0), f32(np.inf) if usable else f32(0)
-    for colour in range(3 if usable else 0):
-        targets[ray, colour] /= gains[photo, colour]
 
 
 @device
@@ -187,30 +185,25 @@ def note_errors(colours: np.ndarray, targets: np.ndarray, floor: float, errors: 
 
 
 @kernel
-def sum_light(
+def sum_pixels(
     photos: np.ndarray, gains: np.ndarray, corrected: np.ndarray, rendered: np.ndarray, sums: np.ndarray
 ) -> None:
     """Add each photo's own pixels, and their renders, to `sums` (photos, 2, 3). Clipped pixels are left out."""
     for ray in range(len(photos)):
         for colour in range(3):
             pixel = corrected[ray, colour] * gains[photos[ray], colour]
-            if pixel < _CLIPPED:
+            if pixel < CLIPPED:
                 sums[photos[ray], 0, colour] += pixel
                 sums[photos[ray], 1, colour] += rendered[ray, colour]
 
 
 @per_item
-def note_ray(ray: int, drawn: Any, colours: np.ndarray, floor: np.ndarray, state: Any, terms: np.ndarray) -> None:
-    """`note_errors` and, if there are `sums`, `sum_light`, for a GPU. `terms` (n, 2) sum to the estimate's parts."""
-    (tiles, photos, windows, targets, before), (errors, gains, sums) = drawn, state
+def note_ray(ray: int, drawn: Any, colours: np.ndarray, floor: np.ndarray, errors: Any, terms: np.ndarray) -> None:
+    """`note_errors` for a GPU. `terms` (n, 2) sum to the estimate's parts."""
+    tiles, windows, targets, before = drawn
     errors[tiles[ray]], square, weight = _ray_error(ray, colours, targets, floor[0], before[ray])
     usable = windows[ray, 1] > f32(0)
     terms[ray, 0], terms[ray, 1] = (weight * square, weight) if usable else (f32(0), f32(0))
-    for colour in range(3 if usable and len(sums) else 0):
-        pixel = targets[ray, colour] * gains[photos[ray], colour]
-        if pixel < f32(_CLIPPED):
-            add_to(sums, (photos[ray], 0, colour), pixel)
-            add_to(sums, (photos[ray], 1, colour), colours[ray, colour])
 
 
 @kernel

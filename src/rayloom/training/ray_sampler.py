@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rayloom.geometry.lenses import aim_lenses
 from rayloom.geometry.space import Space, Triple
 from rayloom.kernels.pixels import draw_rays, lay_over, note_errors, pick_tiles
 from rayloom.methods.steps import Batch, Draw, Moment
@@ -14,7 +15,8 @@ from rayloom.scenes.photos import Photos
 
 BATCHES_QUEUED = 32
 _OUTLIER_ERROR = 1.5  # A photo is an outlier if its relative error is so many times the upper quartile of all photos'.
-_FADE_IN = 0.4  # The share of the budget over which a real scene's backgrounds go from its mean colour to random.
+# A real scene's backgrounds go from its mean colour to random over this share of the budget, or these steps if fewer.
+_FADE_IN, _FADE_IN_STEPS = 0.4, 200
 
 
 def outlier_weights(errors: Tensor, contrast: Tensor) -> Tensor:
@@ -47,13 +49,12 @@ class RaySampler:
         surfaces, and which the distortion loss then condenses into floaters before the cameras.
         """
         if self._fades_in:
-            self._randomness = min(1, moment.progress / _FADE_IN)
+            self._randomness = min(1, max(moment.progress / _FADE_IN, moment.step / _FADE_IN_STEPS))
 
     def aim(self, field_from_camera: np.ndarray) -> None:
         """Draw from cameras with these (photos, 4, 4) poses from now on."""
         self._lenses = self._lenses.copy()  # A GPU keeps its own copy of an array that it has seen.
-        for column, name in enumerate(("right", "down", "forward", "position")):
-            self._lenses[name] = field_from_camera[:, :3, column]
+        aim_lenses(self._lenses, field_from_camera)
 
     def draw(self, count: int, rng: np.random.Generator, chances: np.ndarray | None = None) -> Draw:
         """Up to `count` rays: those that fall on masked pixels are left out, and others by their photos' `chances`."""

@@ -30,8 +30,6 @@ class GpuRaySampler(RaySampler):
         super().__init__(photos, space, focus, backdrop)
         self._device, self._late, self._draws = device, Delayed(), 0
         self._errors, self._floor = torch.tensor(self.errors, device=device), torch.ones(1, device=device)
-        self._gains = torch.ones(len(photos), 3, device=device)
-        self._sums = torch.zeros(0, 2, 3, dtype=torch.float64, device=device)
         self._first_tile = torch.tensor(photos.album.first_tile, device=device)
         self._plain = torch.tensor(self._plain, device=device)
         self._contrast = self._contrast.to(device)
@@ -50,17 +48,16 @@ class GpuRaySampler(RaySampler):
         )
         backgrounds = self._backgrounds(backgrounds)
         origins, directions, windows, targets = drawn = tuple(offsets.new_empty(count, n) for n in (3, 3, 2, 3))
-        for_each(count, draw_ray, self._album, self._lenses, self._gains, (tiles, photos, spots, backgrounds), drawn)
+        for_each(count, draw_ray, self._album, self._lenses, (tiles, photos, spots, backgrounds), drawn)
         batch = Batch(Rays(origins, directions, offsets, windows, photos), targets, backgrounds)
         return Draw(batch, tiles, new_pass=self._draws % BATCHES_QUEUED == 0)
 
     def observe(self, draw: Draw, colours: Tensor) -> float:
         """The estimate is that of the step before."""
         rays, targets, _ = draw.batch
-        drawn = draw.tiles, rays.photos, rays.windows, targets, self._errors[draw.tiles]
-        state = self._errors, self._gains, self._sums
+        drawn = draw.tiles, rays.windows, targets, self._errors[draw.tiles]
         terms = colours.new_empty(len(colours), 2)
-        for_each(len(colours), note_ray, drawn, colours, self._floor, state, terms)
+        for_each(len(colours), note_ray, drawn, colours, self._floor, self._errors, terms)
         squares, weights = self._late(terms.sum(0))
         return squares / (weights + 1e-30)
 

@@ -10,7 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from rayloom.kernels.pixels import _CLIPPED, sum_light
+from rayloom.kernels.pixels import CLIPPED, sum_pixels
 from rayloom.methods.corrections.base import Corrected, Correction
 from rayloom.methods.steps import Draw
 from rayloom.rendering.model import Capture
@@ -52,10 +52,10 @@ class Exposure(Correction):
         assert rays.photos is not None
         if not targets.is_cpu:
             pixels = targets * self.gains[rays.photos]
-            counted = _unmasked(draw) & (pixels < float(_CLIPPED))
+            counted = _unmasked(draw) & (pixels < CLIPPED)
             self.sums.index_add_(0, rays.photos, (torch.stack([pixels, colours], 1) * counted[:, None]).double())
         elif len(colours):
-            sum_light(*(part.numpy() for part in (rays.photos, self.gains, targets, colours, self.sums)))
+            sum_pixels(*(part.numpy() for part in (rays.photos, self.gains, targets, colours, self.sums)))
 
     def estimate(self) -> None:
         """Estimate the gains anew, and let the evidence fade."""
