@@ -42,12 +42,16 @@ def text_of(page):
 
 
 def small_training(given):
+    if given.get("method") == "splats":
+        return {"steps": 20}
     if given.get("method") or given.get("prior"):
         return {"steps": 2, "downscale": 4} | ({} if given.get("prior") else {"batch": 1024, "cells": 12**3})
     return {"steps": 120 + 5 * bool(given.get("resume")), "batch": 8192, "cells": 32**3, "samples": 96}
 
 
 def small_bake(given):
+    if given.get("to") == "splats":
+        return {"steps": 4}
     if given.get("to", "snerg") == "snerg":
         return {"seconds": 0.01, "max_mb": 0.3}
     return {"steps": 4, "batch": 64} | ({"networks": 20} if given["to"] == "kilonerf" else {"resolution": 24})

@@ -1,4 +1,5 @@
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -7,11 +8,13 @@ import torch
 
 from rayloom.baking.snerg.baker import Recipe, bake_snerg
 from rayloom.baking.snerg.folder import RECORD_FILE, Baked, open_baked, write_bake
+from rayloom.baking.splats import distilled, holds_gaussians, is_gaussians, merged
 from rayloom.baking.students import folder as students
-from rayloom.baking.students.base import DistillationContext, Student
+from rayloom.baking.students.base import DistillationContext
 from rayloom.baking.students.folder import Taught
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import Place
+from rayloom.base.records import RUN_FILE
 from rayloom.base.settings import Listing, list_settings
 from rayloom.base.shell import quoted
 from rayloom.base.store import Output, output_folder
@@ -21,25 +24,30 @@ from rayloom.commands.printing import Show, how_to_share
 from rayloom.devices.choice import stay_on_the_cpu
 from rayloom.devices.computing import computing
 from rayloom.devices.seeding import check_seed
-from rayloom.methods.registry import checked_settings, find_preset
+from rayloom.editing.stored import assembly_of
+from rayloom.fields.base import SceneModule
+from rayloom.methods.registry import checked_settings, find_method, find_preset
 from rayloom.models.inputs import inputs_of
 from rayloom.models.opening import as_model
-from rayloom.models.sources import source_of
+from rayloom.models.sources import photos_for, source_of
 from rayloom.rendering.model import Model
 from rayloom.scenes.scene import Scene
 from rayloom.training.budget import Budget, Counters, effort
+from rayloom.training.runs import Run
 from rayloom.training.scoring import remove_scores
+from rayloom.training.sessions import commit_finished
 from rayloom.training.starting import Plan
 from rayloom.viewer.page import PAGE_FILE, page_of
 
-_Writer = Callable[[Model, Scene | Place | None, Output], Baked | Taught]
+_TRAINED = ("splats", *students.FORMS)
+_Writer = Callable[[Model, Scene | Place | None, Output], Baked | Taught | Run]
 
 
 def bake(
     model: Model | Place,
     out: Place,
     *,
-    to: str = "snerg",
+    to: str | None = None,
     codec: Codec = "png",
     max_mb: MaxMegabytes = None,
     seconds: float | None = None,
@@ -56,14 +64,14 @@ def bake(
     device: Device = "auto",
     threads: Threads = None,
     **settings: Any,
-) -> Baked | Taught:
+) -> Baked | Taught | Run:
     """Bake a model into a form that renders quickly: by default sparse voxels, with a web page that shows them.
 
     Args:
         model: A run, or a baked or edited model.
         out: The folder to make. It is a model too.
-        to: The baked form, such as plenoctree. Only snerg has a page, and takes `codec=`, `max_mb=`,
-            `visibility=False` and `title=`.
+        to: The baked form, such as splats or plenoctree. By default snerg, or splats for Gaussians. Only snerg has a
+            page, and takes `codec=`, `max_mb=`, `visibility=False` and `title=`.
         seconds: The time to spend on training and tuning. For snerg at most 20 by default, and 0 skips it.
         steps: A budget in steps instead. Not for snerg.
         preset: paper has the published settings. Not for snerg.
@@ -74,16 +82,18 @@ def bake(
     Further keywords are the form's settings.
     """
     folder = Path(out).expanduser()
-    if to == "snerg":
-        _refuse(to, {"steps": steps, "preset": preset, "seed": seed, **settings})
-        recipe = Recipe(codec, max_mb, Recipe.seconds if seconds is None else seconds, visibility)
-        write: _Writer = partial(_write_snerg, recipe, title)
-    else:
-        write = partial(_write_student, to, _plan(to, seconds, steps, preset, seed or 0, settings))
-        chosen = {"codec": None if codec == "png" else codec, "visibility": None if visibility else False}
-        _refuse(to, chosen | {"max_mb": max_mb, "title": title})
     with computing(device, threads):
         teacher = as_model(model, method=method, light=light, time=time)
+        to = to or ("splats" if any(map(holds_gaussians, assembly_of([teacher]).parts)) else "snerg")
+        if to == "snerg":
+            _refuse(to, {"steps": steps, "preset": preset, "seed": seed, **settings})
+            recipe = Recipe(codec, max_mb, Recipe.seconds if seconds is None else seconds, visibility)
+            write: _Writer = partial(_write_snerg, recipe, title)
+        else:
+            plan = _plan(to, seconds, steps, preset, seed or 0, settings)
+            write = partial(_write_splats, plan) if to == "splats" else partial(_write_student, to, plan)
+            chosen = {"codec": None if codec == "png" else codec, "visibility": None if visibility else False}
+            _refuse(to, chosen | {"max_mb": max_mb, "title": title})
         with output_folder(folder, "bake", force=force, inputs=inputs_of(teacher, scene)) as output:
             stay_on_the_cpu("The model is asked on the GPU, but fitting the bake")
             baked = write(teacher, scene, output)
@@ -91,10 +101,15 @@ def bake(
     return baked
 
 
-def report(_: Baked | Taught, show: Show, /, out: Path, to: str = "snerg", **__: Any) -> None:
+def report(baked: Baked | Taught | Run, show: Show, /, out: Path, **_: Any) -> None:
     facts, page = info(out), out / PAGE_FILE
-    if to != "snerg":
-        text = f"Baked {facts['megabytes']:.1f} MB of {to} into {out}.\nNext: rayloom view {quoted(out)}"
+    if not isinstance(baked, Baked):
+        what = (
+            f"{facts['gaussians']:,} Gaussians"
+            if isinstance(baked, Run)
+            else f"{facts['megabytes']:.1f} MB of {facts['form']}"
+        )
+        text = f"Baked {what} into {out}.\nNext: rayloom view {quoted(out)}"
         show({"out": out} | facts, text)
         return
     megabytes = page.expanduser().stat().st_size / 1e6
@@ -104,15 +119,15 @@ def report(_: Baked | Taught, show: Show, /, out: Path, to: str = "snerg", **__:
 
 def settings_help(to: str = "snerg") -> Listing:
     if to == "snerg":
-        return Listing(to, [], f"snerg has no further settings. The other forms do: {', '.join(students.FORMS)}.")
+        return Listing(to, [], f"snerg has no further settings. The other forms do: {', '.join(_TRAINED)}.")
     remark = "Some defaults follow the scene and the budget. `rayloom info BAKED` shows those that a bake took."
-    return Listing(to, list_settings(_student(to).Settings), remark)
+    return Listing(to, list_settings(_trained(to).Settings), remark)
 
 
-def _student(form: str) -> type[Student]:
-    if form not in students.FORMS:
-        raise RayloomError(f"`to=` takes {', '.join(['snerg', *students.FORMS])}, not {form!r}.")
-    return students.form_of(form)
+def _trained(form: str) -> type[SceneModule]:
+    if form not in _TRAINED:
+        raise RayloomError(f"`to=` takes {', '.join(['snerg', *_TRAINED])}, not {form!r}.")
+    return find_method(form) if form == "splats" else students.form_of(form)
 
 
 def _refuse(form: str, options: Mapping[str, Any]) -> None:
@@ -136,13 +151,25 @@ def _plan(
     form: str, seconds: float | None, steps: int | None, preset: str | None, seed: int, settings: Mapping[str, Any]
 ) -> Plan:
     """Checked, since a typing error should not have to wait for the photos."""
-    kind = _student(form)
+    kind = _trained(form)
     if preset is not None and preset not in kind.presets:
         raise RayloomError(f"`to={form!r}` has no preset {preset!r}. It has: {', '.join(kind.presets)}.")
     check_seed(seed)
     checked_settings(kind, settings, f"`to={form!r}`")
     budget = None if seconds is None and steps is None else Budget(seconds, steps)
     return Plan(kind, settings, budget, int(seed), preset=preset)
+
+
+def _write_splats(plan: Plan, model: Model, scene: Scene | Place | None, output: Output) -> Run:
+    """Gaussians are copied as they stand, unless training is asked for."""
+    _refuse("splats", {name: plan.settings.get(name) for name in ("wild", "refine_poses")})
+    output.reserve([RUN_FILE])
+    if is_gaussians(model) and not (plan.budget or plan.settings or scene):
+        run = merged(model, output.folder)
+    else:
+        run = distilled(model, photos_for(model, scene), replace(plan, budget=plan.budget or Budget(30)), output.folder)
+    commit_finished(output, run)
+    return run
 
 
 def _write_student(form: str, plan: Plan, model: Model, scene: Scene | Place | None, output: Output) -> Taught:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 if TYPE_CHECKING:
     from rayloom.baking.snerg.pictures import CodecName
     from rayloom.fields.encodings import Encoding
-    from rayloom.methods.base import FieldMethod
+    from rayloom.methods.base import BaseMethod
     from rayloom.research.signals.network import Network
 
 Device = Annotated[Literal["auto", "cpu", "cuda"], "Where to compute."]
@@ -17,7 +17,7 @@ Port = Annotated[int, "The viewer's port on this machine. If it is taken, the ne
 Crop = Annotated[str | Sequence[float] | None, "What to keep: subject, or a box as x0,y0,z0,x1,y1,z1."]
 
 # Opening a model.
-OwnMethod = Annotated["str | type[FieldMethod] | None", "module:Name, for a run of a method of your own."]
+OwnMethod = Annotated["str | type[BaseMethod] | None", "module:Name, for a run of a method of your own."]
 Light = Annotated[
     str | None,
     "For a wild run, the appearance embedding: a training photo's name, mean, or a blend as A:B:SHARE. "

@@ -1,5 +1,6 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +15,12 @@ from rayloom.commands.printing import Show, next_steps
 from rayloom.devices.computing import computing
 from rayloom.devices.seeding import check_seed
 from rayloom.geometry.space import Kind
-from rayloom.methods.base import FieldMethod
+from rayloom.methods.base import BaseMethod
 from rayloom.methods.registry import checked_settings, find_method, find_preset, settings_of
+from rayloom.methods.splats.method import Splats
 from rayloom.models.inputs import inputs_of
+from rayloom.models.opening import as_model
+from rayloom.rendering.model import Model
 from rayloom.scenes.scene import Scene
 from rayloom.training import runs
 from rayloom.training.budget import Budget
@@ -34,7 +38,7 @@ def train(
     scene: Scene | Place,
     out: Place,
     *,
-    method: str | type[FieldMethod] | None = None,
+    method: str | type[BaseMethod] | None = None,
     preset: str | None = None,
     seconds: float | None = None,
     steps: int | None = None,
@@ -44,6 +48,7 @@ def train(
     space: Kind | None = None,
     refine_poses: bool | None = None,
     wild: bool | None = None,
+    start_from: Model | Place | None = None,
     prior: "Prior | Place | None" = None,
     resume: bool = False,
     view: bool = False,
@@ -59,7 +64,8 @@ def train(
     Args:
         scene: The folder, in any supported layout.
         out: The run folder to make.
-        method: hash (the default), nerf, nsvf, deform for a subject that moves, or module:Name for one of your own.
+        method: hash (the default), splats for 3D Gaussians, nerf, nsvf, deform for a subject that moves, or
+            module:Name for one of your own.
         preset: A named choice of the method's settings. nerf, nsvf and deform have paper.
         seconds: Training time in total, without loading and compiling. By default 60 to 180, to suit the scene.
         steps: A budget in steps instead. With the same seed and threads, such a run repeats exactly.
@@ -68,6 +74,7 @@ def train(
         space: Overrule the type of scene that was found.
         refine_poses: Correct the cameras' poses while training. `rayloom poses RUN` exports them.
         wild: For photos in changing light, or with passers-by. `light=` then chooses which photo's light is shown.
+        start_from: For splats: a model of this scene, on whose surfaces they begin, in place of a short NeRF.
         prior: Start from this file of `rayloom prior train`. The field then has its bounds and its sizes.
         resume: Go on with the run in `out=`, whose own options fill in those left out. A larger budget extends it.
         view: Watch in the browser. While one is open, it takes up to a quarter of the time.
@@ -102,7 +109,11 @@ def train(
                 log.info("%s holds no run yet, so one is begun.", folder)
             plan = Plan(find_method(method or "hash"), settings, budget, int(seed or 0), space, preset)
             split = read_scene(scene, 1 if downscale is None else downscale, hold_out)
-            output.protect(inputs_of(split[0]))
+            if start_from is not None:
+                plan = replace(plan, start=as_model(start_from))
+            output.protect(inputs_of(split[0], plan.start))
+            if (plan.start and not issubclass(plan.method, Splats)) or (prior and issubclass(plan.method, Splats)):
+                raise RayloomError("`start_from=` goes with `method='splats'`, and `prior=` with the other methods.")
             if prior is None:
                 session = Session.start(folder, *split, plan, ranks)
             else:

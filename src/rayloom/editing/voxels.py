@@ -15,7 +15,7 @@ from rayloom.training.weights import arrays_of
 
 
 def voxels_of(model: Model) -> SparseVoxels | None:
-    grid = model.method.occupancy if isinstance(model, Run) else None
+    grid = getattr(model.method, "occupancy", None) if isinstance(model, Run) else None
     return grid if isinstance(grid, SparseVoxels) else None
 
 

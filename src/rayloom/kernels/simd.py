@@ -320,6 +320,22 @@ def _bits_as_float32(_: Any, vector: Any) -> Typed:
     return floats(vector), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(floats))
 
 
+@intrinsic
+def bits_of(_: Any, vector: Any) -> Typed:
+    whole = VectorType(types.int32, vector.lanes)
+    return whole(vector), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(whole))
+
+
+@intrinsic
+def pair_sums(_: Any, low: Any, high: Any) -> Typed:
+    """Neighbouring lanes added: those of `low` fill the low half, and those of `high` the other."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fadd(*(_shuffle(builder, args[0], args[1], range(i, 2 * low.lanes, 2)) for i in (0, 1)))
+
+    return low(low, high), emit
+
+
 def to_int32(value: Any) -> Any:
     """Round a scalar or a vector towards zero."""
     return np.int32(value)
@@ -404,6 +420,34 @@ def exp(x: Vector) -> Vector:
     rest = x - n * 0.69314718
     series = 1 + rest * (1 + rest * (1 / 2 + rest * (1 / 6 + rest * (1 / 24 + rest * (1 / 120)))))
     return series * _bits_as_float32((_to_int32(n) + 127) * (1 << 23))
+
+
+@device
+def exp2(x: Vector) -> Vector:
+    """2^x to a part in 10,000, for |x| < 120, in half the time of `exp`."""
+    rounded = x + 1.5 * 2**23  # Its lowest bits are now the nearest whole number.
+    rest = x - (rounded - 1.5 * 2**23)
+    series = 0.999928 + rest * (0.693261 + rest * (0.242611 + rest * 0.0551715))
+    return _bits_as_float32(bits_of(series) + bits_of(rounded) * (1 << 23))
+
+
+@device
+def log2(x: Vector) -> Vector:
+    """Good to 2e-5 for positive, normal x. It is the exponent's bits, plus a series in the mantissa."""
+    mantissa = _bits_as_float32((bits_of(x) & 0x007FFFFF) + 0x3F800000)
+    t = (mantissa - 1) / (mantissa + 1)
+    series = t * (2.88539008 + t * t * (0.96179669 + t * t * (0.57707802 + t * t * 0.41219858)))
+    return to_float32(bits_of(x) & 0x7F800000) * (1 / 2**23) - 127 + series
+
+
+@device
+def angle(y: Vector, x: Vector) -> Vector:
+    """atan2 for y > 0, to 1e-5. The angle is halved three times, which suits the tangent to a short series."""
+    t = y / (np.sqrt(x * x + y * y) + x + 1e-18)
+    t /= 1 + np.sqrt(1 + t * t)
+    t /= 1 + np.sqrt(1 + t * t)
+    s = t * t
+    return 8 * t * (1 - s * (1 / 3 - s * (1 / 5 - s * (1 / 7 - s * (1 / 9 - s / 11)))))
 
 
 @overload(math.exp, inline="always")

@@ -36,7 +36,7 @@ from rayloom.rendering.marcher import Marched, Marcher
 from rayloom.rendering.model import Capture
 from rayloom.rendering.rays import Rays, Rendered
 from rayloom.rendering.samplers import Samples
-from rayloom.rendering.volume import BackwardSettings, Trace
+from rayloom.rendering.volume import BackwardSettings, Renderable, Trace
 
 
 class Viewing(NamedTuple):
@@ -46,7 +46,7 @@ class Viewing(NamedTuple):
     time: float | None = None  # None is the first instant, for frames that do not choose their own.
 
 
-class BaseMethod(Trainable):
+class BaseMethod(Trainable, Renderable):
     moves: ClassVar[bool] = False  # Whether the scene depends on time. If so, `meet` sets `time_span`.
     time_span: tuple[float, float] | None = None
     viewing = Viewing()

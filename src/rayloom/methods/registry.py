@@ -15,27 +15,28 @@ from pydantic import TypeAdapter
 from rayloom.base.errors import RayloomError, explained
 from rayloom.base.settings import Setting, list_settings
 from rayloom.fields.base import Preset, RadianceField, SceneModule
-from rayloom.methods.base import FieldMethod
+from rayloom.methods.base import BaseMethod
 
 BUILT_IN = {
     "hash": "rayloom.methods.hash.method:Hash",
     "nerf": "rayloom.methods.nerf.method:Nerf",
     "nsvf": "rayloom.methods.nsvf.method:Nsvf",
     "deform": "rayloom.methods.deform:Deform",
+    "splats": "rayloom.methods.splats.method:Splats",
 }
 
 
-def find_method(method: str | type[FieldMethod]) -> type[FieldMethod]:
+def find_method(method: str | type[BaseMethod]) -> type[BaseMethod]:
     """A built-in name, a class, `module:Name` (imported also from the working folder) or `path/file.py:Name`."""
     found = _imported(BUILT_IN.get(method, method)) if isinstance(method, str) else method
-    if not (isinstance(found, type) and issubclass(found, FieldMethod)):
+    if not (isinstance(found, type) and issubclass(found, BaseMethod)):
         raise RayloomError(f"{method} is not a subclass of rayloom.Method.")
     if "__dataclass_fields__" not in vars(found.Settings):  # Else its own fields would be ignored without a word.
         raise RayloomError(f"The Settings of {name_of(found)} must be decorated with @dataclass(frozen=True).")
     return found
 
 
-def settings_of(method: str | type[FieldMethod]) -> list[Setting]:
+def settings_of(method: str | type[BaseMethod]) -> list[Setting]:
     """The name, type, default and meaning of each setting of a method, which is named as for `train`."""
     return list_settings(find_method(method).Settings)
 

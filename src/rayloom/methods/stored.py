@@ -1,5 +1,6 @@
 """A volume with the folder and the record that it came from: what runs and baked folders share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
@@ -7,10 +8,12 @@ from typing import Generic, Protocol, TypeVar
 import torch
 
 from rayloom.devices.tensors import moved
+from rayloom.geometry.cameras import Camera
 from rayloom.geometry.space import Space
+from rayloom.rendering.frames import Frame
 from rayloom.rendering.model import Capture
 from rayloom.rendering.rays import Rays, Rendered
-from rayloom.rendering.volume import Volume
+from rayloom.rendering.volume import Renderable
 
 
 class _Record(Protocol):
@@ -19,7 +22,7 @@ class _Record(Protocol):
 
 
 Record = TypeVar("Record", bound=_Record)
-Module = TypeVar("Module", bound=Volume)
+Module = TypeVar("Module", bound=Renderable)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +46,11 @@ class StoredMethod(Generic[Record, Module]):
     @property
     def device(self) -> torch.device:
         return self.method.device
+
+    @property
+    def render_camera(self) -> Callable[[Camera], Frame]:
+        """Only a model that is rasterised has this."""
+        return self.method.render_camera  # type: ignore[return-value]
 
     def render_rays(self, rays: Rays) -> Rendered:
         """The results lie where the rays do, wherever the method is."""

@@ -12,7 +12,7 @@ from rayloom.base.errors import RayloomError
 from rayloom.base.files import Place
 from rayloom.base.records import DAMAGED
 from rayloom.editing import stored as edits
-from rayloom.methods.base import FieldMethod
+from rayloom.methods.base import BaseMethod, FieldMethod
 from rayloom.methods.registry import BUILT_IN, name_of
 from rayloom.models.placing import placed
 from rayloom.rendering.model import Model
@@ -21,12 +21,12 @@ from rayloom.training import runs
 
 class ModelKind(NamedTuple):
     marker: str  # The file that gives it away.
-    open: Callable[[Path, str | type[FieldMethod] | None], Model]
+    open: Callable[[Path, str | type[BaseMethod] | None], Model]
     describe: Callable[[Path], dict[str, Any]]
     files: Callable[[Path], Iterable[Path]]  # Those that decide what it shows.
 
 
-def _open_edit(folder: Path, method: str | type[FieldMethod] | None) -> edits.Edited:
+def _open_edit(folder: Path, method: str | type[BaseMethod] | None) -> edits.Edited:
     def open_source(source: Path) -> Model:
         if (source / edits.RECORD_FILE).exists():
             raise RayloomError(f"{source} is an edit inside an edit. {DAMAGED}")
@@ -52,7 +52,7 @@ def kind_of(folder: Path) -> ModelKind | None:
     return next((kind for kind in KINDS if (folder / kind.marker).is_file()), None)
 
 
-def open_model(path: Place, method: str | type[FieldMethod] | None = None) -> Model:
+def open_model(path: Place, method: str | type[BaseMethod] | None = None) -> Model:
     """On the CPU. A run of a method from outside the package opens only if `method` names that."""
     folder = Path(path).expanduser()
     if kind := kind_of(folder):
@@ -61,7 +61,7 @@ def open_model(path: Place, method: str | type[FieldMethod] | None = None) -> Mo
     raise RayloomError(f"{folder} {fault}. Name the folder that `rayloom train`, `bake` or `edit` wrote.")
 
 
-def open_among_others(path: Place, method: str | type[FieldMethod] | None) -> Model:
+def open_among_others(path: Place, method: str | type[BaseMethod] | None) -> Model:
     """Where `method` is meant only for a run that needs one."""
     folder = Path(path).expanduser()
     built_in = method and (folder / runs.RECORD_FILE).is_file() and runs.record_of(folder).method in BUILT_IN
@@ -71,7 +71,7 @@ def open_among_others(path: Place, method: str | type[FieldMethod] | None) -> Mo
 def as_model(
     source: Model | Place,
     *,
-    method: str | type[FieldMethod] | None = None,
+    method: str | type[BaseMethod] | None = None,
     light: str | None = None,
     time: float | None = None,
     skip: bool | None = None,
@@ -86,6 +86,8 @@ def as_model(
         return model
     if skip is not None or terminate is not None:
         model = copy.deepcopy(model) if model is source else model
+        if not isinstance(model.method, FieldMethod):
+            raise RayloomError(f"{model.folder} is rasterised, and has no rays for `skip=` or `terminate=` to change.")
         model.method.switch(skip, terminate, imported=model.record.imported)
     if (period := model.period) and time is not None and not period[0] <= time <= period[1]:
         raise RayloomError(f"`time=` must be from {period[0]} to {period[1]} for {model.folder}, not {time}.")
@@ -93,7 +95,7 @@ def as_model(
     return model if time is None else model.at(time)
 
 
-def own_method(models: Iterable[Model]) -> type[FieldMethod] | None:
+def own_method(models: Iterable[Model]) -> type[BaseMethod] | None:
     """The method from outside the package that these models need to be opened again, if any."""
     kinds = {type(model.method) for model in models if isinstance(model, runs.Run)}
     outside = [kind for kind in kinds if name_of(kind) not in BUILT_IN]

@@ -25,8 +25,8 @@ def placed(model: AnyModel) -> AnyModel:
         parts = tuple(replace(part, source=placed(part.source)) for part in model.parts)
         if any(new.source is not old.source for new, old in zip(parts, model.parts, strict=True)):
             changes = {"parts": parts}
-    elif isinstance(model, StoredMethod) and (method := placed_volume(model.method)) is not model.method:
-        changes = {"method": method}
+    elif isinstance(model, StoredMethod) and isinstance(model.method, Volume):  # Gaussians stay on the CPU.
+        changes = {} if (method := placed_volume(model.method)) is model.method else {"method": method}
     return replace(model, **changes) if changes else model  # type: ignore[type-var]
 
 

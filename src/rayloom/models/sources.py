@@ -9,9 +9,9 @@ from rayloom.baking.teachers import Source
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import Place
 from rayloom.base.progress import log
-from rayloom.editing.stored import Edited
+from rayloom.editing.stored import Edited, assembly_of
 from rayloom.rendering.model import Capture, Model
-from rayloom.rendering.volume import from_the_cpu
+from rayloom.rendering.volume import Volume, from_the_cpu
 from rayloom.scenes.photos import Photos
 from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene
@@ -22,39 +22,44 @@ _ANY_SIZE_SECONDS = 1e9  # A budget for which only memory limits the photos' siz
 
 
 def source_of(model: Model, scene: Scene | Place | None, wants_photos: bool) -> Source:
-    if isinstance(model, Edited):  # Photos would show what was cropped away, and lack what was added.
+    parts = [_stored(part.source) for part in assembly_of([model]).parts]
+    fields = [from_the_cpu(_field_of(part)) for part in parts]
+    photos = photos_for(model, scene, wants_photos)
+    if isinstance(model, Edited):
+        return Source(blend_of(model, fields), model.capture, None, shrink=min(part.record.shrink for part in parts))
+    return Source(fields[0], model.capture, photos, parts[0].record.backdrop, parts[0].record.shrink)
+
+
+def photos_for(model: Model, scene: Scene | Place | None, wanted: bool = True) -> Photos | None:
+    """Those in `scene`, or else the model's own if they are still there. None if they do not show the model."""
+    # An edit's would show what was cropped away, and lack what was added. A wild run's show other lights.
+    if isinstance(model, Edited) or (isinstance(model, Run) and model.method.varies):
         if scene is not None:
-            raise RayloomError(f"{model.folder} is edited, so it is tuned on its own renders. Leave out `scene=`.")
-        parts = [_with_field(part.source) for part in model.parts]
-        blend = blend_of(model, [from_the_cpu(part.method) for part in parts])
-        return Source(blend, model.capture, None, shrink=min(part.record.shrink for part in parts))
-    model = _with_field(model)
-    capture, record, photos = model.capture, model.record, None
-    if isinstance(model, Run) and model.method.varies:  # The photos show other lights or instants.
-        if scene is not None:
-            raise RayloomError(
-                f"{model.folder} is wild or moves, so it is tuned on its own renders. Leave out `scene=`."
-            )
-    elif wants_photos and scene is not None:
-        photos = _photos(scene, capture, record.shrink)
+            why = "is edited" if isinstance(model, Edited) else "is wild or moves"
+            raise RayloomError(f"{model.folder} {why}, so it is tuned on its own renders. Leave out `scene=`.")
+        return None
+    capture, record = model.capture, _stored(model).record
+    if wanted and scene is not None:
+        return _photos(scene, capture, record.shrink)
     # A prior's few photos would leave most voxels unseen. A bake that did without photos may be of a cropped model.
-    elif (
-        wants_photos
-        and capture.scene
-        and not capture.around
-        and (isinstance(model, Run) or model.record.tuned_on == "photos")
-    ):
+    if wanted and capture.scene and not capture.around and getattr(record, "tuned_on", "photos") == "photos":
         try:
-            photos = _photos(capture.scene, capture, record.shrink)
+            return _photos(capture.scene, capture, record.shrink)
         except RayloomError as error:
             log.info("Tuning on the model's own renders, since its photos cannot be used. %s", error)
-    return Source(from_the_cpu(model.method), capture, photos, record.backdrop, record.shrink)
+    return None
 
 
-def _with_field(model: Model) -> Run | Baked | Taught:
+def _stored(model: Model) -> Run | Baked | Taught:
     if not isinstance(model, Run | Baked | Taught):
         raise RayloomError(f"{model.folder} has no field to bake. Name a run, or a baked or edited folder.")
     return model
+
+
+def _field_of(model: Run | Baked | Taught) -> Volume:
+    if not isinstance(model.method, Volume):
+        raise RayloomError(f"{model.folder} holds Gaussians, which have no field for this form. Use `to='splats'`.")
+    return model.method
 
 
 def _photos(scene: Scene | Place, capture: Capture, shrink: float) -> Photos:

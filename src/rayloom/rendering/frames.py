@@ -58,6 +58,10 @@ def camera_rays(camera: Camera, field_from_world: np.ndarray, span: slice = slic
 
 def render_frame(renderer: Renderer, camera: Camera, on_pixels: Callable[[int], None] = lambda _: None) -> Frame:
     """`on_pixels` is told how many more are done, since one frame of a slow field takes many seconds."""
+    if rasterise := getattr(renderer, "render_camera", None):  # Then its rays would be the slower way.
+        picture = rasterise(camera)
+        on_pixels(picture.alpha.size)
+        return picture
     space, count, device = renderer.space, camera.width * camera.height, device_of(renderer)
     lenses, background = pack_lenses([camera.moved(space.field_from_world)]), tuple(map(float, space.background))
     frame = blank((count, 3), device, "uint8"), blank(count, device), blank(count, device)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rayloom.base.settings import Share
 from rayloom.devices.tensors import CPU, moved, on_host
-from rayloom.fields.base import RadianceField
+from rayloom.fields.base import RadianceField, SceneModule
 from rayloom.kernels.marching import MarchGrid
 from rayloom.rendering.compositing import composite, per_ray
 from rayloom.rendering.rays import Rays, Rendered
@@ -32,7 +32,17 @@ class BackwardSettings:
     """A sample of less weight is rendered, but gets no gradient."""
 
 
-class Volume(RadianceField):
+class Renderable(SceneModule):
+    """A module that is a `Renderer`, whether it marches its rays or rasterises for them."""
+
+    rays_at_once = 4096
+
+    def render_rays(self, rays: Rays) -> Rendered:
+        """Colour, alpha and disparity for each ray."""
+        raise NotImplementedError
+
+
+class Volume(RadianceField, Renderable):
     """A field with a grid to march through. Runs and baked forms are volumes, and any volume can be baked."""
 
     @dataclass(frozen=True)
@@ -42,7 +52,6 @@ class Volume(RadianceField):
         cutoff: Share = 0.005
         """Early termination: a ray ends when its transmittance falls to this. 0 never ends one."""
 
-    rays_at_once = 4096
     stride = 6  # Samples a ray in the first round of marching.
 
     def march_grid(self) -> MarchGrid:
@@ -61,7 +70,6 @@ class Volume(RadianceField):
         return self.field(points, directions)
 
     def render_rays(self, rays: Rays) -> Rendered:
-        """Colour, alpha and disparity for each ray."""
         return self.trace(rays).rendered
 
     def trace(self, rays: Rays) -> Trace:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rayloom.devices.tensors import moved
-from rayloom.methods.base import FieldMethod
+from rayloom.methods.base import BaseMethod
 from rayloom.rendering.frames import camera_rays
 from rayloom.scenes.masks import MaskImage
 from rayloom.scenes.scene import View
@@ -24,7 +24,7 @@ def right_half(view: View) -> View:
 
 
 @torch.no_grad()
-def with_appearance_of(method: FieldMethod, view: View) -> FieldMethod:
+def with_appearance_of(method: BaseMethod, view: View) -> BaseMethod:
     """Gauss-Newton over the principal axes of the training photos' embeddings. Colour is nearly linear in them."""
     camera, embeddings = view.camera, method.photo_corrections["appearance"]()
     left = (np.arange(camera.width) < camera.width // 2) & (True if (mask := view.mask()) is None else mask)
@@ -36,7 +36,7 @@ def with_appearance_of(method: FieldMethod, view: View) -> FieldMethod:
     _, sizes, axes = torch.linalg.svd(embeddings.flatten(1), full_matrices=False)
     basis, background = axes * sizes[:, None] / len(embeddings) ** 0.5, embeddings.new_tensor(method.space.background)
 
-    def viewed(shares: Tensor) -> FieldMethod:
+    def viewed(shares: Tensor) -> BaseMethod:
         return method.under((shares @ basis).view_as(embeddings[0]))
 
     def residuals(shares: Tensor) -> Tensor:

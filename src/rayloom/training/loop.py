@@ -1,40 +1,38 @@
 """Training on rays: what a step of the optimisation loop is, for a method or a stage of a bake."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rayloom.base.errors import RayloomError
 from rayloom.base.progress import log
+from rayloom.base.records import DAMAGED, RUN_FILE
 from rayloom.devices.seeding import SEEDING
 from rayloom.devices.tensors import on_host
 from rayloom.methods.corrections.base import Correction
 from rayloom.methods.schedules import refresh_is_due
 from rayloom.methods.steps import Moment
-from rayloom.methods.trainable import RayTrainable
+from rayloom.methods.trainable import RayTrainable, Trainable
 from rayloom.training.budget import FEWEST_RAYS, MOST_RAYS, Budget, Counters, Step
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.optimising import optimise
 from rayloom.training.ranks import ALONE, Ranks
 from rayloom.training.ray_sampler import RaySampler
 from rayloom.training.sharing import backward_together
+from rayloom.training.weights import Arrays, check_tensors
 
 
-class Trainer:
-    """Several `ranks` each hold the whole state and draw the same rays, so any one of them could go on alone."""
+class Resumable:
+    """What a run asks of its trainer, whether that learns from rays or from whole photos."""
 
-    def __init__(
-        self, method: RayTrainable, sampler: RaySampler, seed: int, counters: Counters, ranks: Ranks = ALONE
-    ) -> None:
-        self.method, self.sampler, self.seed, self.counters, self.ranks = method, sampler, seed, counters, ranks
+    def __init__(self, method: Trainable, seed: int, counters: Counters, ranks: Ranks) -> None:
+        self.method, self.seed, self.counters, self.ranks = method, seed, counters, ranks
         self.optimiser = Optimiser(method, method.adam)
-        self._most_samples = math.inf  # In a step, once a GPU's memory has run out.
-        self._last_samples = 0
-        for correction in self._corrections:
-            correction.start(sampler.aim)
 
     @property
     def _corrections(self) -> Iterable[Correction]:
@@ -42,6 +40,48 @@ class Trainer:
 
     def run(self, budget: Budget) -> Iterator[Step]:
         """Train until the budget is spent. The caller may save or stop between any two steps, on the same clock."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Leave the method as an ordinary module, ready to render."""
+        self.optimiser.release()
+        self.method.eval().zero_grad()
+
+    def state(self) -> dict[str, np.ndarray]:
+        """What resuming needs besides the method's own tensors and the counters."""
+        return {name: on_host(value) for name, value in self._state().items()}
+
+    def restore(self, state: Arrays, path: Path) -> None:
+        """Take up the `state` that was found in the file `path`, if it fits."""
+        check_tensors(path, state, self.state(), RUN_FILE)
+        for name, value in self._state().items():
+            torch.as_tensor(value).copy_(torch.from_numpy(state[name]))
+
+    def _own_state(self) -> dict[str, np.ndarray | Tensor]:
+        raise NotImplementedError
+
+    def _state(self) -> dict[str, np.ndarray | Tensor]:
+        parts = self.method.photo_corrections.items()
+        named = {f"{owner}.{name}": value for owner, part in parts for name, value in part.training_state().items()}
+        return self.optimiser.state | self._own_state() | named
+
+
+class Trainer(Resumable):
+    """Several `ranks` each hold the whole state and draw the same rays, so any one of them could go on alone."""
+
+    method: RayTrainable
+
+    def __init__(
+        self, method: RayTrainable, sampler: RaySampler, seed: int, counters: Counters, ranks: Ranks = ALONE
+    ) -> None:
+        super().__init__(method, seed, counters, ranks)
+        self.sampler = sampler
+        self._most_samples = math.inf  # In a step, once a GPU's memory has run out.
+        self._last_samples = 0
+        for correction in self._corrections:
+            correction.start(sampler.aim)
+
+    def run(self, budget: Budget) -> Iterator[Step]:
         return optimise(
             self._backward_that_fits, self, self.method.rate_of, budget, self.counters, self.seed, self.ranks
         )
@@ -97,21 +137,12 @@ class Trainer:
         for correction in self._corrections:
             correction.finish(self.sampler.aim)
 
-    def release(self) -> None:
-        """Leave the method as an ordinary module, ready to render."""
-        self.optimiser.release()
-        self.method.eval().zero_grad()
+    def restore(self, state: Arrays, path: Path) -> None:
+        try:
+            self.sampler.restore_queue(state["sampler.queue"])
+        except (KeyError, ValueError):
+            raise RayloomError(f"{path} does not belong to these photos. {DAMAGED}") from None
+        super().restore(state, path)
 
-    def state(self) -> dict[str, np.ndarray]:
-        """What resuming needs besides the method's own tensors and the counters."""
-        return {name: on_host(value) for name, value in self._state().items()}
-
-    def restore(self, state: Mapping[str, np.ndarray]) -> None:
-        for name, value in self._state().items():
-            torch.as_tensor(value).copy_(torch.from_numpy(state[name]))
-
-    def _state(self) -> dict[str, np.ndarray | Tensor]:
-        parts = {name: correction.training_state() for name, correction in self.method.photo_corrections.items()}
-        states: dict[str, Mapping[str, np.ndarray | Tensor]] = {"sampler": self.sampler.state(), **parts}
-        named = {f"{owner}.{name}": value for owner, state in states.items() for name, value in state.items()}
-        return self.optimiser.state | named
+    def _own_state(self) -> dict[str, np.ndarray | Tensor]:
+        return {f"sampler.{name}": value for name, value in self.sampler.state().items()}

@@ -18,7 +18,7 @@ from rayloom.base.records import DAMAGED, RUN_FILE, Stored, read_record, write_r
 from rayloom.base.store import Output, contents, output_folder
 from rayloom.devices.seeding import seeded
 from rayloom.geometry.space import Space, Triple
-from rayloom.methods.base import FieldMethod
+from rayloom.methods.base import BaseMethod
 from rayloom.methods.registry import BUILT_IN, checked_settings, find_method, name_of
 from rayloom.methods.stored import StoredMethod
 from rayloom.rendering.model import Capture
@@ -53,7 +53,7 @@ class RunRecord(BaseModel):
         return self.training_file is None and self.tally.steps == 0
 
 
-class Run(StoredMethod[RunRecord, FieldMethod]):
+class Run(StoredMethod[RunRecord, BaseMethod]):
     """A trained field. It is a `Model`, and `method` is the PyTorch module."""
 
     @property
@@ -87,12 +87,12 @@ def read_run(folder: Path) -> tuple[RunRecord, Arrays]:
         return read_run(folder)  # Training has just saved again.
 
 
-def open_run(folder: Path, method: str | type[FieldMethod] | None = None) -> Run:
+def open_run(folder: Path, method: str | type[BaseMethod] | None = None) -> Run:
     """A method from outside the package must be named: a run folder never decides what gets imported."""
     return built_run(folder, *read_run(folder), method)
 
 
-def built_run(folder: Path, record: RunRecord, tensors: Arrays, method: str | type[FieldMethod] | None) -> Run:
+def built_run(folder: Path, record: RunRecord, tensors: Arrays, method: str | type[BaseMethod] | None) -> Run:
     if method is None and record.method not in BUILT_IN:
         raise RayloomError(
             f"{folder} was trained with the method {record.method!r}, which is not part of Rayloom. "

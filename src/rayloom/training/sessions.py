@@ -11,11 +11,11 @@ from safetensors import numpy as tensor_files
 from rayloom.base.errors import RayloomError
 from rayloom.base.interrupts import deferred_interrupt
 from rayloom.base.progress import log, progress_bar
-from rayloom.base.records import DAMAGED
 from rayloom.base.store import Output
 from rayloom.devices.tensors import CPU
 from rayloom.geometry.cameras import Camera, same_place
-from rayloom.methods.base import FieldMethod
+from rayloom.methods.base import BaseMethod, FieldMethod
+from rayloom.methods.splats.method import Splats
 from rayloom.rendering.frames import render_frame
 from rayloom.rendering.model import Capture
 from rayloom.scenes.images import write_png
@@ -24,14 +24,16 @@ from rayloom.scenes.scene import Scene
 from rayloom.training import runs
 from rayloom.training.budget import DEFAULT_SECONDS, Budget, Counters
 from rayloom.training.history import History
-from rayloom.training.loop import Trainer
+from rayloom.training.loop import Resumable, Trainer
 from rayloom.training.ranks import ALONE, LostRankError, Ranks
 from rayloom.training.ray_sampler_gpu import sampler_for
 from rayloom.training.runs import Run, RunRecord
 from rayloom.training.scoring import remove_scores
+from rayloom.training.splats.loop import PhotoTrainer
+from rayloom.training.splats.starting import new_splat_run
 from rayloom.training.starting import Plan, move_to_gpu, new_run, photos_of
 from rayloom.training.upgrades import upgraded_training_state
-from rayloom.training.weights import Arrays, arrays_of, check_tensors, read_tensors
+from rayloom.training.weights import arrays_of, read_tensors
 
 _SAVE_EVERY_SECONDS = 20
 _SMALLEST_PREVIEW = 256
@@ -42,12 +44,13 @@ OnStep = Callable[[Run], None]
 @dataclass(frozen=True, eq=False)
 class Session:
     run: Run
-    trainer: Trainer
+    trainer: Resumable
     history: History
 
     @classmethod
     def start(cls, folder: Path, scene: Scene, capture: Capture, plan: Plan, ranks: Ranks = ALONE) -> "Session":
-        run, photos = new_run(folder, scene, capture, plan)
+        _check_ranks(plan.method, ranks)
+        run, photos = (new_splat_run if issubclass(plan.method, Splats) else new_run)(folder, scene, capture, plan)
         log.info("Training %s for %s.", run.record.method, run.record.budget)
         return cls._of(run, photos, History([]), ranks)
 
@@ -62,6 +65,7 @@ class Session:
     @classmethod
     def resume(cls, run: Run, scene: Scene, capture: Capture, budget: Budget | None, ranks: Ranks = ALONE) -> "Session":
         record = run.record
+        _check_ranks(type(run.method), ranks)
         _check_same_cameras(run, capture)
         if record.training_file is None or not (path := run.folder / record.training_file).exists():
             raise RayloomError(f"{run.folder} renders, but has no training file to resume from. Train anew elsewhere.")
@@ -74,7 +78,7 @@ class Session:
         history = History.read(run.folder / runs.LOG_FILE, record.tally.steps)
         move_to_gpu(run.method, photos := photos_of(scene, record.shrink))
         session = cls._of(run, photos, history, ranks)
-        session._restore(read_tensors(path), path)
+        session.trainer.restore(upgraded_training_state(read_tensors(path)), path)
         log.info("Resuming at step %d, %d%% of %s.", record.tally.steps, 100 * session.progress, record.budget)
         return session
 
@@ -88,7 +92,7 @@ class Session:
     def join(
         cls,
         folder: Path,
-        method: str | type[FieldMethod] | None,
+        method: str | type[BaseMethod] | None,
         read: Callable[[Capture], tuple[Scene, Capture]],
         ranks: Ranks,
     ) -> "Session":
@@ -99,22 +103,20 @@ class Session:
         _check_same_cameras(run, capture)
         move_to_gpu(run.method, photos := photos_of(scene, run.record.shrink))
         session = cls._of(run, photos, History([]), ranks)
-        session._restore(tensor_files.load(state), folder)
+        session.trainer.restore(tensor_files.load(state), folder)
         return session
 
     @classmethod
     def _of(cls, run: Run, photos: Photos, history: History, ranks: Ranks) -> "Session":
-        sampler = sampler_for(run.method, photos, run.record.backdrop)
-        return cls(run, Trainer(run.method, sampler, run.record.seed, run.record.tally, ranks), history)
-
-    def _restore(self, state: Arrays, path: Path) -> None:
-        state = upgraded_training_state(state)
-        try:
-            self.trainer.sampler.restore_queue(state["sampler.queue"])
-        except (KeyError, ValueError):
-            raise RayloomError(f"{path} does not belong to these photos. {DAMAGED}") from None
-        check_tensors(path, state, self.trainer.state(), runs.RECORD_FILE)
-        self.trainer.restore(state)
+        method, record = run.method, run.record
+        if isinstance(method, Splats):
+            return cls(run, PhotoTrainer(method, photos, record.backdrop, record.seed, record.tally), history)
+        assert isinstance(method, FieldMethod)
+        return cls(
+            run,
+            Trainer(method, sampler_for(method, photos, record.backdrop), record.seed, record.tally, ranks),
+            history,
+        )
 
     @property
     def progress(self) -> float:
@@ -188,6 +190,14 @@ def write_preview(folder: Path, run: Run) -> None:
     side = min(method.preview_size, max(_SMALLEST_PREVIEW, run.record.tally.rays**0.5))
     camera = camera.downscaled(max(1, max(camera.width, camera.height) / side))
     write_png(folder / runs.PREVIEW_FILE, render_frame(method, camera).rgb)
+
+
+def _check_ranks(method: type[BaseMethod], ranks: Ranks) -> None:
+    if issubclass(method, Splats) and ranks.count > 1:
+        raise RayloomError(
+            "Gaussians learn from one photo at a time, in less time than it takes to send their gradient to another "
+            "process. Train them without torchrun: one process uses all cores."
+        )
 
 
 def _same_view(a: Camera, b: Camera) -> bool:

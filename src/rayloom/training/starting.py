@@ -15,10 +15,10 @@ from rayloom.devices.choice import current_device, tried_on_gpu, using_device
 from rayloom.devices.seeding import seeded
 from rayloom.devices.tensors import CPU
 from rayloom.geometry.space import Kind, Space
-from rayloom.methods.base import FieldMethod, Method
+from rayloom.methods.base import BaseMethod, FieldMethod, Method
 from rayloom.methods.corrections import CORRECTIONS
 from rayloom.methods.registry import check_fields_shapes, checked_settings, find_preset, name_of
-from rayloom.rendering.model import Capture
+from rayloom.rendering.model import Capture, Model
 from rayloom.scenes.framing import frame_scene
 from rayloom.scenes.photos import Photos
 from rayloom.scenes.readers import load_scene
@@ -46,6 +46,7 @@ class Plan:
     seed: int = 0
     kind: Kind | None = None
     preset: str | None = None
+    start: Model | None = None  # For Gaussians: the model on whose surfaces they begin.
 
     def budget_for(self, kind: Kind) -> Budget:
         return self.budget or Budget(DEFAULT_SECONDS[kind])
@@ -60,10 +61,10 @@ def read_scene(scene: Scene | Place, downscale: float, hold_out: int | None) -> 
     return scene, Capture.of(scene, path, downscale, hold_out)
 
 
-def new_run(folder: Path, scene: Scene, capture: Capture, plan: Plan) -> tuple[Run, Photos]:
+def new_run(folder: Path, scene: Scene, capture: Capture, plan: Plan, shrink: int | None = None) -> tuple[Run, Photos]:
     """The run, and the photos at the size that it trains on. Nothing is written yet."""
     asked = _asked(plan, scene)
-    shrink = choose_shrink(scene.train, effort(plan.budget_for("unbounded"), current_device()))
+    shrink = shrink or choose_shrink(scene.train, effort(plan.budget_for("unbounded"), current_device()))
     photos, posed, searched = photos_of(scene, shrink), capture, 0.0
     far_off = asked.refine_poses and asked.rough_poses != "given"
     if far_off and asked.rough_poses == "before" and not plan.method.moves:  # Motion would be blamed on the poses.
@@ -135,13 +136,13 @@ def _chosen_settings(plan: Plan, asked: Any, space: Space, *, far_off: bool) -> 
     return chosen | find_preset(method, plan.preset)(space) | dict(plan.settings)
 
 
-def move_to_gpu(method: FieldMethod, photos: Photos) -> torch.device:
+def move_to_gpu(method: BaseMethod, photos: Photos) -> torch.device:
     """Move `method` to the current GPU, if a copy can take a step there. That also warms up all that it needs."""
 
     def take_a_step(copy: FieldMethod) -> None:
         next(Trainer(copy, sampler_for(copy, photos, None), 0, Counters()).run(Budget(steps=1)))
 
-    if current_device() != CPU and tried_on_gpu(method, take_a_step):
+    if current_device() != CPU and isinstance(method, FieldMethod) and tried_on_gpu(method, take_a_step):
         method.to(current_device())
     return method.device
 

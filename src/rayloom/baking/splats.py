@@ -1,0 +1,105 @@
+"""Baking any model into Gaussians. The result is a run of the method `splats`, which cannot be resumed."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+from rayloom.base.errors import NoSurfaceError
+from rayloom.base.progress import progress_bar
+from rayloom.editing.assembly import Part
+from rayloom.editing.stored import assembly_of
+from rayloom.geometry.space import Space
+from rayloom.methods.splats.gaussians import MEANS, morton_order, moved, table_of
+from rayloom.methods.splats.method import Splats
+from rayloom.rendering.frames import render_frame
+from rayloom.rendering.model import Capture, Model
+from rayloom.rendering.parallel import infer_in_parallel
+from rayloom.rendering.paths import spread_out
+from rayloom.scenes.photos import Photos
+from rayloom.scenes.scene import Scene, View
+from rayloom.scenes.sizing import choose_shrink
+from rayloom.training.budget import Budget, Counters, effort
+from rayloom.training.runs import Run
+from rayloom.training.splats.loop import PhotoTrainer
+from rayloom.training.splats.starting import seeded_run
+from rayloom.training.starting import Plan
+
+_MOST_RENDERS = 64
+
+
+def holds_gaussians(part: Part) -> bool:
+    return isinstance(part.source, Run) and isinstance(part.source.method, Splats)
+
+
+def is_gaussians(model: Model) -> bool:
+    """Whether all its parts are, and show their stored colours."""
+    return all(holds_gaussians(part) and not part.source.method.varies for part in assembly_of([model]).parts)  # type: ignore[attr-defined]
+
+
+def merged(model: Model, folder: Path) -> Run:
+    """The Gaussians of a model that `is_gaussians`, as they stand, without those whose centres were cut away."""
+    parts = assembly_of([model]).parts
+    table = np.vstack([_placed(part, model.space) for part in parts])
+    if not len(table):
+        raise NoSurfaceError(f"{model.folder} has no Gaussians left. Choose a larger box.")
+    first = parts[0].source
+    assert isinstance(first, Run) and isinstance(first.method, Splats)
+    method, scale = Splats(model.space, first.method.settings), model.space.scale / parts[0].space.scale
+    method.take(table[morton_order(table[:, MEANS])], float(first.method.focal), scale * float(first.method.near))
+    cut = any(part.crops or part.holes for part in parts)
+    own = {
+        "space": model.space,
+        "capture": _without_photos(model.capture) if cut else model.capture,
+        "budget": Budget(steps=1),
+        "tally": Counters(),
+    }
+    settings = dataclasses.replace(method.settings, refine_poses=False)
+    return Run(folder, first.record.model_copy(update=own | {"settings": dataclasses.asdict(settings)}), method)
+
+
+def _placed(part: Part, space: Space) -> np.ndarray:
+    source = part.source
+    assert isinstance(source, Run) and isinstance(source.method, Splats)
+    table = table_of(source.method.chunks.numpy())
+    centres = source.space.to_world(table[:, MEANS])
+    tests = [*(box.holds(centres) for box in part.crops), *(~box.holds(centres) for box in part.holes)]
+    kept = table[np.logical_and.reduce([np.ones(len(table), bool), *tests])]
+    return moved(kept, space.field_from_world @ np.linalg.inv(part.space.field_from_world)) if len(kept) else kept
+
+
+def distilled(model: Model, photos: Photos | None, plan: Plan, folder: Path) -> Run:
+    """Gaussians that start on the model's surfaces, and learn from the training `photos` or else from its renders."""
+    capture = model.capture
+    if photos is None:
+        scene = _renders(model, effort(plan.budget_for(model.space.kind)))
+        capture, photos = Capture.of(scene, None), Photos.load(scene.train, quiet=True)
+    run = seeded_run(folder, model, capture, photos, plan, 1)
+    assert isinstance(run.method, Splats)
+    trainer = PhotoTrainer(run.method, photos, run.record.backdrop, plan.seed, run.record.tally)
+    with progress_bar("Training") as report:
+        for step in trainer.run(run.record.budget):
+            report(step.progress)
+    trainer.release()
+    run.record.capture = capture if capture is model.capture else _without_photos(model.capture)
+    return run
+
+
+def _without_photos(capture: Capture) -> Capture:
+    """So that no later bake paints back what the model lacked."""
+    return capture.model_copy(update={"scene": None})
+
+
+def _renders(model: Model, seconds: float) -> Scene:
+    cameras, space = model.capture.viewpoints, model.space
+    views = [View(str(number), cameras[number], Path()) for number in spread_out(cameras, _MOST_RENDERS)]
+    shrink, done = choose_shrink(views, seconds), []
+    with progress_bar("Rendering") as report:
+
+        def rendered(view: View) -> View:
+            frame = render_frame(model, camera := view.camera.downscaled(shrink))
+            done.append(view)
+            report(len(done) / len(views))
+            return View(view.name, camera, frame.rgba(space.background) if space.kind == "object" else frame.rgb)
+
+        return Scene(infer_in_parallel(rendered, views))

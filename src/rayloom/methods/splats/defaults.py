@@ -1,0 +1,35 @@
+"""The settings that follow the budget and the photos."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from rayloom.geometry.cameras import Camera
+
+_PIXELS_A_SECOND = 15e6  # That two cores train on.
+_PIXELS_A_GAUSSIAN = 25  # With fewer in all the photos, Gaussians learn single pixels.
+
+
+def scarcity(seconds: float, cameras: Sequence[Camera]) -> float:
+    """From 0 to 1: how far the photos limit the result, and not the time. They are then few, and seen many times."""
+    passes = seconds * _PIXELS_A_SECOND / _pixels(cameras)
+    return _ramp(passes / 20) * _ramp(120 / len(cameras))
+
+
+def splat_defaults(seconds: float, cameras: Sequence[Camera]) -> dict[str, Any]:
+    scarce = scarcity(seconds, cameras)
+    return {
+        "gaussians": 16 + round(min(100_000 * (seconds / 30) ** 0.65, _pixels(cameras) / _PIXELS_A_GAUSSIAN)),
+        "dropout": 0.2 * scarce,
+        "harmonics_decay": 0.003 * scarce,
+        "opacity_cost": 0.002 + 0.006 * scarce,
+    }
+
+
+def _pixels(cameras: Sequence[Camera]) -> int:
+    return sum(camera.width * camera.height for camera in cameras)
+
+
+def _ramp(ratio: float) -> float:
+    """0 up to a ratio of 1, and 1 from 4 on."""
+    return min(max(math.log(ratio, 4), 0), 1)

@@ -1,0 +1,1 @@
+"""Training Gaussians: a short NeRF, seeds on its surfaces, and then steps on whole photos."""
