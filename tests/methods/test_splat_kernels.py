@@ -86,6 +86,7 @@ def learnt(table, camera, photo, response, stride=1, left=0, top=0, threads=2):
         rasteriser.project(chunks, lens, method.viewport(lens))
         sums = rasteriser.learn(target, method.loss_with(np.inf))
         wrench = rasteriser.descend(state, rates, posed=True)
+    assert np.isfinite(chunks).all()  # Also in the lanes that only fill up the last chunk.
     gradients = gaussians.columns(state)[: len(table), : descent.SQUARE] / (1 - descent.BETA_1)
     return gradients, sums, wrench, gaussians.table_of(chunks)[:, 14:] - table[:, 14:]
 

@@ -39,7 +39,6 @@ from rayloom.training.sessions import commit_finished
 from rayloom.training.starting import Plan
 from rayloom.viewer.page import PAGE_FILE, page_of
 
-_TRAINED = ("splats", *students.FORMS)
 _Writer = Callable[[Model, Scene | Place | None, Output], Baked | Taught | Run]
 
 
@@ -119,14 +118,16 @@ def report(baked: Baked | Taught | Run, show: Show, /, out: Path, **_: Any) -> N
 
 def settings_help(to: str = "snerg") -> Listing:
     if to == "snerg":
-        return Listing(to, [], f"snerg has no further settings. The other forms do: {', '.join(_TRAINED)}.")
+        return Listing(
+            to, [], f"snerg has no further settings. The other forms do: splats, {', '.join(students.FORMS)}."
+        )
     remark = "Some defaults follow the scene and the budget. `rayloom info BAKED` shows those that a bake took."
     return Listing(to, list_settings(_trained(to).Settings), remark)
 
 
 def _trained(form: str) -> type[SceneModule]:
-    if form not in _TRAINED:
-        raise RayloomError(f"`to=` takes {', '.join(['snerg', *_TRAINED])}, not {form!r}.")
+    if form not in ("splats", *students.FORMS):
+        raise RayloomError(f"`to=` takes {', '.join(['snerg', 'splats', *students.FORMS])}, not {form!r}.")
     return find_method(form) if form == "splats" else students.form_of(form)
 
 

@@ -61,9 +61,11 @@ def morton_order(means: np.ndarray) -> np.ndarray:
 
 
 def chunked(table: np.ndarray) -> np.ndarray:
-    """In the table's order. The last chunk is filled up with zeros."""
+    """In the table's order. The last chunk is filled up with copies of the last row."""
     chunks = aligned_zeros(-(-len(table) // LANES), table.shape[1], LANES)
-    chunks[:] = np.pad(table, ((0, -len(table) % LANES), (0, 0))).reshape(len(chunks), LANES, -1).transpose(0, 2, 1)
+    chunks[:] = (
+        np.pad(table, ((0, -len(table) % LANES), (0, 0)), "edge").reshape(len(chunks), LANES, -1).transpose(0, 2, 1)
+    )
     return chunks
 
 
