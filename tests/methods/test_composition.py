@@ -56,8 +56,12 @@ def test_a_method_reads_every_setting_that_it_accepts(name, scene, tmp_path, mon
 
     monkeypatch.setattr(kind.Settings, "__getattribute__", noting, raising=False)
     flaws = {"wild": True, "refine_poses": True, "rough_poses": "given", "crowding": 0.01}
-    run = rayloom.train(scene, tmp_path, method=name, steps=4, space="unbounded", **flaws | TINY | OWN[name])
-    run.method.derive_occupancy()  # So short a run never refreshes its grid.
+    if name == "splats":
+        del flaws["crowding"]
+        rayloom.train(scene, tmp_path, method=name, steps=3 * len(scene.train), space="unbounded", threads=1, **flaws)
+    else:
+        run = rayloom.train(scene, tmp_path, method=name, steps=4, space="unbounded", **flaws | TINY | OWN[name])
+        run.method.derive_occupancy()  # So short a run never refreshes its grid.
     assert {field.name for field in dataclasses.fields(kind.Settings)} - read == set()
 
 

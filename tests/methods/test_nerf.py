@@ -40,7 +40,7 @@ class Wall(Nerf):
 
     thick = 1e4
 
-    def ask(self, network, points, directions, generator=None):
+    def query(self, network, points, directions, noise=0):
         return self.thick * (points[:, 0] > 0.6), torch.ones(len(points), 3)
 
 

@@ -91,7 +91,7 @@ def test_early_termination_errs_by_at_most_the_cutoff_and_saves_work(cutoff):
 def test_skipping_changes_little_and_saves_most_of_the_work():
     dense, sparse = (volume(lambda points: 50 * ball(points, 0.15), samples=256, skip=flag) for flag in (False, True))
     for seed in range(8):
-        sparse.occupancy.refresh(sparse.density, 1, 1, np.random.default_rng(seed))
+        sparse.occupancy.refresh(sparse.density, 1, np.random.default_rng(seed))
     sparse.asked, rays = 0, random_rays(dense.space, 2000)
     assert (dense.render_rays(rays).rgb - sparse.render_rays(rays).rgb).abs().mean() < 1e-3
     assert sparse.asked < dense.asked / 10
