@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import rayloom
+from benchmarks.inputs import octahedron, write_walk, write_weights
 from rayloom import RayloomError
 from rayloom.base import files
 from rayloom.base.store import contents, output_files, output_folder
@@ -165,7 +166,10 @@ def given_files(loom, loom_run, tmp_path_factory):
     write_blender(rayloom.Scene(loom.train[::4], loom.test[:1]), folder / "scene")
     Image.fromarray(loom.train[0].pixels()[::4, ::4, :3]).save(folder / "picture.png")
     rayloom.train(folder / "scene", folder / "refined", refine_poses=True, rough_poses="given", **TINY)
-    return {"scene": folder / "scene", "picture": folder / "picture.png", "refined": folder / "refined"}
+    write_walk(folder / "walk.mp4", 6)
+    write_weights(folder / "weights", octahedron())
+    rayloom.generate_class("faces", folder / "faces", count=2, size=16)
+    return {path.stem: path for path in folder.iterdir()}
 
 
 FLAGS = "--steps 2 --batch 2048 --cells 32768 --table-bits 12"
@@ -182,6 +186,12 @@ WRITERS = [
     "sample {stored}/fit-1-gaussian --size 8 --out a.png",
     "ntk --points 8 --steps 1 --width 16 --out .",
     "prior generate faces --count 2 --size 16 --out .",
+    "prior train {faces} --steps 1 --width 16 --out a.prior",
+    "prior fit {stored}/priors-1/image.safetensors {picture} --out .",
+    "poses {walk} --out .",
+    "import {weights} --scene {scene} --out .",
+    "bake {run} --to splats --steps 2 --out .",
+    "make {scene} --seconds 0.3 --max-mb 0.2 --out .",
     "prior sample {stored}/priors-2/vae.safetensors --out .",
 ]
 LOOKALIKES = [
@@ -197,23 +207,24 @@ LOOKALIKES = [
 
 
 @pytest.mark.parametrize("line", WRITERS, ids=lambda line: "-".join(line.split()[:1] + line.split()[-1:]))
-def test_every_command_keeps_the_rules(command, given_files, loom_run, tmp_path, monkeypatch, line):
+def test_every_command_keeps_the_rules(command, given_files, loom_run, steady_clock, tmp_path, monkeypatch, line):
     """Into folders of the user's files, among them some with the very names that the command writes."""
     words = [word.format(run=loom_run.folder, stored=STORED, **given_files) for word in line.split()]
+    monkeypatch.setattr("rayloom.methods.nerf.weights._SETTINGS", {"near": 2, "far": 6, "skip": True, "cells": 16**3})
     named, rng = words[-1], np.random.default_rng(0)
 
     def call(folder, *flags):
         folder.mkdir(exist_ok=True)
         monkeypatch.chdir(folder)
-        before, (code, _, message) = files_in(folder), command(*words, *flags)
+        before, (code, _, message), after = files_in(folder), command(*words, *flags), files_in(folder)
         assert code in (0, 2), message
-        return code, {name for name, content in before.items() if files_in(folder).get(name) != content}
+        return code, {name for name, content in before.items() if after.get(name) != content}
 
     used = tmp_path / "used"
     assert call(used) == (0, set())
     own = sorted(files_in(used))
     write(used, dict.fromkeys(LOOKALIKES, b"mine"))
-    assert call(used) == (2, set())
+    assert call(used) == (0 if words[0] == "make" else 2, set())  # `make` goes on, and finds nothing to do.
     code, changed = call(used, "--force")
     assert code == 0 and changed <= set(own)
 

@@ -263,11 +263,11 @@ def _locked(hidden: Path, subject: Path) -> Iterator[None]:
 
 
 def _leave(hidden: Path, made: Iterable[Path]) -> None:
-    """Only a record is a reason for the hidden folder to stay."""
-    if not _records(hidden):
-        shutil.rmtree(hidden, ignore_errors=True)
-        with suppress(OSError):
-            for folder in made:
+    """The hidden folder stays only for a record, or for the staging folder of a writer that has just begun."""
+    with suppress(OSError):
+        if all(path.name == "lock" for path in hidden.iterdir()):
+            (hidden / "lock").unlink(missing_ok=True)
+            for folder in (hidden, *made):
                 folder.rmdir()
 
 
