@@ -14,6 +14,15 @@ import rayloom
 os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # These tests are the CPU's, on a machine with a card too.
 collect_ignore = ["gpu"]  # test_gpu.py runs those in a process of their own.
 
+if sys.platform == "win32":
+    import torch
+
+    # PyTorch declines `tensor == approx(...)` by a C++ exception, and Wine corrupts the heap as it unwinds that.
+    def _equal(tensor, other, equal=torch.Tensor.__eq__):
+        return NotImplemented if type(other).__name__.startswith("Approx") else equal(tensor, other)
+
+    torch.Tensor.__eq__ = _equal
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 hypothesis.settings.load_profile("seeded")
 

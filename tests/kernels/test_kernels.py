@@ -131,7 +131,7 @@ def test_samples_lie_on_their_rays_a_step_apart_and_cover_them(kind):
     assert np.mean(misses < 2e-3) > 0.995  # The rest lie on a border between regions, where the map jumps.
     within = samples.ray_indices.diff() == 0
     assert (samples.distances.diff()[within] > 0).all()
-    assert np.quantile(samples.points.diff(dim=0).norm(dim=1)[within].numpy(), 0.9) == pytest.approx(step, rel=0.01)
+    assert samples.points.diff(dim=0).norm(dim=1)[within].quantile(0.9) == pytest.approx(step, rel=0.01)
     assert_close(samples.starts.diff() * step, ray_lengths(rays, march_grid).clamp(min=0), atol=1.01 * step, rtol=0)
 
     probes = rays.origins[:, None] + torch.logspace(-1.4, 1.5, 400)[:, None] * rays.directions[:, None]
