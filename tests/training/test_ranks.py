@@ -83,6 +83,7 @@ def test_shared_frames_are_whole_and_in_order_and_only_the_first_rank_writes(out
         assert sum(1 for _ in video.decode(video=0)) == 5
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="ranks are started by torchrun, which Windows lacks")
 def test_a_lost_rank_leaves_a_run_that_resumes_on_another_number_of_ranks(spawn, loom_folder, tmp_path):
     run = tmp_path / "run"
     place = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
