@@ -132,7 +132,7 @@ def _load(path: Path, keys: Sequence[str] | None) -> np.ndarray | None:
                 from skimage.io import imread
 
                 return _checked(path, imread(path))
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, EOFError, OSError, zipfile.BadZipFile, zlib.error) as error:
         cause = str(error).partition(". ")[0].rstrip(".")
         raise RayloomError(f"Cannot read {path}: {cause}. Save it again as a plain array of numbers.") from None
     return read_grey(path)
