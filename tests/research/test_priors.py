@@ -172,7 +172,8 @@ def test_training_goes_on_from_a_prior_and_resumes(command, chairs, folder, tmp_
     assert command(*flags, "--steps", 10, "--resume", "--json")[1]["steps"] == 10
     run = rayloom.load(tmp_path)
     assert run.capture.around
-    assert rayloom.evaluate(run, lpips=False).psnr > 15
+    without = rayloom.train(folder / "new-chair", tmp_path / "without", hold_out=2, batch=4096, steps=10)
+    assert rayloom.evaluate(run).psnr > rayloom.evaluate(without).psnr + 1
 
 
 @pytest.mark.parametrize("kind", ["reptile", "maml"])
