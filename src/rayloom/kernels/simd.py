@@ -423,10 +423,10 @@ def exp(x: Vector) -> Vector:
 
 
 @device
-def exp2(x: Vector) -> Vector:
-    """2^x to a part in 10,000, for |x| < 120, in half the time of `exp`."""
-    rounded = x + 1.5 * 2**23  # Its lowest bits are now the nearest whole number.
-    rest = x - (rounded - 1.5 * 2**23)
+def exp2(x: Vector, whole: float) -> Vector:
+    """2^(x + whole) to a part in 10,000, for exponents within 120 of 0, in half the time of `exp`."""
+    rounded = x + (1.5 * 2**23 + whole)  # Its lowest bits are now the nearest whole exponent.
+    rest = x - (rounded - (1.5 * 2**23 + whole))
     series = 0.999928 + rest * (0.693261 + rest * (0.242611 + rest * 0.0551715))
     return _bits_as_float32(bits_of(series) + bits_of(rounded) * (1 << 23))
 

@@ -86,9 +86,9 @@ class Rasteriser:
     def draw(self, shading: blending.Shading, scale: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """uint8 RGB, alpha, and disparity times `scale`."""
         shape, (height, width) = (self.bands * TILE, self.tiles * TILE), self._lens[["height", "width"]][0]
-        frame = np.empty(shape, np.int32), np.empty(shape, np.float32), np.empty(shape, np.float32)
+        frame = np.empty((shape[0], 3 * shape[1]), np.uint8), np.empty(shape, np.float32), np.empty(shape, np.float32)
         self._over_bands(partial(blending.draw_pixels, self._bins, shading, np.float32(scale), frame))
-        rgb = frame[0].view(np.uint8).reshape(*shape, 4)[:height, :width, :3]
+        rgb = frame[0].reshape(*shape, 3)[:height, :width]
         return rgb, frame[1][:height, :width], frame[2][:height, :width]
 
     def draw_rays(self, rays: np.ndarray) -> np.ndarray:

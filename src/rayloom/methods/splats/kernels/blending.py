@@ -70,9 +70,9 @@ def _repeated(vector: Vector, columns: Any) -> Vector:
 @device
 def alpha_of(splats: np.ndarray, i: Any, dx: Vector, dy: Vector, columns: Any) -> Vector:
     """Unless `columns` is None, `dx` has only the 16 lanes that repeat in a tile."""
-    level, slope = splats[i, XX] * dx * dx + splats[i, LOG_OPACITY], splats[i, XY] * dx
+    level, slope = splats[i, XX] * dx * dx + (splats[i, LOG_OPACITY] - np.float32(FAINTEST)), splats[i, XY] * dx
     power = _repeated(level, columns) + dy * (_repeated(slope, columns) + splats[i, YY] * dy)
-    return where_positive(power - FAINTEST, exp2(power))
+    return where_positive(power, exp2(power, FAINTEST))
 
 
 @device
@@ -96,23 +96,24 @@ def _blend(band: Band, tile: int, xs: Vector, ys: Vector, columns: Any, window: 
     for at in range(band.starts[tile], band.starts[tile + 1]):
         i = band.members[at]
         dx, dy = xs - splats[i, U], ys - splats[i, V]
-        here = max(_repeated(splats[i, DISPARITY] + splats[i, BY_X] * dx, columns) + splats[i, BY_Y] * dy, 1e-12)
+        here = _repeated(splats[i, DISPARITY] + splats[i, BY_X] * dx, columns) + splats[i, BY_Y] * dy
         weight = alpha_of(splats, i, dx, dy, columns) * transmittance
         if window is not None:
+            here = max(here, 1e-12)  # A plane that is seen edge on runs off to infinity.
             weight = where_positive(min(window[0] - here, here - window[1]), weight)
         colour, disparity = plus(colour, scaled(weight, colour_of(splats, i))), disparity + weight * here
         transmittance -= weight
         if at & 3 == 0 and is_opaque(transmittance):
             break
-    return colour, at_first - transmittance, disparity
+    return colour, at_first - transmittance, max(disparity, 0)
 
 
 @kernel
 def draw_pixels(
     bins: Bins, shading: Shading, scale: float, frame: tuple[np.ndarray, ...], band: Band, numbers: np.ndarray
 ) -> tuple[int, int]:
-    """Write these bands of a `frame`, whose sides are whole tiles: RGBX bytes, alpha, and disparity times `scale`."""
-    words, values = on_stack(1, PIXELS, np.int32), on_stack(2, PIXELS, np.float32)
+    """Write these bands of a `frame`, whose sides are whole tiles: RGB bytes, alpha, and disparity times `scale`."""
+    levels, values = on_stack(3, PIXELS, np.int32), on_stack(2, PIXELS, np.float32)
     for number in numbers:
         members = fill_band(bins, number, np.float32(0), band)[1]
         if members > len(band.members):
@@ -120,15 +121,16 @@ def draw_pixels(
         ys = load(LINES, 0, PIXELS) + TILE * number
         for tile in range(len(band.starts) - 1):
             colour, alpha, disparity = _blend(band, tile, load(COLUMNS, 0, 16) + TILE * tile, ys, True, None)
-            packed = to_int32(splat(0, PIXELS))
-            for channel in range(2, -1, -1):
-                packed = packed * 256 + to_int32(min(max(shaded(shading, channel, colour, alpha), 0), 1) * 255 + 0.5)
-            store(words, (0, 0), packed)
+            for channel in range(3):
+                level = min(max(shaded(shading, channel, colour, alpha), 0), 1) * 255 + 0.5
+                store(levels, (channel, 0), to_int32(level))
             store(values, (0, 0), alpha)
             store(values, (1, 0), disparity * scale)
             for line in range(TILE):
                 place = TILE * number + line, TILE * tile
-                store(frame[0], place, load(words, (0, TILE * line), TILE))
+                pixels = frame[0][np.uint64(place[0]), 3 * place[1] :]
+                for at in range(3 * TILE):
+                    pixels[at] = levels[at % 3, TILE * line + at // 3]
                 store(frame[1], place, load(values, (0, TILE * line), TILE))
                 store(frame[2], place, load(values, (1, TILE * line), TILE))
     return 0, 0
