@@ -12,8 +12,8 @@ from rayloom.geometry.space import Space
 from rayloom.methods.base import Method
 
 # Seconds, and the log2 of a level's table then. Collisions cost an object more than a larger table does.
-_OBJECT_TABLES = {5: 17, 30: 19, 60: 19, 100: 20, 300: 20, 600: 21}
-_REAL_TABLES = {5: 17, 20: 18, 60: 18, 100: 19, 300: 19, 600: 20}
+_OBJECT_TABLES = {5: 17, 10: 18, 25: 19, 60: 19, 100: 20, 300: 20, 600: 21}
+_REAL_TABLES = {5: 17, 10: 18, 60: 18, 100: 19, 300: 19, 600: 20}
 
 
 class _Detail(NamedTuple):
