@@ -101,10 +101,11 @@ class Output:
             self.listed = listed
             for path in set(_records(self._hidden)) - {record}:
                 _removed(self._hidden, path.name)
-        spares = [self._keep_beside(name) for name in faults]
-        for (name, why), spare in zip(faults.items(), spares, strict=True):
+        if faults:
+            spares = [self._keep_beside(name) for name in faults]
+            name, why = next(iter(faults.items()))
             others = f", and {len(faults) - 1} more lie beside theirs" * (len(faults) > 1)
-            raise RayloomError(f"{self.folder / name} {why} The new file is kept as {spare}{others}.")
+            raise RayloomError(f"{self.folder / name} {why} The new file is kept as {spares[0]}{others}.")
 
     def _objection(self, name: str, new: str | None = None) -> str | None:
         path = self.folder / name

@@ -59,9 +59,7 @@ def _halves(parents: np.ndarray) -> np.ndarray:
     halves, longest = parents.copy(), np.eye(3, dtype=np.float32)[parents[:, SCALES].argmax(1)]
     halves[:, SCALES] += np.log(np.where(longest, _LENGTH, _WIDTH))
     halves[:, OPACITY] = logit(_OPACITY * expit(parents[:, OPACITY]))
-    halves, apart = (
-        np.vstack([halves, halves]),
-        _APART * rotations_of(parents).apply(longest * np.exp(parents[:, SCALES])),
-    )
+    apart = _APART * rotations_of(parents).apply(longest * np.exp(parents[:, SCALES]))
+    halves = np.vstack([halves, halves])
     halves[:, MEANS] += np.vstack([apart, -apart])
     return halves

@@ -25,10 +25,8 @@ def new_table(
     """Gaussians whose colours, from 0 to 1, are the same from all sides."""
     table = np.zeros((len(means), ROWS), np.float32)
     table[:, MEANS], table[:, SCALES], table[:, OPACITY] = means, np.log(scales), logit(opacity)
-    table[:, QUATERNION], table[:, HARMONIC : HARMONIC + 3] = (
-        turns.as_quat(scalar_first=True),
-        (colours - 0.5) / _CONSTANT,
-    )
+    table[:, QUATERNION] = turns.as_quat(scalar_first=True)
+    table[:, HARMONIC : HARMONIC + 3] = (colours - 0.5) / _CONSTANT
     return table
 
 
