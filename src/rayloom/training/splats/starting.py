@@ -45,7 +45,7 @@ def new_splat_run(folder: Path, scene: Scene, capture: Capture, plan: Plan) -> t
         return seeded_run(folder, plan.start, capture, photos, plan, shrink), photos
     settings = {name: getattr(asked, name) for name in _NERF_SETTINGS}
     cameras = [view.camera.downscaled(shrink) for view in scene.train]
-    brief = Plan(Hash, settings, _nerf_budget(plan.budget_for("object"), asked, cameras), plan.seed, plan.kind)
+    brief = Plan(Hash, settings, nerf_budget(plan.budget_for("object"), asked, cameras), plan.seed, plan.kind)
     nerf, photos = new_run(folder, scene, capture, brief, shrink)
     _train(nerf, photos)
     for correction in nerf.method.photo_corrections.values():
@@ -70,7 +70,7 @@ def _posed(photos: Photos, capture: Capture) -> Photos:
     return dataclasses.replace(photos, cameras=[camera.posed(other.world_from_camera) for camera, other in pairs])
 
 
-def _nerf_budget(budget: Budget, asked: Any, cameras: Sequence[Camera]) -> Budget:
+def nerf_budget(budget: Budget, asked: Any, cameras: Sequence[Camera]) -> Budget:
     """It has only to find the surfaces. That takes longer from few photos, wrong poses or changing light."""
     whole = effort(budget)
     seconds = 0.9 * math.sqrt(whole) * (1 + asked.refine_poses + asked.wild + 2.5 * scarcity(whole, cameras))
