@@ -122,7 +122,11 @@ class Clock(nn.Module):
 
 
 def paper(space: Space) -> dict[str, Any]:
-    """Nerfies' warp, penalties and rates, with NeRF's network as the canonical field."""
+    """Nerfies' warp, penalties and rates, with NeRF's network as the canonical field.
+
+    Unlike theirs, it takes even steps in place of a coarse and a fine pass, its rates fall in a straight line, its
+    window starts 40% open, and its elastic penalty uses finite differences.
+    """
     warp = {"warp_depth": 6, "warp_width": 128, "warp_octaves": 6, "time_octaves": 10, "screw": True, "window": 0.32}
     penalties = {"elastic": 0.001, "elastic_scale": 0.03, "background": 1, "background_scale": 0.001}
     descent = {"batch": 6144 * 256, "samples": 256, "learning_rate": 1e-3, "network_rate": 1e-3, "warp_rate": 1e-3}

@@ -40,7 +40,7 @@ _FAINT = 0.02  # Rays with less alpha are not fitted to.
 _LEAST_DENSITY = 1e-9  # So that empty voxels next to a surface have its colour.
 _MOST_BATCHES, _RAYS_A_BATCH = 96, 4096
 _STEPS_A_BATCH, _RAYS_A_STEP, _RATE, _WARM_UP_STEPS = 26, 1024, 0.012, 50
-_SHARED_WIDTH = 64  # One part's shader, half as wide, fits two parts 3 dB worse.
+_SHARED_WIDTH = 64  # One part's shader, half as wide, is too narrow for two parts.
 
 
 @dataclass(frozen=True, eq=False)

@@ -141,7 +141,17 @@ class NerfField(RadianceField):
 
 
 def paper(space: Space) -> dict[str, Any]:
-    """Section 5.3 and appendix A, and the authors' configurations: for LLFF if the scene is real, else for Blender."""
+    """Section 5.3 and appendix A, and the authors' configurations: for LLFF if the scene is real, else for Blender.
+
+    They trained for 200,000 steps and 500,000. These differences from their code remain:
+
+    - Rays are sampled within the scene's bounds, which are scaled to run from -1 to 1. For an object, `near=2` and
+      `far=6` give the published interval instead.
+    - Rays go through pixels' centres, and come from all photos at once. The first four steps have fewer rays.
+    - The last sample stands for the rest of the interval, not for infinity. The outer two coarse weights count too.
+    - Density's bias starts at 0.1, not 0, so that the ReLU cannot start dead.
+    - Real scenes get exposure gains, and products may be in bfloat16 unless `precision='float32'`.
+    """
     real = space.kind != "object"
     networks = {"depth": 8, "width": 256, "position_octaves": 10, "direction_octaves": 4, "activation": "relu"}
     sampling = {"coarse_samples": 64, "fine_samples": 128, "batch": (4096 if real else 1024) * (64 + 192)}

@@ -123,7 +123,16 @@ def _check_room(voxels: int, embedding: int, copies: int, flag: str) -> None:
 
 
 def paper(space: Space) -> dict[str, Any]:
-    """The authors' configuration, for a scene whose longest side is 2 units and for 150,000 steps."""
+    """The authors' configuration, for a scene whose longest side is 2 units and for 150,000 steps.
+
+    These differences from their code remain:
+
+    - The first voxels are those that the photos' outlines leave possible.
+    - A batch is 2^19 samples from all photos, not 2,048 rays from each of 4. Rays end at `cutoff` in training too, and
+      may cross any number of voxels.
+    - Probes include a voxel's faces and corners. After a prune or a split, corners inherit the optimiser's state.
+    - Colour passes through a sigmoid, directions are encoded as in `nerf`, and the background is not learnt.
+    """
     voxels = {"cells": 1000, "samples": 8 * 8 * space.grid(1000)[1], "splits": (5 / 150, 25 / 150, 75 / 150)}
     pruning = {"prune_every": 2500, "probes": 16, "threshold": 2 * math.log(2)}
     inputs = {"embedding": 32, "spread": 32**-0.5, "embedding_octaves": 6, "direction_octaves": 4}

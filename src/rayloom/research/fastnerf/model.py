@@ -40,7 +40,11 @@ def table_directions(latitudes: int) -> Tensor:
 
 
 def paper(space: Space) -> dict[str, Any]:
-    """The paper's networks and its largest cache, which it does not tune."""
+    """The paper's networks and its largest cache, which it does not tune.
+
+    Sampling and density differ from the paper as PlenOctree's do. The sparse grid is the same octree, which also finds
+    where a ray enters, whereas the paper uses a mesh for that.
+    """
     direction = {"direction_depth": 4, "direction_width": 128, "direction_octaves": 4}
     return like_nerf() | direction | {"width": 384, "components": 8, "resolution": 1024, "leaves": 2**25, "tuning": 0}
 

@@ -49,7 +49,11 @@ _ASKED_AT_ONCE = 2**15
 
 
 def paper(space: Space) -> dict[str, Any]:
-    """Section 4 and the authors' configuration for lego, whose box is 2.4 of their units long."""
+    """Section 4 and the authors' configuration for lego, whose box is 2.4 of their units long.
+
+    They tune for a million steps. Unlike theirs, examples lie in occupied voxels and along the training cameras'
+    directions, and transparent photos lie over random colours.
+    """
     encodings = {"position_octaves": 10, "direction_octaves": 4, "lowest": 1}
     networks = {"resolution": 16, **encodings, "feature": True, "activation": "relu"}
     sampling = {"voxels": 16, "probes": 3, "threshold": 10 * 2.4, "samples": 384, "cutoff": 0.01}

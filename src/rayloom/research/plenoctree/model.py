@@ -35,7 +35,11 @@ class Harmonics(nn.Module):
 
 
 def paper(space: Space) -> dict[str, Any]:
-    """The authors' configuration for Blender scenes. Their rate of 1e7 is for a mean over an 800x800 picture."""
+    """The authors' configuration for Blender scenes. Their rate of 1e7 is for a mean over an 800x800 picture.
+
+    Unlike in their code, rays take even steps through the teacher's occupied cells, and density is an exponential,
+    whose logarithm tuning moves. Leaves move after every few rays, and no views are kept back to stop early.
+    """
     field = {"width": 256, "decay": 0.01, "emptiness": 1e-3}
     tree = {"resolution": 512, "least_weight": 1e-3, "leaf_samples": 256}
     rate = 1e7 * 2 / (3 * 800**2)

@@ -142,7 +142,7 @@ def read_json_value(path: Path) -> Any:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise RayloomError("It is over the limit of 256 MB of JSON. List fewer frames.")
     text = path.read_text(encoding="utf-8-sig")
-    check_image_count(text.count('"file_path"'))  # Parsing a million frames to count them takes 20 seconds.
+    check_image_count(text.count('"file_path"'))  # Parsing a million frames only to count them would be slow.
     try:
         return json.loads(_STRING_OR_COMMENT.sub(r"\1", text), object_hook=_without_nulls)
     except (ValueError, RecursionError) as error:

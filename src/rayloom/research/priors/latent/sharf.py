@@ -2,6 +2,10 @@
 
 There is no encoder. Each instance of the class owns a latent (2, code), of shape and of appearance, and a new one's is
 searched for. Appearance changes only the weights that make colour, so it cannot change an outline.
+
+Unlike in the paper, the shape network is a grid and a tiny network, not transposed convolutions. The field also gets
+the scaffold's slopes and the shape code, so `scaffold=False` takes away the scaffold and nothing else. Both networks
+learn together, and a fit prefers codes that are usual in the class.
 """
 
 from typing import Literal

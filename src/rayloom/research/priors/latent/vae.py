@@ -2,6 +2,14 @@
 
 The latent is a code for the whole scene, followed by a map with a few numbers for each *block* of 2x2x2 voxels. Its
 prior is the standard normal. What many blocks share costs fewer nats in the code, so the map is left with the rest.
+
+It departs from the paper where a few hundred scenes and a CPU need it:
+
+- The encoder lifts each view's pixels into voxels, pools them there, and runs a 3D network. The paper runs a 2D network
+  on each view, and then averages.
+- A third of a step's instances give the evidence lower bound of the views that were encoded. The others must predict
+  all their views from the posterior's mean, with their colour channels shuffled.
+- Refinement is Adam on the new scene's own lower bound, where the paper trains a recurrent network.
 """
 
 import math
