@@ -1,5 +1,6 @@
 """What benchmark rows share: their registry, the data, timed commands, and runs that are trained once."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -16,7 +17,10 @@ from typing import NamedTuple
 import psutil
 
 HERE = Path(__file__).parent
-WORK = Path(os.environ.get("RAYLOOM_BENCHMARK_WORK", HERE / "work")).resolve()
+_ALL_WORK = Path(os.environ.get("RAYLOOM_BENCHMARK_WORK", HERE / "work")).resolve()
+_SOURCE = b"".join(path.read_bytes() for path in sorted(HERE.parent.glob("src/**/*.py")))
+WORK = _ALL_WORK / hashlib.sha256(_SOURCE).hexdigest()[:12]  # So no row takes over a run that other code trained.
+KERNELS = _ALL_WORK / "kernels"  # The rows' own cache, which some of them empty.
 
 
 class Row(NamedTuple):
@@ -38,8 +42,17 @@ def row(name, *, quick=False, needs=()):
     return register
 
 
+def vector_unit():
+    """The widest vectors that kernels are compiled for."""
+    from llvmlite.binding import get_host_cpu_features
+
+    features = os.environ.get("NUMBA_CPU_FEATURES") or get_host_cpu_features().flatten()
+    units = {"+avx512f": "AVX-512", "+avx2": "AVX2", "+neon": "NEON"}
+    return next((name for feature, name in units.items() if feature in features.split(",")), "SSE")
+
+
 def data(name):
-    return Path(os.environ.get("RAYLOOM_DATA", "data")) / name
+    return Path(os.environ.get("RAYLOOM_DATA", "data")).resolve() / name
 
 
 def scratch(name):
@@ -88,15 +101,15 @@ class Timed(NamedTuple):
         return json.loads(self.output)
 
 
-def timed(*command, until_output=False, **environment):
+def timed(*command, until_output=False):
     """`until_output` is for a command that serves: it is stopped once it has printed something."""
     with tempfile.TemporaryFile("w+") as output:
         began, peak = time.perf_counter(), 0
-        process = psutil.Popen(list(map(str, command)), stdout=output, env=os.environ | environment)
+        process = psutil.Popen(list(map(str, command)), stdout=output)
         while process.poll() is None and not (until_output and os.fstat(output.fileno()).st_size):
             try:
                 peak = max(peak, sum(part.memory_info().rss for part in [process, *process.children(recursive=True)]))
-                process.wait(0.05)
+                process.wait(0.05 if until_output else 0.2)
             except (psutil.TimeoutExpired, psutil.NoSuchProcess):
                 continue
         seconds = time.perf_counter() - began
@@ -109,24 +122,41 @@ def timed(*command, until_output=False, **environment):
         return Timed(output.read(), seconds, peak / 1e9)
 
 
-def rayloom(*arguments, **environment):
-    return timed(sys.executable, "-m", "rayloom", *arguments, "--json", **environment)
+def rayloom(*arguments):
+    return timed(sys.executable, "-m", "rayloom", *arguments, "--json")
 
 
-def train(scene, seconds):
+def _run_folder(scene, seconds, method):
+    return WORK / f"{method}-{Path(scene).name}-{seconds}s"
+
+
+def train(scene, seconds, method="hash"):
     """Train with the defaults, holding out every 8th view. Returns the run's folder and the timing."""
-    folder = scratch(f"{scene.replace('/', '-')}-{seconds}s")
-    return folder, rayloom("train", data(scene), "--out", folder, "--seconds", seconds, "--hold-out", 8)
+    folder, flags = scratch(_run_folder(scene, seconds, method)), ("--seconds", seconds, "--hold-out", 8)
+    return folder, rayloom("train", data(scene), "--out", folder, "--method", method, *flags)
 
 
-def trained(scene, seconds=60):
+def trained(scene, seconds=60, method="hash"):
     """The run that `train` left in the work folder, or a new one."""
-    folder = WORK / f"{scene.replace('/', '-')}-{seconds}s"
-    return folder if (folder / "curve.png").exists() else train(scene, seconds)[0]
+    folder = _run_folder(scene, seconds, method)
+    return folder if (folder / "curve.png").exists() else train(scene, seconds, method)[0]
 
 
-def trained_gaussians(scene, seconds):
-    """The Gaussians that another row left in the work folder, or new ones."""
-    if not (folder := WORK / f"splats-{scene}-{seconds}s").exists():
-        rayloom("train", data(scene), "--out", folder, "--method", "splats", "--seconds", seconds, "--hold-out", 8)
-    return folder
+def scores_of(model):
+    """What `eval` says of a model's folder. It is asked only once."""
+    if not (file := model / "benchmark.json").exists():
+        file.write_text(rayloom("eval", model, "--no-lpips").output, encoding="utf-8")
+    return json.loads(file.read_bytes())
+
+
+def score_cells(model):
+    scores = scores_of(model)
+    frame = round(1000 * scores["frame_seconds"])
+    return {"PSNR (dB)": round(scores["psnr"], 2), "SSIM": round(scores["ssim"], 3), "frame (ms)": frame}
+
+
+def megabytes(model):
+    """Of the files that rendering needs."""
+    from rayloom.models.opening import files_of
+
+    return round(sum(path.stat().st_size for path in files_of(model)) / 1e6, 1)

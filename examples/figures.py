@@ -1,4 +1,4 @@
-"""Draw the pictures of docs/how-it-works.md from the built-in scene: python examples/figures.py FOLDER"""
+"""Draw the pictures of docs/methods.md from the built-in scene: python examples/figures.py FOLDER"""
 
 import io
 import sys
@@ -50,7 +50,7 @@ def draw_ray(method, rays, picture):
     axes["a"].vlines(distances, 0, density[own] * method.space.scale, BLUE)
     axes["b"].step([distances[0] - 0.1, *distances], [1, *(1 - weights.cumsum(0))], BLUE, where="post")
     axes["c"].vlines(distances, 0, weights, RED)
-    for key, label in zip("abc", ("density", "light left", "weight"), strict=True):
+    for key, label in zip("abc", ("density", "transmittance", "weight"), strict=True):
         axes[key].set(ylabel=label, xlim=(distances[0] - 0.1, distances[-1] + 0.1), ylim=(0, None))
         axes[key].tick_params(labelbottom=key == "c")
         axes[key].spines[["top", "right"]].set_visible(False)
@@ -88,7 +88,7 @@ def draw_samplers(method):
         axes.scatter(*first[:, 1:].T, 6, GREY)
         axes.scatter(*second[:, 1:].T, 6, RED, zorder=3)
         axes.set(xlim=(-0.5, depth + 0.35), ylim=(-0.15, height + 0.25))
-        axes.set_title(f"{title}: {len(first) + len(second)} points", fontsize=10)
+        axes.set_title(title, fontsize=10)
         axes.axis("off")
     return figure
 

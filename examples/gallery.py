@@ -1,6 +1,8 @@
-"""Draw the README's picture, with a row for the built-in scene and one for each further scene that has test views.
+"""Draw the README's picture: Gaussians beside a test view of their scene.
 
-python examples/gallery.py docs/pictures/gallery.jpg [SCENE...]
+python examples/gallery.py docs/pictures/gallery.jpg [SCENE]
+
+Without a scene it takes the built-in one. A run of Gaussians may stand for the scene, which spares the training.
 """
 
 import sys
@@ -9,45 +11,53 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 from PIL import Image, ImageDraw
+from scipy.ndimage import laplace, uniform_filter
 
 import rayloom
-from rayloom.meshing.surface import Surface
-from rayloom.meshing.texture import draw
 from rayloom.training.metrics import ground_truth
 
-SIDE, TOP, STEPS = 300, 34, 3000
-TITLES = ("a photo it never saw", "the new view", "depth", "the mesh, without its texture")
+SIDE, TOP, GAP, SECONDS = 480, 36, 8, 30
+DETAIL = 1 / 5  # Of the picture's width.
 
 
-def clay(mesh, camera):
-    """Lit from over the camera's left shoulder."""
-    pixel = np.linalg.norm(mesh.vertices.mean(0) - camera.position) / camera.fx  # The rasteriser clips at a depth of 1.
-    in_pixels = np.diag([1 / pixel] * 3 + [1])
-    raster = draw(Surface(mesh.vertices / pixel, mesh.faces), camera.moved(in_pixels))
-    light = camera.world_from_camera[:3, :3] @ (-0.4, -0.5, -0.77)
-    shades = 0.25 + 0.7 * (mesh.normals[mesh.faces].mean(1) @ light).clip(0)
-    return np.where(raster.faces[..., None] >= 0, shades[raster.faces, None] * (225, 215, 200), 255).astype(np.uint8)
+def gaussians_and_scene(source, work):
+    if source and Path(source, "run.json").exists():
+        run = rayloom.load(source)
+        return run, rayloom.load_scene(run.capture.scene, hold_out=8)
+    scene = rayloom.load_scene(source, hold_out=8) if source else rayloom.demo_scene(400)
+    return rayloom.train(scene, work, method="splats", seconds=SECONDS), scene
 
 
-def pictures_of(scene, work):
-    run, view = rayloom.train(scene, work / "run", steps=STEPS), scene.test[0]
-    files = rayloom.render(run, work / "view", cameras={"view": view.camera}, outputs=["rgb", "depth", "alpha"])
-    rgb, depth, alpha = (np.asarray(Image.open(path)) for path in files if path.suffix == ".png")
-    mesh, large = rayloom.mesh(run, work / "mesh.glb"), view.camera.resized(4 * SIDE, 4 * SIDE)
-    return ground_truth(view.pixels()), rgb, depth + (255 - alpha[..., None]), clay(mesh, large)
+def breadth(view):
+    """How many columns show the subject, and none if the frame cuts it off."""
+    alpha = view.pixels()[..., 3] > 0
+    return alpha.any(0).sum() * (not alpha[[0, -1]].any())
 
 
-def main(out, *folders):
-    scenes = [rayloom.demo_scene(400, test_views=1), *map(rayloom.load_scene, folders)]
-    sheet = Image.new("RGB", (SIDE * len(TITLES), TOP + SIDE * len(scenes)), "white")
-    for column, title in enumerate(TITLES):
-        ImageDraw.Draw(sheet).text(((column + 0.5) * SIDE, TOP / 2), title, "#333333", anchor="mm", font_size=19)
-    for row, scene in enumerate(scenes):
-        with TemporaryDirectory() as work:
-            for column, picture in enumerate(pictures_of(scene, Path(work))):
-                small = Image.fromarray(picture).resize((SIDE, SIDE), Image.Resampling.LANCZOS)
-                sheet.paste(small, (column * SIDE, TOP + row * SIDE))
-    sheet.save(out, quality=88)
+def finest_patch(photo):
+    side = round(DETAIL * photo.shape[1])
+    texture = uniform_filter(abs(laplace(photo.mean(2))), side, mode="constant")
+    y, x = np.unravel_index(texture.argmax(), texture.shape)
+    return x - side // 2, y - side // 2, x + side // 2, y + side // 2
+
+
+def main(out, source=None):
+    with TemporaryDirectory() as work:
+        run, scene = gaussians_and_scene(source, work)
+        view = max(scene.test, key=breadth)
+        photo, made = ground_truth(view.pixels()), rayloom.render_view(run, view.camera).rgb
+    height, small = round(SIDE * len(photo) / photo.shape[1]), (SIDE - TOP) // 2
+    sheet = Image.new("RGB", (2 * SIDE + small + GAP, TOP + max(height, SIDE)), "white")
+
+    def paste(picture, title, x, y, size):
+        sheet.paste(picture.resize(size, Image.Resampling.LANCZOS), (x, y + TOP))
+        ImageDraw.Draw(sheet).text((x + size[0] / 2, y + TOP / 2), title, "#333333", anchor="mm", font_size=19)
+
+    for index, (title, pixels) in enumerate({"a test view": photo, "Gaussians": made}.items()):
+        picture = Image.fromarray(pixels)
+        paste(picture, title, index * SIDE, 0, (SIDE, height))
+        paste(picture.crop(finest_patch(photo)), f"{title}, enlarged", 2 * SIDE, index * (small + TOP), (small, small))
+    sheet.save(out, quality=90)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import shlex
 import shutil
 import tomllib
 from fnmatch import filter as matching
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,8 @@ from skimage.transform import radon
 
 import rayloom
 from benchmarks import __main__ as benchmarks
+from benchmarks import tables
+from benchmarks.harness import Row
 from benchmarks.inputs import WRITERS, write_walk
 from benchmarks.rows.commands import JOBS
 from rayloom import cli
@@ -127,7 +129,7 @@ def check_without_running(words):
             own = arguments[arguments.index("rayloom") + 1 :]
             assert cli.parse(own).command.shared
         case ["python", "-m", "benchmarks", *patterns]:
-            assert all(matching([*benchmarks.ROWS, "quick", "all"], pattern) for pattern in patterns)
+            assert all(map(benchmarks.rows_for, patterns))
         case ["pip", "install", *wanted] | ["python", "-m", "pip", "install", *wanted]:
             extras = tomllib.loads(text_of(ROOT / "pyproject.toml"))["project"]["optional-dependencies"]
             known = {"-c", "-r", "-e", *(f".[{name}]" for name in extras)}
@@ -188,13 +190,38 @@ def test_the_readme_leads_to_every_page_and_every_picture_is_shown():
     assert all(f"pictures/{path.name})" in everything for path in ROOT.glob("docs/pictures/[!.]*"))
 
 
-def test_the_tables_are_the_stored_results_and_show_each_once():
-    tables = [found for page in PAGES for found in benchmarks.TABLE.finditer(text_of(page))]
-    for found in tables:
-        assert found[0] == found[1] + benchmarks.markdown(found[2]) + found[3]
-    shown = [name for found in tables for name in matching(benchmarks.ROWS, found[2])]
-    for path in benchmarks.RESULTS.glob("*.json"):
-        assert path.stem.startswith("gpu-") or shown.count(path.stem) == 1 or not json.loads(text_of(path))["table"]
+@each_page
+def test_the_tables_are_the_stored_results(page):
+    assert tables.refreshed(text_of(page)) == text_of(page), "Run python -m benchmarks."
+    assert page in tables.PAGES or not tables.TABLE.search(text_of(page))
+
+
+def test_every_stored_result_is_shown_once_and_all_are_of_one_machine():
+    patterns = [found[2] for page in PAGES for found in tables.TABLE.finditer(text_of(page)) if found[2]]
+    shown = [name for pattern in patterns for name in matching(benchmarks.ROWS, pattern)]
+    assert sorted([*shown, "gallery"]) == sorted(benchmarks.rows_for("manual"))
+    stored = [path for path in tables.RESULTS.glob("*.json") if not path.stem.startswith("gpu-")]
+    assert {path.stem for path in stored} | {name for name, _, _ in tables.HEADLINES} <= set(shown)
+    assert len({json.loads(text_of(path))["hardware"] for path in stored}) <= 1
+
+
+def test_the_docs_name_every_further_row():
+    lines = re.findall(r"^\| (`.*`) \|", text_of(tables.PAGES[1]).partition("what it compares")[2], re.MULTILINE)
+    patterns = re.findall(r"[\w*-]+", " ".join(lines))
+    assert all(map(benchmarks.rows_for, patterns))
+    assert {name for word in ["manual", *patterns] for name in benchmarks.rows_for(word)} == set(benchmarks.ROWS)
+
+
+def test_a_row_that_fails_does_not_cost_the_others(monkeypatch, tmp_path):
+    for module, name in [(benchmarks, "WORK"), (benchmarks, "KERNELS"), (tables, "WORK")]:
+        monkeypatch.setattr(module, name, tmp_path)
+    monkeypatch.setenv("RAYLOOM_CACHE", "")  # So that it is put back.
+    monkeypatch.setattr(tables, "PAGES", [])
+    monkeypatch.setitem(benchmarks.ROWS, "broken", Row(partial(int, "no number"), False, ()))
+    monkeypatch.setitem(benchmarks.ROWS, "sound", Row(partial(list, [{"answer": 42}]), False, ()))
+    with pytest.raises(SystemExit, match=r"failed: broken$"):
+        benchmarks.main(["broken", "sound"])
+    assert "| 42 |" in tables.markdown("sound")
 
 
 def test_every_command_has_a_benchmark_row():

@@ -5,33 +5,50 @@ import time
 from functools import partial
 
 from benchmarks.browser import centred, chromium, page_picture, texture_reads
-from benchmarks.harness import WORK, data, rayloom, row, scratch, trained
+from benchmarks.harness import WORK, data, rayloom, row, score_cells, scores_of, scratch, trained
 
 SCENES = ["lego", "mic", "fern", "bonsai"]
 SPARSITY = 2e-5
 
 
 def score(folder):
-    """The mean PSNR of the test views."""
-    from rayloom import load, load_scene, render_view
-    from rayloom.training.metrics import ground_truth, psnr
-
-    model = load(folder)
-    return statistics.fmean(
-        psnr(render_view(model, view.camera).rgb, ground_truth(view.pixels(), model.space.background))
-        for view in load_scene(model.capture.scene, hold_out=8).test
-    )
+    return scores_of(folder)["psnr"]
 
 
-def bake(scene, codec, seconds=60):
-    run, folder = trained(scene, seconds), scratch(f"{scene}-baked-{codec}" + f"-{seconds}" * (seconds != 60))
+def bake(scene, form):
+    """Of a run of 30 s. Timed in this process, by a clock that leaves out compiling."""
+    from rayloom import bake
+    from rayloom.base.jit import working_seconds
+
+    method = "splats" if form == "splats" else "hash"
+    run, folder = trained(scene, 30, method), scratch(f"{scene}-{form}")
+    began = working_seconds()
+    bake(run, folder, to=form)
+    return [
+        {
+            "run": f"{scene}, `{method}`",
+            "form": f"`{form}`",
+            "baking (s)": round(working_seconds() - began),
+            "page (MB)": round((folder / "index.html").stat().st_size / 1e6, 1),
+            "PSNR against the run's (dB)": f"{score(folder) - score(run):+.2f}",
+            "frame on the CPU (ms)": score_cells(folder)["frame (ms)"],
+        }
+    ]
+
+
+for scene, form in [("bonsai", "splats"), ("lego", "splats"), ("lego", "snerg")]:
+    row(f"bake-{scene}-{form}", needs=[scene])(partial(bake, scene, form))
+
+
+def snerg(scene, codec):
+    run, folder = trained(scene), scratch(f"{scene}-baked-{codec}")
     if not (WORK / "warm-up").exists():  # A first small bake compiles the kernels.
         rayloom("bake", run, "--out", WORK / "warm-up", "--max-mb", 0.2, "--seconds", 0.1)
     baking = rayloom("bake", run, "--out", folder, "--codec", codec)
     before, after, facts = score(run), score(folder), baking.result
     return [
         {
-            "scene": scene if seconds == 60 else f"{scene}, trained for {seconds} s",
+            "scene": scene,
             "codec": codec,
             "run (dB)": round(before, 2),
             "baked (dB)": round(after, 2),
@@ -45,13 +62,12 @@ def bake(scene, codec, seconds=60):
 
 
 for scene, codec in [("lego", "png"), ("lego", "jpeg"), ("lego", "h264"), *((scene, "png") for scene in SCENES[1:])]:
-    row(f"bake-{scene}-{codec}", needs=[scene])(partial(bake, scene, codec))
-row("bake-lego-300", needs=["lego"])(partial(bake, "lego", "png", 300))
+    row(f"snerg-{scene}-{codec}", needs=[scene])(partial(snerg, scene, codec))
 
 
 @row("baked-frames", needs=SCENES)
 def frames():
-    """The median over the test views, for the folders that the rows `bake-*-png` left."""
+    """The median over the test views, for the folders that the rows `snerg-*-png` left."""
     from rayloom import load, render_view
 
     def milliseconds(model, cameras):
@@ -94,7 +110,7 @@ def ablation():
 
 @row("page", needs=SCENES)
 def page():
-    """Uses the folders that the rows `bake-*` left. A frame rate is given only if the browser has a GPU."""
+    """Uses the folders that the rows `snerg-*` left. A frame rate is given only if the browser has a GPU."""
     from rayloom import load, render_view
     from rayloom.training.metrics import psnr
 
@@ -127,11 +143,3 @@ _FRAME_RATE = """async () => {
     for (let frame = 0; frame < 60; frame++) pixels(orbit.camera(1280, 720), 1280, 720, false);
     return Math.round(60000 / (performance.now() - began));
 }"""
-
-
-@row("make-can", needs=["can.mp4"])
-def make():
-    making = rayloom("make", data("can.mp4"), "--out", scratch("can-made"))
-    stages = {f"{stage} (s)": round(seconds) for stage, seconds in making.result["seconds"].items()}
-    totals = {"in all (s)": round(making.seconds), "memory (GB)": round(making.gigabytes, 1)}
-    return [{"input": "can.mp4"} | stages | totals | {"page (MB)": round(making.result["page_megabytes"], 1)}]

@@ -1,4 +1,4 @@
-"""Every command, on a generated input and on one ten times as large. `python -m benchmarks 'command*'` runs all.
+"""Every command, and its Python function, on a generated input and on one ten times as large.
 
 A job's result is the input of later ones. A row that runs by itself first makes whatever it lacks.
 """
@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import rayloom
-from benchmarks.harness import WORK, row, scratch, timed
+from benchmarks.harness import KERNELS, WORK, row, scratch, timed
 
 SIZES = {"small": 1, "large": 10}
-CACHE = "command-kernels"
 LIBRARIES = ("matplotlib.figure", "matplotlib.backends.backend_agg", "skimage.metrics", "skimage.transform", "av")
 
 
@@ -38,7 +37,7 @@ def job(command, function, *arguments, **options):
     return Job(command, function, arguments, options)
 
 
-JOBS = {
+MAIN_JOBS = {
     "train": job("train", "train", Path("scene"), out="run", steps=300),
     "info": job("info", "info", Path("scene")),
     "eval": job("eval", "evaluate", Path("run"), out="scores", lpips=False),
@@ -51,6 +50,8 @@ JOBS = {
     "import-splats": job("import", "import_model", Path("splats.spz"), out="gaussians"),
     "poses": job("poses", "estimate_poses", Path("walk.mp4"), out="posed"),
     "make": job("make", "make", Path("scene"), out="made", seconds=2),
+}
+OTHER_JOBS = {
     "demo": job("demo", "demo", out="demo", seconds=2, size=(48, 152)),
     "import": job("import", "import_nerf", Path("weights"), scene=Path("scene"), out="imported"),
     "fit-image": job("fit", "fit", "image", Path("photo.jpg"), out="fit", steps=300, scale=10),
@@ -66,12 +67,11 @@ JOBS = {
     "prior-vae": job("prior train", "train_prior", Path("chairs"), out="chairs.vae", kind="vae", steps=10),
     "prior-sample": job("prior sample", "sample_prior", Path("chairs.vae"), out="drawn"),
 }
+JOBS = MAIN_JOBS | OTHER_JOBS
 MAKERS = {job.options["out"]: job for job in JOBS.values() if "out" in job.options}
 
 
 def enter(size):
-    """Work in this size's folder, and with these rows' own kernels."""
-    os.environ["RAYLOOM_CACHE"] = str(WORK / CACHE)
     (folder := WORK / f"command-{size}").mkdir(parents=True, exist_ok=True)
     os.chdir(folder)
 
@@ -96,43 +96,46 @@ def as_command(job, size):
     return timed(sys.executable, "-m", "rayloom", *words, "--json", until_output=job.command == "view")
 
 
-def command_line(name):
-    job = JOBS[name]
-    shown = {key: " or ".join(map(str, v)) if isinstance(v, tuple) else v for key, v in job.options.items()}
-    line = {"row": f"`command-{name}`", "rayloom": " ".join(job.words({k: v for k, v in shown.items() if k != "out"}))}
-    for size in SIZES:
+def as_function(job, size, threads):
+    """Its seconds, without compiling."""
+    from rayloom.base.jit import working_seconds
+
+    function, keywords = getattr(rayloom, job.function), prepared(job, size)
+    began = working_seconds()
+    result = function(*job.arguments, **keywords, threads=threads)
+    seconds = working_seconds() - began
+    if job.command == "view":
+        result.close()
+    return seconds
+
+
+def without_compiling(job, size):
+    """A command that had to compile a kernel is run again."""
+    kernels, result = set(KERNELS.rglob("*.nbc")), as_command(job, size)
+    return result if kernels == set(KERNELS.rglob("*.nbc")) else as_command(job, size)
+
+
+def line_of(job, sizes):
+    shown = {key: value for key, value in job.keywords(sizes[0]).items() if key != "out"}
+    if len(sizes) > 1:
+        shown |= {key: " or ".join(map(str, pair)) for key, pair in job.options.items() if isinstance(pair, tuple)}
+    line = {"`rayloom`": f"`{' '.join(job.words(shown))}`"}
+    enter(sizes[0])
+    for threads, column in {2: "Python (s)", 1: "on one thread (s)"}.items():
+        line[column] = round(as_function(job, sizes[0], threads), 1)
+    for size in sizes:
         enter(size)
-        result = as_command(job, size)
-        line |= {f"{size} (s)": round(result.seconds, 1), f"{size} (GB)": round(result.gigabytes, 2)}
-    return [line]
+        line[f"command, {size} (s)"] = round(without_compiling(job, size).seconds, 1)
+    return line
 
 
-@row("commands-in-python")
-def functions():
-    """It begins with no kernels, and leaves them for the rows below."""
-    scratch(CACHE)
-    enter("small")
-    from rayloom.base.jit import compile_seconds, working_seconds
-
-    def seconds(job, threads):
-        function, keywords = getattr(rayloom, job.function), prepared(job, "small")
-        began = working_seconds()
-        result = function(*job.arguments, **keywords, threads=threads)
-        spent = working_seconds() - began
-        if job.command == "view":
-            result.close()
-        return round(spent, 2)
-
+def commands(jobs, *sizes):
+    """Each as a Python function at the first size, and on the command line at all."""
     for library in LIBRARIES:  # Or else the first function to use one would pay for all.
         import_module(library)
-    table = []
-    for name, job in JOBS.items():
-        before = compile_seconds()
-        times = {"2 threads (s)": seconds(job, 2), "1 thread (s)": seconds(job, 1)}
-        compiling = {"compiling, once (s)": round(compile_seconds() - before, 1)}
-        table.append({"job": name, "function": f"`{job.function}`"} | times | compiling)
-    return table
+    return [line_of(job, sizes) for job in jobs.values()]
 
 
-for name in JOBS:
-    row(f"command-{name}")(partial(command_line, name))
+row("command-main")(partial(commands, MAIN_JOBS, "small", "large"))
+row("command-others")(partial(commands, OTHER_JOBS, "small"))
+row("commands-large")(partial(commands, JOBS, "large"))

@@ -24,7 +24,7 @@ def mesh_of(scene, judged):
     from rayloom.training.metrics import ground_truth, psnr
 
     glb = scratch(f"{scene}-mesh") / "mesh.glb"
-    meshing = rayloom("mesh", trained(scene), "--out", glb)
+    meshing = rayloom("mesh", trained(scene, 30, "splats"), "--out", glb)
     result = {
         "scene": scene,
         "time (s)": round(meshing.seconds, 1),
@@ -34,7 +34,7 @@ def mesh_of(scene, judged):
         "validator's errors": timed("node", HERE / "validate_glb.js", glb).result["issues"]["numErrors"],
     }
     if judged:
-        views = load_scene(data(scene)).test
+        views = load_scene(data(scene)).test[::5]
         pictures = drawn_by_three(glb, [view.camera for view in views])
         scores = [psnr(picture, ground_truth(view.pixels())) for picture, view in zip(pictures, views, strict=True)]
         result["PSNR in three.js (dB)"] = round(statistics.fmean(scores), 2)
@@ -42,8 +42,8 @@ def mesh_of(scene, judged):
     return [result]
 
 
-for scene in ("lego", "mic", "bonsai"):
-    row(f"mesh-{scene}", needs=[scene])(partial(mesh_of, scene, judged=scene != "bonsai"))
+for name, scene in {"mesh-lego": "lego", "meshes-mic": "mic", "meshes-bonsai": "bonsai"}.items():
+    row(name, needs=[scene])(partial(mesh_of, scene, judged=scene != "bonsai"))
 
 
 @row("accuracy-of-shape")

@@ -54,11 +54,15 @@ def posed(name, source, reference=None):
     line = {
         "capture": name,
         "registered": f"{report['registered']} of {report['total']}",
-        "time (s)": round(run.seconds, 1),
-        "per image (s)": round(run.seconds / report["total"], 2),
-        "memory (GB)": round(run.gigabytes, 2),
+        "time (s)": round(run.seconds),
+        "memory (GB)": round(run.gigabytes, 1),
     }
     return scene, line | (errors(poses_in(scene), poses_in(data(reference))) if reference else {})
+
+
+@row("poses-bonsai", needs=["bonsai"])
+def bonsai():
+    return [posed("bonsai", data("bonsai/images"), "bonsai")[1]]
 
 
 @row("poses-fox", quick=True, needs=["fox"])
@@ -66,18 +70,17 @@ def fox():
     return [posed("fox", data("fox/images"), "fox")[1]]
 
 
-@row("poses-fox-stock", needs=["fox"])
+@row("sfm-fox-stock", needs=["fox"])
 def fox_stock():
-    """At the size at which Rayloom looks for features in these images: 0.9 megapixels."""
+    """Exhaustive matching, with one shared camera, at 0.9 megapixels."""
     (work := scratch("poses-fox-stock")).mkdir()
     run = timed(sys.executable, "-c", STOCK, data("fox/images"), work, 1265)
     found = {Path(name).stem: pose for name, pose in run.result.items()}
-    line = {"capture": "fox, stock pycolmap", "registered": f"{len(found)} of 50", "time (s)": round(run.seconds, 1)}
-    costs = {"per image (s)": round(run.seconds / 50, 2), "memory (GB)": round(run.gigabytes, 2)}
-    return [line | costs | errors(found, poses_in(data("fox")))]
+    line = {"capture": "fox, stock pycolmap", "registered": f"{len(found)} of 50", "time (s)": round(run.seconds)}
+    return [line | {"memory (GB)": round(run.gigabytes, 1)} | errors(found, poses_in(data("fox")))]
 
 
-def bonsai(count):
+def part_of_bonsai(count):
     """The first photos of the walk, so that the overlap is the same at every count."""
     (photos := scratch("poses-photos")).mkdir()
     for photo in sorted(data("bonsai/images").iterdir())[:count]:
@@ -85,13 +88,8 @@ def bonsai(count):
     return [posed(f"bonsai, {count}", photos, "bonsai")[1]]
 
 
-for count in 30, 100, 292:
-    row(f"poses-bonsai-{count}", needs=["bonsai"])(partial(bonsai, count))
-
-
-@row("poses-can", needs=["can.mp4"])
-def can():
-    return [posed("can.mp4", data("can.mp4"))[1]]
+for count in 30, 100:
+    row(f"sfm-bonsai-{count}", needs=["bonsai"])(partial(part_of_bonsai, count))
 
 
 @row("poses-castle", quick=True, needs=["castle"])
@@ -108,5 +106,10 @@ def unreferenced(name, source):
     return [posed(name, data(source))[1]]
 
 
-for name, source in {"head": "head/images", "head, masked": "head", "lund": "lund"}.items():
-    row(f"poses-{name.replace(', ', '-')}", needs=[source])(partial(unreferenced, name, source))
+for name, title, source in [
+    ("poses-lund", "lund", "lund"),
+    ("poses-head", "head", "head/images"),
+    ("sfm-head-masked", "head, masked", "head"),
+    ("sfm-can", "can.mp4", "can.mp4"),
+]:
+    row(name, needs=[source])(partial(unreferenced, title, source))

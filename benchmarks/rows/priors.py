@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.harness import HERE, climb, data, one_thread, row, scratch
+from benchmarks.harness import WORK, climb, data, one_thread, row, scratch
 
 LEARN, TUNE, SCORE = range(3)  # The seeds of three sets of instances.
 
@@ -43,7 +43,7 @@ def shuffled(module):
 
 
 def draw(name, columns):
-    """A picture for the docs: under each heading, a column of square uint8 pictures."""
+    """A picture in the work folder: under each heading, a column of square uint8 pictures."""
     from PIL import Image, ImageDraw
 
     side, top = 112, 18
@@ -52,7 +52,7 @@ def draw(name, columns):
         ImageDraw.Draw(sheet).text(((x + 0.5) * side, top / 2), heading, "black", anchor="mm", font_size=12)
         for y, picture in enumerate(pictures):
             sheet.paste(Image.fromarray(picture).resize((side - 2,) * 2, Image.BICUBIC), (x * side + 1, top + y * side))
-    sheet.save(HERE.parent / "docs" / "pictures" / f"{name}.jpg", quality=88)
+    sheet.save(WORK / f"{name}.jpg", quality=88)
 
 
 def compare_networks(name, make, task_of, budgets, steps, counts, **options):

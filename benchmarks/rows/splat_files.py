@@ -5,7 +5,7 @@ import statistics
 import numpy as np
 
 from benchmarks.browser import centred, chromium
-from benchmarks.harness import row, scratch, trained_gaussians
+from benchmarks.harness import row, scratch, trained
 
 RENDERERS = {"PlayCanvas": ("playcanvas.html", "ply spz sog glb"), "three.js": ("three_splats.html", "spz glb")}
 
@@ -18,7 +18,7 @@ def splat_files():
     from rayloom.meshing.formats.glb import gltf_from_world
     from rayloom.training.metrics import psnr
 
-    model, folder, table = load(trained_gaussians("bonsai", 60)), scratch("splat-files"), {}
+    model, folder, table = load(trained("bonsai", 30, "splats")), scratch("splat-files"), {}
     cameras = [centred(camera.downscaled(model.record.shrink)) for camera in list(model.capture.test.values())[::13]]
     options = {"near": float(model.method.near) / model.space.scale, "background": model.space.background}
     for suffix in ("ply", "spz", "sog", "glb"):

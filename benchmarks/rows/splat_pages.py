@@ -4,16 +4,15 @@ import statistics
 from functools import partial
 
 from benchmarks.browser import centred, chromium, page_picture
-from benchmarks.harness import rayloom, row, scratch, trained_gaussians
-from benchmarks.rows.baking import score
+from benchmarks.harness import rayloom, row, scores_of, scratch, trained
 
 
 def splat_page(scene, seconds, sizes):
     from rayloom import load, render_view
     from rayloom.training.metrics import psnr
 
-    run, table = trained_gaussians(scene, seconds), []
-    before = score(run)
+    run, table = trained(scene, seconds, "splats"), []
+    before = scores_of(run)["psnr"]
     for size in sizes:
         folder, flags = scratch(f"{scene}-page-{size}"), ["--max-mb", size] if size else []
         facts, model = rayloom("bake", run, "--out", folder, *flags).result, load(folder)
@@ -29,12 +28,12 @@ def splat_page(scene, seconds, sizes):
                 "Gaussians": facts["gaussians"],
                 "page (MB)": round(facts["page_megabytes"], 2),
                 "run (dB)": round(before, 2),
-                "baked (dB)": round(score(folder), 2),
+                "baked (dB)": round(scores_of(folder)["psnr"], 2),
                 "Chromium against the CPU's picture (dB)": round(agreement, 1),
             }
         )
     return table
 
 
-row("splat-page-bonsai", needs=["bonsai"])(partial(splat_page, "bonsai", 60, [None, 1]))
+row("splat-page-bonsai", needs=["bonsai"])(partial(splat_page, "bonsai", 30, [None, 1]))
 row("splat-page-lego", needs=["lego"])(partial(splat_page, "lego", 30, [None, 2]))

@@ -1,42 +1,89 @@
-"""The default method: quality for time, the two paths, and what a command spends outside its budget."""
+"""Training with the defaults: quality for time, the README's picture, threads and vectors, and `hash`'s two paths."""
 
+import json
+import os
 import statistics
 import sys
 import time
 from functools import partial
+from itertools import product
+from pathlib import Path
 
-from benchmarks.harness import data, rayloom, row, scratch, timed, train
+from benchmarks.harness import HERE, data, row, score_cells, scratch, timed, train, trained, vector_unit
 
-
-def quality(scene, seconds):
-    rayloom("train", data(scene), "--out", scratch("warm"), "--steps", 70)  # Compile whatever is missing.
-    folder, training = train(scene, seconds)
-    scores, counters = rayloom("eval", folder, "--no-lpips").result, training.result
-    return [
-        {
-            "scene": scene.rpartition("/")[2],
-            "training (s)": seconds,
-            "PSNR (dB)": round(scores["psnr"], 2),
-            "SSIM": round(scores["ssim"], 3),
-            "frame (s)": round(scores["frame_seconds"], 3),
-            "million samples/s": round(counters["samples"] / counters["seconds"] / 1e6, 1),
-            "outside the budget (s)": round(training.seconds - counters["seconds"], 1),
-            "memory (GB)": round(training.gigabytes, 2),
-        }
-    ]
+AVX2 = {
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c,+bmi,+bmi2,-avx512f",
+    "ATEN_CPU_CAPABILITY": "avx2",
+}
+STEPS = 400
 
 
-for scene, seconds in [("lego", 30), ("lego", 60), ("mic", 60), ("fern", 60), ("bonsai", 60)]:
-    row(f"quality-{scene}-{seconds}", quick=True, needs=[scene])(partial(quality, scene, seconds))
-for scene, seconds in [
-    ("fox", 60),
-    ("can", 60),
-    ("formats/colmap_statue", 60),
-    ("lego", 300),
-    ("fern", 300),
-    ("bonsai", 300),
+def quality(scene, method, seconds):
+    folder, training = train(scene, seconds, method)
+    job = {"scene": Path(scene).name, "method": f"`{method}`", "training (s)": seconds}
+    return [job | score_cells(folder) | {"memory (GB)": round(training.gigabytes, 1)}]
+
+
+for scene, method, seconds in [
+    *product(["bonsai", "fern", "lego", "mic"], ["splats", "hash"], [30]),
+    ("fern", "hash", 300),
 ]:
-    row(f"quality-{scene.rpartition('/')[2]}-{seconds}", needs=[scene])(partial(quality, scene, seconds))
+    measure = partial(quality, scene, method, seconds)
+    row(f"quality-{scene}-{method}-{seconds}", quick=seconds == 30, needs=[scene])(measure)
+for scene, method, seconds in [
+    *product(["can", "formats/colmap_statue"], ["splats", "hash"], [60]),
+    *product(["lego", "bonsai"], ["splats", "hash"], [300]),
+    ("fern", "splats", 300),
+]:
+    row(f"longer-{Path(scene).name}-{method}-{seconds}", needs=[scene])(partial(quality, scene, method, seconds))
+
+
+@row("gallery", needs=["mic"])
+def gallery():
+    picture = HERE.parent / "docs" / "pictures" / "gallery.jpg"
+    timed(sys.executable, HERE.parent / "examples" / "gallery.py", picture, trained("mic", 30, "splats"))
+    return []
+
+
+def frame_seconds(model, views, **options):
+    from rayloom import render_view
+
+    for view in views:
+        began = time.perf_counter()
+        render_view(model, view.camera, **options)
+        yield time.perf_counter() - began
+
+
+def speeds(threads):
+    """A budget in steps is the same work on any processor."""
+    import rayloom
+
+    scene = rayloom.load_scene(data("fern"), hold_out=8)
+    field = rayloom.train(scene, scratch("speed-hash"), steps=STEPS, threads=threads)
+    splats = rayloom.train(
+        scene, scratch("speed-splats"), method="splats", start_from=field, steps=STEPS, threads=threads
+    )
+    line = {"vectors": vector_unit(), "threads": threads}
+    for name, run in {"`hash`": field, "`splats`": splats}.items():
+        counters, frames = run.record.tally, frame_seconds(run, scene.test, threads=threads)
+        line[f"{name} step (ms)"] = round(1000 * (counters.seconds - counters.search_seconds) / counters.steps, 1)
+        line[f"{name} frame (ms)"] = round(1000 * statistics.median(frames))
+    return line
+
+
+@row("speed-threads", needs=["fern"])
+def thread_counts():
+    return [speeds(1), speeds(2)]
+
+
+@row("speed-avx2", needs=["fern"])
+def narrower_vectors():
+    """Numba reads its target when it is imported, so this takes another process."""
+    if vector_unit() != "AVX-512":
+        return []
+    os.environ.update(AVX2)
+    return [timed(sys.executable, "-m", __name__).result]
 
 
 @row("paths", quick=True, needs=["lego"])
@@ -46,27 +93,15 @@ def paths():
     scene, table = rayloom.load_scene(data("lego")), []
     for fused in (True, False):
         run = rayloom.train(scene, scratch("paths"), steps=600, fused=fused)
-        frames = []
-        for view in scene.test[:4]:
-            began = time.perf_counter()
-            rayloom.render_view(run, view.camera)
-            frames.append(time.perf_counter() - began)
+        frames = list(frame_seconds(run, scene.test[:4]))
         counters = run.record.tally
-        speeds = {
+        figures = {
             "million samples/s": round(counters.samples / counters.seconds / 1e6, 2),
             "frame (s)": round(min(frames), 3),
         }
-        table.append({"path": "fused" if fused else "general", **speeds})
+        table.append({"path": "fused" if fused else "general", **figures})
     return table
 
 
-@row("start-up", quick=True, needs=["lego"])
-def start_up():
-    cache = str(scratch("cache"))
-    cold, warm = (
-        rayloom("train", data("lego"), "--out", scratch("start"), "--steps", 70, RAYLOOM_CACHE=cache) for _ in range(2)
-    )
-    help_seconds = statistics.median(timed(sys.executable, "-m", "rayloom", "--help").seconds for _ in range(5))
-    return [
-        {"compiling, once (s)": round(cold.seconds - warm.seconds, 1), "`rayloom --help` (s)": round(help_seconds, 2)}
-    ]
+if __name__ == "__main__":
+    print(json.dumps(speeds(2)))
