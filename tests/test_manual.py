@@ -5,6 +5,7 @@ A page's blocks run from top to bottom in one folder. Only budgets and sizes are
 
 import inspect
 import json
+import pkgutil
 import re
 import shlex
 import shutil
@@ -174,6 +175,18 @@ def test_links_lead_to_files_and_headings(page):
 def test_the_source_files_that_a_page_names_exist(page):
     for name in re.findall(r"`(\w+/[\w/]+\.py)`", text_of(page)):
         assert name == "path/file.py" or (ROOT / name).exists() or (ROOT / "src" / "rayloom" / name).exists(), name
+
+
+def test_the_commands_and_python_names_in_the_text_exist():
+    for page in PAGES:
+        for name in re.findall(r"`(rayloom(?:\.\w+)+)", text_of(page)):
+            assert pkgutil.resolve_name(name), name
+        named = set(re.findall(r"`rayloom ([a-z]+)", text_of(page)))
+        assert named <= {command.split()[0] for command in COMMANDS}, page.name
+
+
+def test_scores_stand_only_in_the_benchmarks():
+    assert not [page.name for page in PAGES if page not in tables.PAGES and re.search(r"\d dB", text_of(page))]
 
 
 def test_every_flag_in_the_text_is_a_parameter_or_a_setting():
