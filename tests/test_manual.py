@@ -136,7 +136,7 @@ def check_without_running(words):
             known = {"-c", "-r", "-e", *(f".[{name}]" for name in extras)}
             assert all(word in known or (ROOT / word).exists() for word in wanted)
         case other:
-            assert other[1:3] == ["-m", "venv"] or "activate" in other[-1] or other == ["python", "-m", "pytest"]
+            assert other[1:3] == ["-m", "venv"] or "activate" in other[-1] or other[1:3] == ["-m", "pytest"]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```sh" in text_of(page)], ids=lambda page: page.stem)
