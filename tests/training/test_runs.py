@@ -109,6 +109,14 @@ def test_an_existing_output_is_kept_unless_forced(copy, loom):
     assert (copy / "notes.txt").read_text() == "mine"
 
 
+def test_a_forced_run_that_fails_at_once_leaves_the_earlier_one(copy, loom, monkeypatch):
+    before = contents(copy)
+    monkeypatch.setattr("rayloom.training.loop.Trainer._backward", lambda *_: float("nan"))
+    with pytest.raises(RayloomError, match="diverged"):
+        rayloom.train(loom, copy, steps=2, force=True, **QUICK)
+    assert contents(copy) == before
+
+
 def test_a_replaced_run_keeps_no_scores_of_the_one_before(copy, loom):
     for out in (None, None, copy / "eval-kept"):
         rayloom.evaluate(copy, loom, out=out, lpips=False)

@@ -27,7 +27,6 @@ from rayloom.training import runs
 from rayloom.training.budget import Budget
 from rayloom.training.ranks import together
 from rayloom.training.runs import Run
-from rayloom.training.scoring import remove_scores
 from rayloom.training.sessions import OnStep, Session
 from rayloom.training.starting import Plan, read_scene
 
@@ -121,8 +120,8 @@ def train(
                 from rayloom.research.priors.adapting import session_from  # Slow to import.
 
                 session = session_from(prior, folder, *split, plan, ranks)
-            session.save(output)
-            remove_scores(folder)
+            if not (folder / runs.RECORD_FILE).exists():  # An earlier run stays until this one has learnt something.
+                session.save(output)
         session.invite()
         session.train(output, _watched(session.run, split[0], port, locks, on_step) if view else on_step)
     return session.run

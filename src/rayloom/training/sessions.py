@@ -171,9 +171,12 @@ class Session:
         for correction in self.run.method.photo_corrections.values():
             record.capture = correction.recorded(record.capture)
         if output:
+            is_first = record.training_file is None
             runs.write_run(output.staging, record, arrays_of(self.run.method), self.trainer.state())
             self.history.write(output.staging / runs.LOG_FILE)
             output.commit(runs.RECORD_FILE)
+            if is_first:
+                remove_scores(output.folder)
 
 
 def commit_finished(output: Output, run: Run) -> None:
