@@ -50,6 +50,12 @@ def test_poses_does_without_pytorch(tmp_path):
     assert "torch" not in modules
 
 
+def test_a_scene_is_described_without_pytorch(loom_folder):
+    text, modules = modules_after(["info", loom_folder])
+    assert "train views" in text
+    assert "torch" not in modules
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_what_is_read_from_a_commands_source_is_its_signature_and_each_option_has_help(command, name):
     function = COMMANDS[name].function

@@ -49,6 +49,15 @@ class _Versioned(BaseModel):
     format: int
 
 
+def holds_model(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in MODEL_FILES)
+
+
+def refuse_splat_file(path: Path) -> None:
+    if path.is_file() and path.suffix.lower() in (".ply", ".spz"):
+        raise RayloomError(f"{path} is a file. If it holds Gaussians, `rayloom import` makes a model of them.")
+
+
 def checksum(content: bytes) -> str:
     return f"{zlib.crc32(content):08x}"
 

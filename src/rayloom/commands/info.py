@@ -9,11 +9,10 @@ import numpy as np
 import rayloom
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import Place
-from rayloom.base.records import FIT_FILE
+from rayloom.base.records import FIT_FILE, holds_model, refuse_splat_file
+from rayloom.base.threads import serial_blas, using_threads
 from rayloom.commands.options import HoldOut, Threads
 from rayloom.commands.printing import Show
-from rayloom.devices.computing import computing
-from rayloom.models.opening import kind_of, refuse_splat_file
 from rayloom.scenes.folders import IMAGE_SUFFIXES
 from rayloom.scenes.framing import frame_scene
 from rayloom.scenes.photos import Photos
@@ -38,8 +37,10 @@ def info(
     """
     if isinstance(target, Scene):
         scene = target.downscaled(downscale).holding_out(hold_out)
-    elif kind := kind_of(folder := Path(target).expanduser()):
-        return kind.describe(folder)
+    elif holds_model(folder := Path(target).expanduser()):
+        from rayloom.models.opening import describe_model  # It needs PyTorch, which a scene does not.
+
+        return describe_model(folder)
     elif (folder / FIT_FILE).is_file():
         return rayloom.load_fit(folder).facts()
     elif folder.is_file() and folder.suffix not in (".npy", ".zip", *IMAGE_SUFFIXES) and not is_scene(folder):
@@ -55,7 +56,7 @@ def info(
         "test_views": len(scene.test),
         "image_sizes": [size for size, _ in sizes.most_common()],
     }
-    with computing("cpu", threads):
+    with using_threads(threads), serial_blas:
         return facts | _framing(scene) | {"notes": list(scene.notes)}
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import rayloom
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import Place
-from rayloom.base.records import MODEL_FILES
+from rayloom.base.records import holds_model
 from rayloom.capture.estimate import LONGEST_SIDE
 from rayloom.capture.folder import PICTURE
 from rayloom.capture.report import CaptureReport
@@ -36,7 +36,7 @@ def poses(
 
     It calls `estimate_poses`, or for a model `export_poses`. Only the latter imports PyTorch.
     """
-    if any((Path(input).expanduser() / name).is_file() for name in MODEL_FILES):
+    if holds_model(Path(input).expanduser()):
         return rayloom.export_poses(input, out, scene=scene, method=method, force=force, threads=threads)
     if scene or method:
         raise RayloomError(f"{input} is not a model, so `scene=` and `method=` do not apply. Leave them out.")

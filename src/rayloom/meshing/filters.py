@@ -4,7 +4,7 @@ import numpy as np
 
 
 def blurred(values: np.ndarray, radius: int, axes: int = 2) -> np.ndarray:
-    """The mean within `radius` along each of the first `axes`. Sums of slices are several times as fast as SciPy's."""
+    """The mean within `radius` along each of the first `axes`. Sums of slices are faster than SciPy's filter."""
     sums = np.pad(values, [(radius * (axis < axes),) * 2 for axis in range(values.ndim)], "edge")
     for axis in range(axes):
         along, count = sums.swapaxes(0, axis), values.shape[axis]

@@ -10,7 +10,7 @@ from rayloom.baking.snerg import folder as bakes
 from rayloom.baking.students import folder as students
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import Place
-from rayloom.base.records import DAMAGED
+from rayloom.base.records import DAMAGED, refuse_splat_file
 from rayloom.editing import stored as edits
 from rayloom.methods.base import BaseMethod, FieldMethod
 from rayloom.methods.registry import BUILT_IN, name_of
@@ -52,9 +52,8 @@ def kind_of(folder: Path) -> ModelKind | None:
     return next((kind for kind in KINDS if (folder / kind.marker).is_file()), None)
 
 
-def refuse_splat_file(path: Path) -> None:
-    if path.is_file() and path.suffix.lower() in (".ply", ".spz"):
-        raise RayloomError(f"{path} is a file. If it holds Gaussians, `rayloom import` makes a model of them.")
+def describe_model(folder: Path) -> dict[str, Any]:
+    return _known_kind(folder).describe(folder)
 
 
 def open_model(path: Place, method: str | type[BaseMethod] | None = None) -> Model:
@@ -111,6 +110,10 @@ def own_method(models: Iterable[Model]) -> type[BaseMethod] | None:
 
 
 def files_of(folder: Path) -> Iterable[Path]:
+    return _known_kind(folder).files(folder)
+
+
+def _known_kind(folder: Path) -> ModelKind:
     if not (kind := kind_of(folder)):
         raise RayloomError(f"{folder} no longer holds a model. Load it again from where it is now.")
-    return kind.files(folder)
+    return kind

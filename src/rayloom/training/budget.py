@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
-import torch
 from pydantic import BaseModel, Field
 
 from rayloom.base.errors import RayloomError
 from rayloom.base.threads import thread_count
-from rayloom.devices.tensors import CPU
+
+if TYPE_CHECKING:
+    import torch
 
 DEFAULT_SECONDS = {"object": 60.0, "forward": 120.0, "unbounded": 180.0}
 FEWEST_RAYS, MOST_RAYS = 64, 2**17  # In a step.
@@ -64,7 +65,7 @@ class Step(NamedTuple):
     error: float  # The mean squared error of the training pixels, estimated from this step's.
 
 
-def effort(budget: Budget, device: torch.device = CPU) -> float:
+def effort(budget: Budget, device: "torch.device | None" = None) -> float:
     """A budget as seconds on two cores. More cores help a little less than in proportion."""
-    speed = (thread_count() / 2) ** 0.8 if device == CPU else _GPU_EFFORT
+    speed = _GPU_EFFORT if device and device.type != "cpu" else (thread_count() / 2) ** 0.8
     return budget.steps / _STEPS_A_SECOND if budget.steps else (budget.seconds or 0) * speed
