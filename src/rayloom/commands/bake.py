@@ -91,7 +91,7 @@ def bake(
         to: The baked form, such as splats or plenoctree. By default snerg, or splats for Gaussians. Only those two have
             a page, and take its options and `visibility=False`. Only snerg takes `codec=`.
         seconds: The time to spend on training and tuning. For snerg, and for a model that is Gaussians already, at
-            most 20 by default, and 0 skips it.
+            most 20 by default, and 0 skips it. Unasked, Gaussians are tuned only after a crop or for `max_mb=`.
         steps: A budget in steps instead. Not for snerg.
         preset: paper has the published settings. Not for snerg.
         seed: Seeds all that is random. By default 0. Not for snerg.
@@ -200,11 +200,12 @@ def _write_splats(
     """Gaussians are taken as they stand, unless settings ask for new ones."""
     _refuse("splats", {name: plan.settings.get(name) for name in ("wild", "refine_poses")})
     output.reserve([RUN_FILE, PAGE_FILE])
-    photos = photos_for(model, scene, tunes)
     if is_gaussians(model) and not plan.settings:
+        # At the usual size, pruning and rounding lose too little to be worth tuning unasked.
+        photos = photos_for(model, scene, tunes and bool(plan.budget or size.megabytes))
         run, tuning = merged(model, output.folder), plan.budget or Budget(TUNING_SECONDS)
     else:
-        whole = plan.budget or Budget(DISTILLING_SECONDS)
+        photos, whole = photos_for(model, scene), plan.budget or Budget(DISTILLING_SECONDS)
         run = distilled(model, photos, replace(plan, budget=whole.share(1 - _TUNING_SHARE)), output.folder)
         tuning = whole.share(_TUNING_SHARE)
     compact = compacted(run, model, photos, size, tuning if tunes else None, visibility)

@@ -24,7 +24,7 @@ from rayloom.training.runs import Run
 
 TUNING_SECONDS = 20
 # The noise times the number of Gaussians: by default, and the least that a larger page is spent on.
-_USUAL_NOISE, _LEAST_NOISE = 5e-7, 3e-8
+_USUAL_NOISE, _LEAST_NOISE = 1.5e-7, 3e-8
 # A Gaussian is pruned if its loss is less than so many noises. More may go if tuning follows, to close the gaps.
 _WORTH, _WORTH_BEFORE_TUNING = 6, 60
 _FULL = 0.95  # A page that uses this share of its bytes is not refined further.
