@@ -23,6 +23,7 @@ from rayloom.exchange.formats import ply
 from rayloom.geometry.cameras import look_at
 from rayloom.geometry.rigs import frame_along
 from rayloom.geometry.space import similarity, transformed
+from rayloom.making.budgets import default_seconds
 from rayloom.rendering.paths import tour_seconds
 from rayloom.scenes.writers import write_blender
 
@@ -75,7 +76,7 @@ def test_make_repeats_only_what_is_missing_or_has_other_options(command, loom_fo
     (tmp_path / "out" / "web" / "index.html").unlink()
     assert worked() == ["bake"]
     gaussians = files_in(tmp_path / "out" / "splats")
-    assert worked(codec="jpeg") == ["train", "bake"]  # The NeRF has had only a third of the time.
+    assert worked(codec="jpeg") == ["train", "bake"]  # The NeRF has had only its share of the time.
     assert rayloom.info(tmp_path / "out" / "baked")["codec"] == "jpeg"
     assert rayloom.info(tmp_path / "out" / "run")["budget"] == "0.3 s"
     assert files_in(tmp_path / "out" / "splats") == gaussians
@@ -111,6 +112,7 @@ def test_make_repeats_only_what_is_missing_or_has_other_options(command, loom_fo
         ("{scene} --out {out} --frames 50", "has poses already"),
         ("{scene} --out {out} --length 0", "--length"),
         ("{scene} --out {out} --background reddish", "--background"),
+        ("{scene} --out {out} --first-view nobody", "--first-view takes"),
         ("{mine}/notes.mp4 --out {out} --size 2", "--size is the long side"),
         ("{mine}/notes.mp4 --out {out} --frames 1", "--frames must be"),
     ],
@@ -124,6 +126,26 @@ def test_a_mistake_is_explained_and_leaves_nothing(command, loom_folder, tmp_pat
     assert (code, out) == (2, "")
     assert message in err.splitlines()[-1]
     assert sorted(tmp_path.rglob("*")) == [mine, mine / "notes.mp4"]
+
+
+def test_the_default_budget_grows_with_a_large_capture_but_more_slowly_and_not_with_huge_photos():
+    def seconds(count, side):
+        return default_seconds([rayloom.Camera.centred(np.eye(4), side, side, 1)] * count)
+
+    assert seconds(20, 500) == seconds(140, 1000) < seconds(600, 1000) < 4 * seconds(150, 1000)
+    assert seconds(200, 2000) == seconds(200, 4000) < seconds(20_000, 2000) <= 600
+
+
+@pytest.mark.usefixtures("steady_clock", "without_mesh_and_tour")
+def test_the_stages_share_the_budget_and_one_reading_of_the_photos(loom_folder, tmp_path, monkeypatch):
+    decoded, pixels = [], rayloom.View.pixels
+    monkeypatch.setattr(rayloom.View, "pixels", lambda view: decoded.append(view.name) or pixels(view))
+    scene = shutil.copytree(loom_folder, tmp_path / "Grandma's loom" / "images")
+    page = rayloom.make(scene, tmp_path / "out", **SMALL).page
+    assert len(decoded) == len(set(decoded)) == 32
+    nerf, splats = (rayloom.load(tmp_path / "out" / name).record.budget.seconds for name in ("run", "splats"))
+    assert nerf + splats == pytest.approx(SMALL["seconds"])
+    assert "<title>Grandma&#x27;s loom</title>" in page.read_text(encoding="utf-8")
 
 
 @pytest.fixture(scope="module")
@@ -162,7 +184,7 @@ def change_the_focal_length(folder):
         (change_the_focal_length, {}, "the input has changed"),
         (lambda at: (at / "out/mesh.glb").write_text("cleaned up"), {"seconds": 5}, "mesh.glb has changed"),
         (lambda at: (at / "out/web/index.html").write_text("restyled"), {"title": "New"}, "index.html has changed"),
-        (lambda at: (at / "out/run/curve.png").write_text("annotated"), {"seconds": 5}, "curve.png has changed"),
+        (lambda at: (at / "out/splats/curve.png").write_text("annotated"), {"seconds": 5}, "curve.png has changed"),
     ],
 )
 def test_what_would_cost_a_run_or_an_edited_file_is_refused_before_any_work(made, tmp_path, meddle, options, message):

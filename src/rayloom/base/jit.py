@@ -72,6 +72,12 @@ def cache_folder() -> Path | None:
     return folder
 
 
+def missing_from_cache(function: Any) -> bool:
+    """Of a `kernel`. Where no cache can be written, nothing is missing from it."""
+    index = f"{function.__module__.rpartition('.')[2]}.{function.__name__}-*.nbi"
+    return cache_folder() is not None and not any(Path(function.stats.cache_path).glob(index))
+
+
 class CompileWatch(event.Listener):
     """Adds up the time during which any thread compiles kernels, or loads them from the cache."""
 

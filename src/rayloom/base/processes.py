@@ -10,8 +10,9 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from subprocess import PIPE, Popen
 from tempfile import TemporaryFile
 from typing import IO, Any
@@ -32,27 +33,40 @@ def call_in_child(target: str, arguments: dict[str, Any], on_message: Callable[[
     Arguments, messages and the result travel as JSON; a path among the arguments arrives as a string.
     `on_message` gets whatever the function passes to `tell_parent`. Nothing that the child prints is shown.
     """
+    with started_in_child(target, arguments) as result:
+        return result(on_message)
+
+
+@contextmanager
+def started_in_child(target: str, arguments: dict[str, Any]) -> Iterator[Callable[..., Any]]:
+    """Begin such a call, and yield `result(on_message)`, which waits for it. The child ends with the block."""
     request = json.dumps([target, arguments, thread_count()], default=os.fspath)
     command = [sys.executable, "-P", "-m", __name__]
     environment = os.environ | _ONE_THREAD_EACH | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     with TemporaryFile() as output, Popen(command, stdin=PIPE, stdout=PIPE, stderr=output, env=environment) as child:
-        assert child.stdin and child.stdout
+        assert child.stdin
         try:
-            with suppress(OSError), open(child.stdin.fileno(), "w", closefd=False) as pipe:  # Death is explained below.
+            with suppress(OSError), open(child.stdin.fileno(), "w", closefd=False) as pipe:  # Death is explained later.
                 print(request, file=pipe)
-            for line in child.stdout:
-                if not line.endswith(b"\n"):  # The child died in the middle of it.
-                    break
-                kind, value = json.loads(line)
-                if kind == "result":
-                    return value
-                if kind == "error":
-                    raise RayloomError(value)
-                on_message(value)
-            raise RayloomError(_obituary(target, child.wait(), output))
+            yield partial(_result, target, child, output)
         finally:
             child.kill()
             child.wait()
+
+
+def _result(
+    target: str, child: Popen[bytes], output: IO[bytes], on_message: Callable[[Any], None] = lambda _: None
+) -> Any:
+    for line in child.stdout or ():
+        if not line.endswith(b"\n"):  # The child died in the middle of it.
+            break
+        kind, value = json.loads(line)
+        if kind == "result":
+            return value
+        if kind == "error":
+            raise RayloomError(value)
+        on_message(value)
+    raise RayloomError(_obituary(target, child.wait(), output))
 
 
 def tell_parent(message: Any) -> None:

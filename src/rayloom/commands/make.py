@@ -8,9 +8,10 @@ from rayloom.base.errors import NoSurfaceError, RayloomError
 from rayloom.base.files import Place
 from rayloom.base.progress import log
 from rayloom.base.records import BAKE_FILE, EDIT_FILE, RUN_FILE
+from rayloom.base.reuse import forget, reusing
 from rayloom.base.store import Output, output_folder
 from rayloom.capture.estimate import LONGEST_SIDE, estimate_poses, originals_of
-from rayloom.capture.folder import TRANSFORMS
+from rayloom.capture.folder import IMAGES, TRANSFORMS
 from rayloom.commands.bake import bake
 from rayloom.commands.edit import edit
 from rayloom.commands.evaluate import evaluate
@@ -36,17 +37,19 @@ from rayloom.commands.render import render
 from rayloom.commands.train import train
 from rayloom.devices.computing import computing
 from rayloom.editing.stored import assembly_of
+from rayloom.making.budgets import split_seconds
 from rayloom.making.job import Job
 from rayloom.making.journal import Entry, Form, fingerprint
-from rayloom.making.stages import Made, Stage, carry_out
+from rayloom.making.stages import Made, Stage, carry_out, scene_fingerprint
 from rayloom.meshing.formats import write_mesh
 from rayloom.methods.corrections.appearance import MEAN_LIGHT
 from rayloom.models.inputs import inputs_of
 from rayloom.models.opening import open_model
+from rayloom.rendering.model import Capture
 from rayloom.rendering.paths import tour_seconds
 from rayloom.scenes.layouts.llff import POSES_FILE
 from rayloom.scenes.readers import is_scene, load_scene
-from rayloom.training import runs
+from rayloom.training import rehearsal, runs
 from rayloom.training.budget import DEFAULT_SECONDS
 from rayloom.training.scoring import SCORES_FILE, remove_scores
 from rayloom.viewer.navigation import Sight
@@ -93,7 +96,8 @@ def make(
         out: The folder to make. It gets web/index.html, splats.ply, mesh.glb and tour.mp4.
         to: What the page shows: Gaussians, or SNeRG's voxels, which have no splat file. By default what the folder has
             had so far, and in a new one splats.
-        seconds: Training time. By default 60 to 180, to suit the scene. A larger budget later goes on training.
+        seconds: Training time. By default 45, and more for a large capture; for SNeRG 60 to 180, to suit the scene. A
+            larger budget later goes on training.
         frames: The most frames to take from a video. By default 40 to 200, by how far the camera moves.
         size: The longest side of the photos or frames, in pixels. Larger ones are shrunk.
         wild: For photos in changing light, or with passers-by. The results have the first photo's light.
@@ -107,8 +111,7 @@ def make(
     if source.resolve() == folder.resolve():
         raise RayloomError(f"{folder} is the input itself. Choose another folder for the results.")
     posed = is_scene(source) or source.suffix == ".json" or source.name == POSES_FILE
-    named = source.resolve().parent if posed and source.is_file() else source.resolve()
-    title = (named.stem if named.is_file() else named.name) if title is None else title
+    title = _name_of(source, posed) if title is None else title
     if codec and to == "splats":
         raise RayloomError("`codec=` is for SNeRG's voxels. Leave out either that or `to='splats'`.")
     job = Job(
@@ -133,10 +136,11 @@ def make(
         distance=distance,
         closed=closed,
     )
-    with computing(device, threads):
+    with computing(device, threads), reusing():
         scene = load_scene(source) if posed else None
         files = scene.inputs if scene else originals_of(source, job.scene)
-        return carry_out(job, STAGES, fingerprint(files), list(inputs_of(scene)) or files, force=force)
+        content = scene_fingerprint(scene) if scene else fingerprint(files)
+        return carry_out(job, STAGES, content, list(inputs_of(scene)) or files, force=force)
 
 
 def report(made: Made, show: Show, /, **_: Any) -> None:
@@ -157,6 +161,13 @@ def report(made: Made, show: Show, /, **_: Any) -> None:
     show(made.model_dump(mode="json"), "\n".join(lines))
 
 
+def _name_of(source: Path, posed: bool) -> str:
+    path = source.resolve()
+    if path.is_file():
+        return path.parent.name if posed else path.stem
+    return path.parent.name if path.name == IMAGES else path.name
+
+
 def _check_poses_may_change(job: Job, last: Entry, now: Entry) -> None:
     """A run is of no use without the poses that it was trained on."""
     if last.done and last.options != now.options and (job.goes_on_with(job.run) or job.goes_on_with(job.splats)):
@@ -166,8 +177,10 @@ def _check_poses_may_change(job: Job, last: Entry, now: Entry) -> None:
         )
 
 
-def _check_run_goes_on(name: str, job: Job, last: Entry, now: Entry) -> None:
-    """Only `force=True` gives up a trained run."""
+def _check_training(name: str, job: Job, last: Entry, now: Entry) -> None:
+    """Only `force=True` gives up a trained run. The photos' names are known by now, so `first_view` need not wait."""
+    if job.first_view is not None:
+        Sight.parse(job.first_view, Capture.of(load_scene(job.scene), None))
     if not job.goes_on_with(run := job.folder / name):
         return
     record = runs.record_of(run)
@@ -185,10 +198,10 @@ def _pose(job: Job, _: Output) -> None:
 
 
 def _train(job: Job, _: Output) -> None:
-    seconds, resume = job.nerf_seconds, job.goes_on_with(job.run)
+    seconds, resume = split_seconds(job).nerf if job.to == "splats" else job.seconds, job.goes_on_with(job.run)
     if resume:
         record = runs.record_of(job.run)
-        if job.to == "splats" and record.tally.seconds >= (seconds or 0):
+        if job.to == "splats" and (job.goes_on_with(job.splats) or record.tally.seconds >= (seconds or 0)):
             return
         if not seconds and job.goes_on_with(job.splats):  # So far it has only been their start.
             seconds = max(DEFAULT_SECONDS[record.space.kind], record.budget.seconds or 0)
@@ -198,12 +211,11 @@ def _train(job: Job, _: Output) -> None:
 
 def _train_splats(job: Job, _: Output) -> None:
     nerf, resume = runs.open_run(job.run), job.goes_on_with(job.splats)
-    seconds = (job.seconds or DEFAULT_SECONDS[nerf.space.kind]) - (job.nerf_seconds or 0)
     train(
         job.scene,
         job.splats,
         method="splats",
-        seconds=None if resume and not job.seconds else seconds,
+        seconds=None if resume and not job.seconds else split_seconds(job).gaussians,
         hold_out=job.hold_out,
         wild=job.wild,
         start_from=nerf.under(MEAN_LIGHT) if job.wild else nerf,
@@ -234,6 +246,7 @@ def _first_view(job: Job) -> str | Sequence[float] | None:
 
 def _bake(job: Job, output: Output) -> None:
     """The page gets a folder to itself, which can be published whole: the baked model's holds cameras and a path."""
+    tunes = job.to == "snerg" or job.max_mb or job.edits
     bake(
         job.shown,
         job.baked,
@@ -241,13 +254,14 @@ def _bake(job: Job, output: Output) -> None:
         scene=job.scene if _shows_the_photos(job) else None,
         codec=job.codec,
         max_mb=job.max_mb,
-        seconds=job.seconds and min(_TUNING_SECONDS, job.seconds / 3),
+        seconds=min(_TUNING_SECONDS, job.seconds / 3) if tunes and job.seconds else None,
         title=job.title,
         caption=job.caption,
         background=job.background,
         first_view=_first_view(job),
         force=True,
     )
+    forget("photos")
     (output.staging / _WEB_FILE).parent.mkdir()
     shutil.copyfile(job.baked / PAGE_FILE, output.staging / _WEB_FILE)
     with output_folder(job.baked, "bake", force=False, continuing=True) as baked:
@@ -321,9 +335,10 @@ STAGES = [
         _train,
         lambda job: [job.scene],
         inner=f"run/{RUN_FILE}",
-        options=("nerf_seconds", "hold_out"),
+        options=("nerf_aim", "hold_out"),
         switches=("wild",),
-        check=partial(_check_run_goes_on, "run"),
+        check=partial(_check_training, "run"),
+        rehearsal=rehearsal.NERF,
     ),
     Stage(
         "splats",
@@ -333,7 +348,8 @@ STAGES = [
         inner=f"splats/{RUN_FILE}",
         options=("seconds", "hold_out", "wild"),
         wanted=lambda job: job.to == "splats",
-        check=partial(_check_run_goes_on, "splats"),
+        check=partial(_check_training, "splats"),
+        rehearsal=rehearsal.GAUSSIANS,
     ),
     Stage(
         "crop",

@@ -23,8 +23,8 @@ def torch_threads(count: int) -> Iterator[None]:
 
 
 @cache  # Once in a process, however many commands `make` calls.
-def _announce_compiling() -> None:
-    log.info("Compiling kernels for this machine. That takes about half a minute, once, outside any budget.")
+def announce_compiling() -> None:
+    log.info("Compiling kernels for this machine. That is done once, outside any budget.")
 
 
 @contextmanager
@@ -33,7 +33,7 @@ def computing(device: str, threads: int | None) -> Iterator[None]:
         using_threads(threads),
         torch_threads(thread_count()),
         serial_blas,  # Once, and not at every step.
-        on_first_compile(_announce_compiling),
+        on_first_compile(announce_compiling),
         using_device(device),
     ):
         yield

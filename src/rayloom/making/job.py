@@ -13,10 +13,7 @@ from rayloom.base.records import RUN_FILE
 from rayloom.editing.changes import Changes, Crop, Distance
 from rayloom.making.journal import Form
 from rayloom.training.budget import Budget
-from rayloom.training.splats.starting import LONGEST_NERF
 from rayloom.viewer.page import parse_background
-
-_NERF_SHARE = 1 / 3  # Ahead of Gaussians, it has only to find the surfaces.
 
 
 @dataclass(frozen=True)
@@ -92,10 +89,9 @@ class Job:
         return self.cropped if self.edits else self.trained
 
     @property
-    def nerf_seconds(self) -> float | None:
-        if self.to != "splats":
-            return self.seconds
-        return min(_NERF_SHARE * self.seconds, LONGEST_NERF) if self.seconds else LONGEST_NERF
+    def nerf_aim(self) -> float | str | None:
+        """Its seconds. As the start of Gaussians it is done once and for all, however long they train later."""
+        return "a start" if self.to == "splats" else self.seconds
 
     def runs(self) -> dict[str, str]:
         """The checksum of each run that is there, by its folder's name."""

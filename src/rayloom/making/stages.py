@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -12,12 +13,15 @@ from pydantic import BaseModel
 from rayloom.base.errors import RayloomError
 from rayloom.base.progress import duration, log
 from rayloom.base.records import write_record
+from rayloom.base.reuse import forget, reused
 from rayloom.base.store import Output, is_vacant, output_folder
 from rayloom.editing.changes import SUBJECT
 from rayloom.making.job import Job
 from rayloom.making.journal import JOURNAL_FILE, Entry, Journal, Journal1, fingerprint, read_journal
 from rayloom.models.opening import files_of, kind_of
 from rayloom.scenes.readers import is_scene, load_scene
+from rayloom.scenes.scene import Scene
+from rayloom.training.rehearsal import Rehearsal, rehearsing
 from rayloom.training.scoring import Scores
 
 # The kind of result in each subfolder.
@@ -35,6 +39,7 @@ class Stage(NamedTuple):
     switches: tuple[str, ...] = ()  # More of those, which count only if set, so that earlier journals still hold.
     wanted: Callable[[Job], bool] = lambda _: True
     check: Callable[[Job, Entry, Entry], None] = lambda *_: None  # Before the work, with its last entry and its next.
+    rehearsal: Rehearsal | None = None  # It compiles the stage's kernels during the stages before.
     news: Callable[[Job], str | None] = lambda _: None  # What to say afterwards.
 
     @property
@@ -61,9 +66,10 @@ class Made(BaseModel):
 def carry_out(job: Job, every: Sequence[Stage], source: str, inputs: Sequence[Path], *, force: bool) -> Made:
     """Do each wanted stage that is not done yet. `source` is a fingerprint that tells this input from others."""
     seconds, content, begun = {}, cache(_content), (job.folder / JOURNAL_FILE).is_file()
-    with output_folder(
-        job.folder, "make", force=force, continuing=begun, inputs=inputs, names=[JOURNAL_FILE]
-    ) as output:
+    with (
+        output_folder(job.folder, "make", force=force, continuing=begun, inputs=inputs, names=[JOURNAL_FILE]) as output,
+        ExitStack() as children,
+    ):
         afresh = Journal(source=source, to="splats", given_up=job.runs())
         journal = _continued(job, every, source) if begun and not force else afresh
         journal.to = job.to or journal.to
@@ -86,10 +92,12 @@ def carry_out(job: Job, every: Sequence[Stage], source: str, inputs: Sequence[Pa
             write_record(output.staging / JOURNAL_FILE, journal)
             output.commit(JOURNAL_FILE, keep=True)
 
-        for stage, waits in _due(job, stages, is_done):  # Refuse before any work, where that can be known.
+        due = dict(_due(job, stages, is_done))
+        for stage, waits in due.items():  # Refuse before any work, where that can be known.
             if not waits:
                 checked_entry(stage)
             _check_room(job, stage, output, inputs)
+        await_kernels = children.enter_context(rehearsing(stage.rehearsal for stage in due if stage.rehearsal))
         for number, stage in enumerate(stages):
             heading = f"[{number + 1}/{len(stages)}] {stage.title}"
             if is_done(stage):
@@ -98,6 +106,8 @@ def carry_out(job: Job, every: Sequence[Stage], source: str, inputs: Sequence[Pa
             entry, began = checked_entry(stage), time.monotonic()
             log.info("%s", heading)
             note(stage, entry)
+            if stage.rehearsal:  # A budget in seconds needs the cores to itself.
+                await_kernels()
             try:
                 fruitless = stage.work(job, output) is False
             except RayloomError:
@@ -108,11 +118,17 @@ def carry_out(job: Job, every: Sequence[Stage], source: str, inputs: Sequence[Pa
             journal.given_up = dict(journal.given_up.items() & job.runs().items())
             note(stage, entry.model_copy(update={"done": True, "fruitless": fruitless}))
             content.cache_clear()
+            if not stage.reads(job):  # It has made the scene.
+                forget()
             seconds[stage.name] = time.monotonic() - began
             log.info("%s took %s.", stage.title, duration(seconds[stage.name]))
             if news := stage.news(job):
                 log.info("%s", news)
     return _made(job, [stage for stage in stages if not journal.stages[stage.name].fruitless], seconds)
+
+
+def scene_fingerprint(scene: Scene) -> str:
+    return reused("fingerprint", scene, lambda: fingerprint(scene.inputs))
 
 
 def _content(*places: Path) -> str:
@@ -121,7 +137,7 @@ def _content(*places: Path) -> str:
     def of(place: Path) -> str:
         if kind_of(place):
             return fingerprint(files_of(place))
-        return fingerprint(load_scene(place).inputs) if place.is_file() or is_scene(place) else ""
+        return scene_fingerprint(load_scene(place)) if place.is_file() or is_scene(place) else ""
 
     return "".join(map(of, places))
 

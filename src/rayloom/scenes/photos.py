@@ -2,17 +2,23 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from rayloom.base.errors import RayloomError
+from rayloom.base.memory import available_bytes
 from rayloom.base.progress import log, progress_bar
+from rayloom.base.reuse import forget, reused
 from rayloom.base.threads import in_parallel
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.lenses import pack_lenses
 from rayloom.kernels.pixels import MASKED, TILE, Album, tidy_photo
 from rayloom.scenes.scene import View
+from rayloom.scenes.sizing import photo_bytes
+
+_ROOM = 2**30  # For a model in training.
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +41,16 @@ class Photos:
 
     @classmethod
     def load(cls, views: Sequence[View], *, quiet: bool = False) -> "Photos":
+        """Where a command is `reusing`, the pixels are kept for its next step, if they leave the memory roomy."""
+        if not all(isinstance(view.image, Path) for view in views):
+            return cls._decoded(views, quiet)
+        photos = reused("photos", list(map(_source_of, views)), lambda: cls._decoded(views, quiet))
+        if available_bytes() < 2 * photo_bytes(views) + _ROOM:  # That step would shrink them to fit beside these.
+            forget("photos")
+        return replace(photos, cameras=[view.camera for view in views])
+
+    @classmethod
+    def _decoded(cls, views: Sequence[View], quiet: bool) -> "Photos":
         photos = cls.blank([view.camera for view in views])
         with nullcontext(lambda _: None) if quiet else progress_bar("Loading") as report:
 
@@ -91,6 +107,11 @@ class Photos:
             log.warning("Leaving out %d wholly transparent images: %s.", len(blank), names)
         if self.masked.all() and not any(self.image(index)[..., 3].any() for index in range(len(self))):
             raise RayloomError("The masks leave no pixel to train on. Are they inverted?")
+
+
+def _source_of(view: View) -> tuple[object, ...]:
+    """All that decides its pixels."""
+    return view.image, view.camera.width, view.camera.height, view.upright, view.masks, view.outline, view.face
 
 
 def first_pixels_and_tiles(cameras: Sequence[Camera]) -> tuple[np.ndarray, np.ndarray]:

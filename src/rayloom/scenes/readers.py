@@ -1,5 +1,6 @@
 """Choose the reader for a folder by what lies in it."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rayloom.base.errors import RayloomError
+from rayloom.base.reuse import reused
 from rayloom.scenes.conventions import checked_against_photos
 from rayloom.scenes.folders import files_in
 from rayloom.scenes.layouts.colmap import has_colmap_model, read_colmap
@@ -78,11 +80,16 @@ def load_scene(path: str | Path, *, downscale: float = 1, hold_out: int | None =
     `downscale` divides each side of every image. `hold_out=8` keeps every 8th view by name for testing, unless the
     scene has a split of its own.
     """
-    scene = with_masks(_read(Path(path).expanduser()))
+    place = Path(path).expanduser()
+    key = os.path.realpath(place), downscale
+    return reused("scene", key, lambda: _whole_scene(place, downscale)).holding_out(hold_out)
+
+
+def _whole_scene(path: Path, downscale: float) -> Scene:
+    scene = with_masks(_read(path))
     scene = downscaled_by_copies(scene, downscale) or scene.downscaled(downscale)
     scene = checked_against_photos(scene, opengl=scene.layout in ("Blender", SINGLE_FILE))
-    scene = replace(scene, notes=[*scene.notes, *_notes_on_views(scene)])
-    return scene.holding_out(hold_out)
+    return replace(scene, notes=[*scene.notes, *_notes_on_views(scene)])
 
 
 def is_scene(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """How large the photos should be for training: no finer than the time allows, and no more than the memory holds."""
 
 import math
+import statistics
 from collections.abc import Sequence
 
 from rayloom.base.errors import RayloomError
@@ -18,9 +19,7 @@ _SHORTEST_SIDE = 128  # Photos are not shrunk below this to fit the memory: the 
 
 def choose_shrink(views: Sequence[View], seconds: float, *, new_field: bool = True) -> int:
     """The whole factor by which to divide each side. It comes from the images' sizes alone, before any is decoded."""
-    sides = sorted(math.sqrt(view.camera.width * view.camera.height) for view in views)
-    typical = sides[len(sides) // 2]
-    for_time = math.ceil(typical / (1100 * max(1, seconds / 60) ** 0.25))
+    typical, for_time = _typical_side(views), shrink_for_time(views, seconds)
     reserve = _RESERVE + new_field * _RESERVE_A_SECOND * min(seconds, _LARGEST_FIELD_SECONDS) + _decoding_bytes(views)
     room = available_bytes() - reserve
     for_memory = math.ceil(math.sqrt(photo_bytes(views) / room)) if room > 0 else math.inf
@@ -38,6 +37,14 @@ def choose_shrink(views: Sequence[View], seconds: float, *, new_field: bool = Tr
         )
         log.info("Training at 1/%d size (%dx%d), %s.", shrink, camera.width, camera.height, reason)
     return shrink
+
+
+def shrink_for_time(views: Sequence[View], seconds: float) -> int:
+    return math.ceil(_typical_side(views) / (1100 * max(1, seconds / 60) ** 0.25))
+
+
+def _typical_side(views: Sequence[View]) -> float:
+    return statistics.median_high(math.sqrt(view.camera.width * view.camera.height) for view in views)
 
 
 def photo_bytes(views: Sequence[View]) -> float:
