@@ -17,6 +17,7 @@ from docs import reference
 from rayloom import cli
 from rayloom.commands import COMMANDS
 from rayloom.commands.signatures import description_of, options_of
+from rayloom.models.opening import describe_model
 from rayloom.scenes.demo import loom_shapes
 from rayloom.scenes.raytracer import z_depth
 from rayloom.training.metrics import ground_truth, psnr
@@ -54,6 +55,17 @@ def test_a_scene_is_described_without_pytorch(loom_folder):
     text, modules = modules_after(["info", loom_folder])
     assert "train views" in text
     assert "torch" not in modules
+
+
+def test_a_run_is_described_by_its_record_as_if_it_were_opened(loom_run, tmp_path):
+    assert not {"torch", "numba"} & modules_after(["info", loom_run.folder])[1]
+    old = Path(__file__).parents[1] / "stored" / "run-1-splats"
+    new = rayloom.bake(old, tmp_path).folder
+    assert rayloom.info(new) == describe_model(new)
+    assert 0 < rayloom.info(new)["gaussians"] <= rayloom.info(old)["gaussians"]
+    next(new.glob("field-*")).write_bytes(b"")
+    with pytest.raises(rayloom.RayloomError, match="damaged"):
+        rayloom.info(new)
 
 
 @pytest.mark.parametrize("name", COMMANDS)

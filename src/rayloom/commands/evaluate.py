@@ -17,8 +17,7 @@ from rayloom.devices.computing import computing
 from rayloom.geometry.cameras import Camera, same_place
 from rayloom.models.inputs import inputs_of, scene_of
 from rayloom.models.opening import as_model
-from rayloom.rendering.model import Model, at_time, shifted
-from rayloom.rendering.rays import Renderer
+from rayloom.rendering.model import Model, Renderer, at_time, shifted
 from rayloom.scenes.readers import load_scene
 from rayloom.scenes.scene import Scene, View
 from rayloom.training.alignment import Alignment

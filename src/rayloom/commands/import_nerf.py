@@ -12,7 +12,8 @@ from rayloom.scenes.scene import Scene
 from rayloom.training import runs
 from rayloom.training.budget import Budget, Counters
 from rayloom.training.importing import bounds_of, shift_of
-from rayloom.training.runs import Run, RunRecord
+from rayloom.training.run_record import RunRecord
+from rayloom.training.runs import Run
 from rayloom.training.sessions import commit_finished
 from rayloom.training.starting import read_scene
 

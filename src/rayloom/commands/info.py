@@ -1,27 +1,14 @@
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import rayloom
-from rayloom.base.errors import RayloomError
 from rayloom.base.files import Place
 from rayloom.base.records import FIT_FILE, holds_model, refuse_splat_file
-from rayloom.base.threads import serial_blas, using_threads
 from rayloom.commands.options import HoldOut, Threads
 from rayloom.commands.printing import Show
 from rayloom.scenes.folders import IMAGE_SUFFIXES
-from rayloom.scenes.framing import frame_scene
-from rayloom.scenes.photos import Photos
-from rayloom.scenes.readers import is_scene, load_scene
-from rayloom.scenes.scene import Scene, View
-from rayloom.scenes.sizing import choose_shrink, photo_bytes
-from rayloom.training.budget import DEFAULT_SECONDS
-
-_SAMPLED = 25  # So many photos, and half as many neighbours, show how a scene is framed.
+from rayloom.scenes.scene import Scene
+from rayloom.training.run_record import describe_unopened
 
 
 def info(
@@ -35,57 +22,34 @@ def info(
 
     It returns plain JSON values. A scene's include how it is framed.
     """
+    # What describes each kind is imported once that is met: a run needs only its record, and a scene no PyTorch.
     if isinstance(target, Scene):
         scene = target.downscaled(downscale).holding_out(hold_out)
     elif holds_model(folder := Path(target).expanduser()):
-        from rayloom.models.opening import describe_model  # It needs PyTorch, which a scene does not.
-
-        return describe_model(folder)
+        return describe_unopened(folder) or _describe_opened(folder)
     elif (folder / FIT_FILE).is_file():
         return rayloom.load_fit(folder).facts()
-    elif folder.is_file() and folder.suffix not in (".npy", ".zip", *IMAGE_SUFFIXES) and not is_scene(folder):
+    elif folder.is_file() and not _could_be_a_scene(folder):
         refuse_splat_file(folder)
         return rayloom.load_prior(folder).facts()
     else:
-        scene = load_scene(folder, downscale=downscale, hold_out=hold_out)
-    sizes = Counter(f"{view.camera.width}x{view.camera.height}" for view in (*scene.train, *scene.test))
-    facts = {
-        "kind": "scene",
-        "layout": scene.layout,
-        "train_views": len(scene.train),
-        "test_views": len(scene.test),
-        "image_sizes": [size for size, _ in sizes.most_common()],
-    }
-    with using_threads(threads), serial_blas:
-        return facts | _framing(scene) | {"notes": list(scene.notes)}
+        scene = rayloom.load_scene(folder, downscale=downscale, hold_out=hold_out)
+    from rayloom.training.describing import describe_scene
+
+    return describe_scene(scene, threads)
 
 
 def report(facts: dict[str, Any], show: Show, /, **_: Any) -> None:
     show(facts)
 
 
-def _sample(views: Sequence[View]) -> list[View]:
-    """Views from all over the capture, and for some of them the next two, in which patches can be matched."""
-    if len(views) <= 1.5 * _SAMPLED:
-        return list(views)
-    spread = np.linspace(0, len(views) - 1, _SAMPLED).round().astype(int)
-    chosen = np.unique([*spread, *spread[::4] + 1, *spread[::4] + 2])
-    return [views[index] for index in chosen if index < len(views)]
+def _describe_opened(folder: Path) -> dict[str, Any]:
+    from rayloom.models.opening import describe_model
+
+    return describe_model(folder)
 
 
-def _framing(scene: Scene) -> dict[str, Any]:
-    shrink = choose_shrink(scene.train, DEFAULT_SECONDS["unbounded"])
-    views = [view.downscaled(shrink) for view in scene.train]
-    some = _sample(views)
-    photos = Photos.load(some)
-    try:
-        framing = frame_scene(replace(scene, train=some), photos, moving=scene.has_times)
-    except RayloomError as error:  # Such a scene cannot be trained, but it can be described.
-        return {"problem": str(error)}
-    space = framing.space
-    return space.describe() | {
-        "reason": framing.reason + f", in {len(some)} of the photos" * (len(some) < len(views)),
-        "up": space.up.tolist(),
-        "photo_megabytes": round(photo_bytes(views) / 1e6),
-        "default_seconds": DEFAULT_SECONDS[space.kind],
-    }
+def _could_be_a_scene(file: Path) -> bool:
+    from rayloom.scenes.readers import is_scene
+
+    return file.suffix in (".npy", ".zip", *IMAGE_SUFFIXES) or is_scene(file)

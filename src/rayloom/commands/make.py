@@ -51,6 +51,7 @@ from rayloom.scenes.layouts.llff import POSES_FILE
 from rayloom.scenes.readers import is_scene, load_scene
 from rayloom.training import rehearsal, runs
 from rayloom.training.budget import DEFAULT_SECONDS
+from rayloom.training.run_record import record_of
 from rayloom.training.scoring import SCORES_FILE, remove_scores
 from rayloom.viewer.navigation import Sight
 from rayloom.viewer.page import PAGE_FILE
@@ -183,7 +184,7 @@ def _check_training(name: str, job: Job, last: Entry, now: Entry) -> None:
         Sight.parse(job.first_view, Capture.of(load_scene(job.scene), None))
     if not job.goes_on_with(run := job.folder / name):
         return
-    record = runs.record_of(run)
+    record = record_of(run)
     for option, before in {"hold_out": record.capture.hold_out, "wild": record.settings.get("wild", False)}.items():
         if before != getattr(job, option):
             how = f"with `{option}={before}`. Pass that" if before else f"without `{option}=`. Leave it out"
@@ -200,7 +201,7 @@ def _pose(job: Job, _: Output) -> None:
 def _train(job: Job, _: Output) -> None:
     seconds, resume = split_seconds(job).nerf if job.to == "splats" else job.seconds, job.goes_on_with(job.run)
     if resume:
-        record = runs.record_of(job.run)
+        record = record_of(job.run)
         if job.to == "splats" and (job.goes_on_with(job.splats) or record.tally.seconds >= (seconds or 0)):
             return
         if not seconds and job.goes_on_with(job.splats):  # So far it has only been their start.
@@ -275,7 +276,7 @@ def _export(job: Job, output: Output) -> None:
 def _mesh(job: Job, output: Output) -> bool:
     """Without a mesh there are still a page and a video. Only if it has no surface is it not worth another try."""
     # After only seconds a model is haze, which is slow to render and has no detail for fine voxels to find.
-    seconds = runs.record_of(job.trained).budget.seconds
+    seconds = record_of(job.trained).budget.seconds
     resolution = round(24 + 16 * seconds) if seconds and seconds < 10 else None
     try:
         made = mesh(job.shown, closed=job.closed, resolution=resolution)

@@ -12,8 +12,8 @@ from rayloom.editing.floors import Floor, find_floor, hull_of, squared
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.rigs import Rig, frame_along
 from rayloom.rendering.boxes import Box
+from rayloom.rendering.model import Renderer
 from rayloom.rendering.probes import DepthProbe, facing, probe_depth
-from rayloom.rendering.rays import Renderer
 
 _FEWEST_POINTS = 20
 _MARGIN, _HULL_MARGIN = 0.04, 0.025  # Of the subject's longest side.

@@ -10,8 +10,7 @@ from rayloom.editing.assembly import Part
 from rayloom.methods.nsvf.voxels import SparseVoxels
 from rayloom.rendering.boxes import Box
 from rayloom.rendering.model import Model
-from rayloom.training.runs import Run, open_run, write_run
-from rayloom.training.weights import arrays_of
+from rayloom.training.runs import Run, open_run, stage_run
 
 
 def voxels_of(model: Model) -> SparseVoxels | None:
@@ -29,7 +28,7 @@ def save_shown_voxels(source: Run, parts: Sequence[Part], folder: Path) -> None:
     shown = np.logical_or.reduce([_shown(part, corners, rows) for part in parts])
     shown[0] |= not shown.any()  # A run cannot have none.
     voxels.keep(torch.from_numpy(shown))
-    write_run(folder, run.record, arrays_of(run.method), None)
+    stage_run(folder, run)
 
 
 def _shown(part: Part, corners: np.ndarray, rows: np.ndarray) -> np.ndarray:

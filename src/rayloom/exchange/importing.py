@@ -26,7 +26,8 @@ from rayloom.methods.splats.method import Splats
 from rayloom.rendering.model import Capture
 from rayloom.scenes.reading import about
 from rayloom.training.budget import Budget, Counters
-from rayloom.training.runs import Run, RunRecord
+from rayloom.training.run_record import RunRecord
+from rayloom.training.runs import Run
 
 _MOST_FAULTY = 0.1  # The share of the Gaussians. Trainers leave a few with NaN, and damage leaves many.
 _SAMPLE = 100_000

@@ -22,8 +22,8 @@ from rayloom.meshing.surface import Surface
 from rayloom.meshing.survey import DepthView, Shot, survey, typical_haze
 from rayloom.meshing.texture import fit_texture
 from rayloom.rendering.boxes import Box, planes_of
+from rayloom.rendering.model import Renderer
 from rayloom.rendering.probes import facing, framed
-from rayloom.rendering.rays import Renderer
 from rayloom.scenes.scene import View
 
 _PIXELS_A_VOXEL = 1.6  # Of the photos, along one side.

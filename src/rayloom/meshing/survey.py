@@ -16,8 +16,9 @@ from rayloom.meshing.filters import blurred, enlarged
 from rayloom.meshing.kernels.survey import resample
 from rayloom.rendering.boxes import Box, Cropped, crossing
 from rayloom.rendering.frames import Frame, render_frame
+from rayloom.rendering.model import Renderer
 from rayloom.rendering.parallel import infer_in_parallel
-from rayloom.rendering.rays import Filter, Rays, Rendered, Renderer
+from rayloom.rendering.rays import Filter, Rays, Rendered
 from rayloom.rendering.sky import sky_in
 from rayloom.rendering.surfaces import SOLID, MedianDepth
 from rayloom.scenes.scene import View

@@ -17,6 +17,7 @@ from rayloom.methods.registry import BUILT_IN, name_of
 from rayloom.models.placing import placed
 from rayloom.rendering.model import Model
 from rayloom.training import runs
+from rayloom.training.run_record import record_of
 
 
 class ModelKind(NamedTuple):
@@ -69,7 +70,7 @@ def open_model(path: Place, method: str | type[BaseMethod] | None = None) -> Mod
 def open_among_others(path: Place, method: str | type[BaseMethod] | None) -> Model:
     """Where `method` is meant only for a run that needs one."""
     folder = Path(path).expanduser()
-    built_in = method and (folder / runs.RECORD_FILE).is_file() and runs.record_of(folder).method in BUILT_IN
+    built_in = method and (folder / runs.RECORD_FILE).is_file() and record_of(folder).method in BUILT_IN
     return open_model(folder, None if built_in else method)
 
 

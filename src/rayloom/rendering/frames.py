@@ -16,8 +16,9 @@ from rayloom.geometry.cameras import Camera
 from rayloom.geometry.lenses import pack_lenses
 from rayloom.geometry.space import Triple
 from rayloom.kernels import pixels
+from rayloom.rendering.model import Renderer
 from rayloom.rendering.parallel import infer_in_parallel
-from rayloom.rendering.rays import Rays, Renderer, device_of
+from rayloom.rendering.rays import Rays, device_of
 
 _PATCH = 32  # Rays that a renderer may take together.
 _LEAST_ALPHA = 1 / 510  # Below it the 8-bit alpha is 0, and a pixel has no depth.

@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat
 
 from rayloom.base.records import Stored
 from rayloom.geometry.cameras import Camera, same_place
-from rayloom.rendering.rays import Renderer
+from rayloom.geometry.space import Space
 from rayloom.scenes.scene import Scene, View, check_view_name, counting_order
+
+if TYPE_CHECKING:
+    from rayloom.rendering.rays import Rays, Rendered
 
 
 def _view_name(name: str) -> str:
@@ -84,6 +87,19 @@ class Capture(BaseModel):
     def shifted(self, shift: float) -> "Capture":
         train, test = ({name: shifted(c, shift) for name, c in cameras.items()} for cameras in (self.train, self.test))
         return self.model_copy(update={"shift": self.shift + shift, "train": train, "test": test})
+
+
+class Renderer(Protocol):
+    """Anything that frames can be made of. Several threads call `render_rays` at once, with gradients off."""
+
+    @property
+    def space(self) -> Space: ...
+
+    @property
+    def rays_at_once(self) -> int:
+        """How many rays to give `render_rays` in one call."""
+
+    def render_rays(self, rays: "Rays") -> "Rendered": ...
 
 
 class Model(Renderer, Protocol):

@@ -7,8 +7,8 @@ import numpy as np
 
 from rayloom.geometry.cameras import Camera
 from rayloom.rendering.frames import Frame
+from rayloom.rendering.model import Renderer
 from rayloom.rendering.probes import probe_depth
-from rayloom.rendering.rays import Renderer
 
 
 def depth_range(renderer: Renderer, cameras: Sequence[Camera]) -> tuple[float, float]:

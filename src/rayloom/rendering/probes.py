@@ -11,9 +11,10 @@ from rayloom.base.progress import Report, counting
 from rayloom.geometry.cameras import Camera
 from rayloom.rendering.boxes import Box
 from rayloom.rendering.frames import render_frame
+from rayloom.rendering.model import Renderer
 from rayloom.rendering.parallel import infer_in_parallel
 from rayloom.rendering.paths import spread_out
-from rayloom.rendering.rays import Filter, Rays, Rendered, Renderer
+from rayloom.rendering.rays import Filter, Rays, Rendered
 from rayloom.rendering.sky import sky_in
 from rayloom.rendering.surfaces import SOLID, MedianDepth, offsets_of
 

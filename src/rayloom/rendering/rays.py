@@ -1,7 +1,7 @@
 """What goes into a renderer, and what comes out. All of it is float32, in the field's frame."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rayloom.devices.tensors import CPU
 from rayloom.geometry.space import Space
+from rayloom.rendering.model import Renderer
 
 
 class Rays(NamedTuple):
@@ -51,19 +52,6 @@ class Rendered(NamedTuple):
 
     def over(self, backgrounds: Tensor) -> Tensor:
         return self.rgb + (1 - self.alpha[:, None]) * backgrounds
-
-
-class Renderer(Protocol):
-    """Anything that frames can be made of. Several threads call `render_rays` at once, with gradients off."""
-
-    @property
-    def space(self) -> Space: ...
-
-    @property
-    def rays_at_once(self) -> int:
-        """How many rays to give `render_rays` in one call."""
-
-    def render_rays(self, rays: Rays) -> Rendered: ...
 
 
 def device_of(renderer: Renderer) -> torch.device:

@@ -5,7 +5,7 @@ from scipy import ndimage
 
 from rayloom.geometry.cameras import Camera
 from rayloom.rendering.frames import render_frame
-from rayloom.rendering.rays import Renderer
+from rayloom.rendering.model import Renderer
 
 _SIDE = 96  # Of the picture in which it is sought.
 _SMOOTH = 24  # The most by which levels differ within 3x3 of those pixels.

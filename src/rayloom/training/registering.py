@@ -12,7 +12,8 @@ from torch import Tensor
 
 from rayloom.fields.twists import exponential
 from rayloom.methods.corrections.poses import even_mixers, placed
-from rayloom.rendering.rays import Rays, Renderer
+from rayloom.rendering.model import Renderer
+from rayloom.rendering.rays import Rays
 from rayloom.scenes.photos import Photos
 from rayloom.scenes.scene import View
 from rayloom.training.ray_sampler import RaySampler

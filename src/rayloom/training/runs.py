@@ -7,50 +7,25 @@ the process dies, the folder holds a whole run.
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, Field
 from torch import Tensor
 
 from rayloom.base.errors import RayloomError
-from rayloom.base.records import DAMAGED, RUN_FILE, Stored, read_record, write_record
+from rayloom.base.records import DAMAGED, RUN_FILE, write_record
 from rayloom.base.store import Output, contents, output_folder
 from rayloom.devices.seeding import seeded
-from rayloom.geometry.space import Space, Triple
 from rayloom.methods.base import BaseMethod
 from rayloom.methods.registry import BUILT_IN, checked_settings, find_method, name_of
 from rayloom.methods.stored import StoredMethod
-from rayloom.rendering.model import Capture
-from rayloom.training.budget import Budget, Counters
+from rayloom.training.run_record import RunRecord, describe_record, record_of
 from rayloom.training.upgrades import upgraded_settings
-from rayloom.training.weights import Arrays, load_checked, read_tensors, write_tensors
+from rayloom.training.weights import Arrays, arrays_of, load_checked, read_tensors, write_tensors
 
-FORMAT = 1
 RECORD_FILE, LOG_FILE, PREVIEW_FILE, CURVE_FILE = RUN_FILE, "metrics.jsonl", "preview.png", "curve.png"
 UNCERTAINTY_FILE = "uncertainty.png"  # Only a prior can tell it.
 FILES = RECORD_FILE, LOG_FILE, PREVIEW_FILE, CURVE_FILE
-
-_TensorFile = Annotated[str, Field(pattern=r"^(field|training)-[0-9a-f]{8}\.safetensors$")]
-
-
-class RunRecord(BaseModel):
-    format: Literal[1] = 1
-    method: str
-    settings: dict[str, Any]
-    seed: Annotated[int, Field(ge=0, lt=2**63)]
-    budget: Annotated[Budget, Stored()]
-    tally: Counters
-    field_file: _TensorFile = "field-00000000.safetensors"  # The method's tensors.
-    training_file: _TensorFile | None = None  # What only resuming needs. It may be deleted.
-    space: Annotated[Space, Stored()]
-    backdrop: Triple | None = None  # The photos' own plain background, if training has to use it.
-    shrink: Annotated[float, Field(ge=1)] = 1  # The photos were made so many times smaller for training.
-    capture: Capture
-
-    @property
-    def imported(self) -> bool:
-        return self.training_file is None and self.tally.steps == 0
 
 
 class Run(StoredMethod[RunRecord, BaseMethod]):
@@ -70,10 +45,6 @@ class Run(StoredMethod[RunRecord, BaseMethod]):
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r}, method={self.record.method!r}, steps={self.record.tally.steps})"
-
-
-def record_of(folder: Path) -> RunRecord:
-    return read_record(folder / RECORD_FILE, RunRecord, FORMAT)
 
 
 def read_run(folder: Path) -> tuple[RunRecord, Arrays]:
@@ -120,24 +91,12 @@ def files_to_render(folder: Path) -> list[Path]:
 
 def describe_run(folder: Path) -> dict[str, Any]:
     record, tensors = read_run(folder)
-    counters = record.tally
-    own = built_run(folder, record, tensors, None).method.describe() if record.method in BUILT_IN else {}
-    return {
-        "kind": "run",
-        "format": record.format,
-        "method": record.method,
-        "steps": counters.steps,
-        "seconds": counters.seconds,
-        "budget": "none: not trained" if record.imported else str(record.budget),
-        "progress": 1.0 if record.imported else record.budget.progress(counters),
-        "seed": record.seed,
-        **record.capture.describe(),
-        "trained_at_size": f"1/{record.shrink:g}" if record.shrink > 1 else None,
-        **record.space.describe(),
-        **own,
-        "field_megabytes": (folder / record.field_file).stat().st_size / 1e6,
-        "settings": record.settings,
-    }
+    record.summary = _summary_of(built_run(folder, record, tensors, None)) if record.method in BUILT_IN else {}
+    return describe_record(folder, record)
+
+
+def _summary_of(run: Run) -> dict[str, Any]:
+    return run.method.describe() if run.record.method in BUILT_IN else {}
 
 
 def run_output(
@@ -157,6 +116,11 @@ def _never_stepped(folder: Path) -> bool:
     except RayloomError:
         return not (folder / RECORD_FILE).exists() and contents(folder)[0] == "run"  # Killed in its first save.
     return record.tally.steps == 0 and not record.imported
+
+
+def stage_run(folder: Path, run: Run, training: Arrays | None = None) -> None:
+    run.record.summary = _summary_of(run)
+    write_run(folder, run.record, arrays_of(run.method), training)
 
 
 def write_run(folder: Path, record: RunRecord, field: Arrays, training: Arrays | None) -> None:

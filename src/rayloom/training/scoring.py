@@ -17,9 +17,8 @@ from rayloom.base.progress import progress_bar
 from rayloom.base.store import discard
 from rayloom.base.threads import in_parallel, thread_count
 from rayloom.rendering.frames import render_rgb
-from rayloom.rendering.model import at_time
+from rayloom.rendering.model import Renderer, at_time
 from rayloom.rendering.parallel import infer_in_parallel
-from rayloom.rendering.rays import Renderer
 from rayloom.scenes.images import png_bytes
 from rayloom.scenes.scene import View
 from rayloom.training.fitting_appearance import right_half

@@ -27,7 +27,8 @@ from rayloom.training.history import History
 from rayloom.training.loop import Resumable, Trainer
 from rayloom.training.ranks import ALONE, LostRankError, Ranks
 from rayloom.training.ray_sampler_gpu import sampler_for
-from rayloom.training.runs import Run, RunRecord
+from rayloom.training.run_record import RunRecord
+from rayloom.training.runs import Run
 from rayloom.training.scoring import remove_scores
 from rayloom.training.splats.loop import PhotoTrainer
 from rayloom.training.splats.starting import new_splat_run
@@ -172,7 +173,7 @@ class Session:
             record.capture = correction.recorded(record.capture)
         if output:
             is_first = record.training_file is None
-            runs.write_run(output.staging, record, arrays_of(self.run.method), self.trainer.state())
+            runs.stage_run(output.staging, self.run, self.trainer.state())
             self.history.write(output.staging / runs.LOG_FILE)
             output.commit(runs.RECORD_FILE)
             if is_first:
@@ -181,7 +182,7 @@ class Session:
 
 def commit_finished(output: Output, run: Run) -> None:
     """Store a run that was not made by training, and so cannot be resumed."""
-    runs.write_run(output.staging, run.record, arrays_of(run.method), None)
+    runs.stage_run(output.staging, run)
     output.commit(runs.RECORD_FILE)
     remove_scores(output.folder)
 

@@ -31,7 +31,8 @@ from rayloom.training.head_start import give_head_start
 from rayloom.training.loop import Trainer
 from rayloom.training.ray_sampler_gpu import sampler_for
 from rayloom.training.rough_poses import FAR_OFF, rough_poses
-from rayloom.training.runs import Run, RunRecord
+from rayloom.training.run_record import RunRecord
+from rayloom.training.runs import Run
 
 _GPU_BATCH = 4  # For a budget in seconds, a GPU's batches are so many times as big.
 

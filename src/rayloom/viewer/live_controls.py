@@ -8,8 +8,7 @@ import viser
 
 from rayloom.geometry.space import transformed
 from rayloom.rendering.boxes import Cropped
-from rayloom.rendering.model import Model, at_time, period_of
-from rayloom.rendering.rays import Renderer
+from rayloom.rendering.model import Model, Renderer, at_time, period_of
 from rayloom.viewer.live_crop import Crop
 from rayloom.viewer.live_flags import as_html, flags_for, plain_number, two_points
 from rayloom.viewer.live_ruler import Ruler

@@ -9,7 +9,7 @@ import numpy as np
 
 from rayloom.geometry.cameras import Camera
 from rayloom.rendering.frames import Frame, render_frame
-from rayloom.rendering.rays import Renderer
+from rayloom.rendering.model import Renderer
 
 _PIECE_SECONDS = 0.05  # A coarse frame, or a strip of a sharper one.
 _FEWEST_PIXELS = 32 * 24  # Of a frame.

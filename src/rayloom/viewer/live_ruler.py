@@ -10,7 +10,7 @@ import viser
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.space import transformed
 from rayloom.rendering.frames import render_frame
-from rayloom.rendering.rays import Renderer
+from rayloom.rendering.model import Renderer
 from rayloom.rendering.surfaces import SOLID, MedianDepth, offsets_of
 from rayloom.viewer.live_stage import RED, Stage
 

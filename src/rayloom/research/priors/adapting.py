@@ -39,7 +39,8 @@ from rayloom.training.budget import Budget, Counters
 from rayloom.training.optimising import DivergedError
 from rayloom.training.ranks import Ranks
 from rayloom.training.ray_sampler import RaySampler
-from rayloom.training.runs import Run, RunRecord
+from rayloom.training.run_record import RunRecord
+from rayloom.training.runs import Run
 from rayloom.training.sessions import Session
 from rayloom.training.starting import Plan
 
