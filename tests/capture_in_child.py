@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pycolmap
 
-from rayloom.capture.sfm.checks import misplaced_images
+from rayloom.capture.sfm.checks import inliers_of, misplaced_images
 from rayloom.capture.sfm.features import Features
 from rayloom.capture.sfm.joining import join
 from rayloom.capture.sfm.matched import remembered_features
@@ -24,7 +24,8 @@ def misplaced_after_turning(image, degrees):
     frame = model.image(image + 1).frame
     turn = pycolmap.Rigid3d(pycolmap.Rotation3d(np.radians([0, 0, degrees])), np.zeros(3))
     frame.rig_from_world = turn * frame.rig_from_world
-    return misplaced_images(model, features, dict.fromkeys(combinations(range(8), 2), same), tolerance=3)
+    links = dict.fromkeys(combinations(range(8), 2), same)
+    return misplaced_images(model, inliers_of(model, features, links, tolerance=3))
 
 
 def worst_error_after_joining():

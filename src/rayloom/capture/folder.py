@@ -22,7 +22,7 @@ from rayloom.scenes.layouts.transforms import frame_entry, intrinsics_entry
 IMAGES, TRANSFORMS, POINTS = "images", "transforms.json", "points.ply"
 REPORT, PICTURE = "capture.json", "capture.png"
 _FAILED = "failed-"
-_WORK_VERSION = 2
+_WORK_VERSION = 3
 _LENS_KEYS = ("w", "h", "fl_x", "fl_y", "cx", "cy", "k1", "k2", "p1", "p2")
 _REPORT_JSON = TypeAdapter(CaptureReport)
 

@@ -87,5 +87,6 @@ def sharpness(picture: Image.Image) -> float:
 
     It depends on the subject too, so it ranks neighbouring views and says little by itself.
     """
-    grey = np.asarray(shrunk(picture.convert("L"), SHARPNESS_SIZE), np.float32)
-    return float(min(np.linalg.norm(np.diff(grey, 2, axis)) for axis in (0, 1)) / np.sqrt(grey.size))
+    grey = np.asarray(shrunk(picture.convert("L"), SHARPNESS_SIZE)).astype(np.int16)
+    bends = (np.diff(grey, 2, axis).astype(np.float32) for axis in (0, 1))
+    return float(min(map(np.linalg.norm, bends)) / np.sqrt(grey.size))

@@ -1,6 +1,7 @@
 """What structure from motion found, in the form in which it leaves the child process."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -40,6 +41,8 @@ class Solution:
     """Images that got a pose which their own matches contradict. They have no placement."""
     leaps: list[int] = field(default_factory=list)
     """Images at which the camera seems to jump to another side of a subject that looks the same from there."""
+    has_open_loop: bool = False
+    """Whether the poses have drifted so far along a walk that its two ends do not fit together."""
     tear: float = 0
     """The strength of the best match that contradicts the poses by a wide angle. True neighbours' matches have 1."""
     torn: tuple[int, int] | None = None
@@ -54,6 +57,9 @@ class Solution:
     @property
     def lost(self) -> list[int]:
         return [index for index in range(len(self.features)) if index not in self.placements]
+
+    def places(self, images: Iterable[int]) -> bool:
+        return all(index in self.placements for index in images)
 
     @property
     def is_usable(self) -> bool:

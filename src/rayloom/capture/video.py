@@ -4,18 +4,26 @@ Timestamps play no part, so pauses and a variable frame rate do no harm.
 travel: for each frame, the distance that the picture has moved since the first, in lengths of its long side.
 """
 
+from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
+import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from rayloom.base.errors import RayloomError
+from rayloom.base.threads import in_parallel
 from rayloom.capture.decoding import decoded_frames, picture_of
 from rayloom.capture.shots import MIN_SHOTS, SHARPNESS_SIZE, UNSTITCHED, VIDEO, Shot, fitted, sharpness, write_shots
 from rayloom.scenes.panoramas import FACE_SHARE, is_unstitched, wraps_round
 
+Result = TypeVar("Result")
+
+_AT_ONCE = 8
 _STRIDE = 0.04  # The travel from one chosen frame to the next,
 _FEWEST, _MOST = 40, 200  # unless that would choose fewer or more than these.
 _PANORAMAS = 20, 60  # The same for frames that each give six images.
@@ -30,13 +38,23 @@ def copy_frames(video: Path, folder: Path, longest: int, count: int | None) -> l
     if len(chosen) < MIN_SHOTS:
         cause = "the camera does not move in it" if len(travel) >= MIN_SHOTS else f"it has only {len(travel)} frame(s)"
         raise RayloomError(f"{video} gives no poses: {cause}. Film or photograph while the camera moves.")
-    shots, reformatter = [], VideoReformatter()
-    for index, frame in enumerate(decoded_frames(video, "Reading frames")):
-        if index in chosen:
-            picture = picture_of(frame, reformatter, round(longest / FACE_SHARE) if panorama else longest)
-            shot = Shot(f"frame_{index:06d}", f"frame {index}", picture.size, VIDEO, None, float(sharpnesses[index]))
-            shots += write_shots(picture, None, folder, shot, panorama)
-    return shots
+
+    def copy(index: int, frame: av.VideoFrame, reformatter: VideoReformatter) -> list[Shot]:
+        picture = picture_of(frame, reformatter, round(longest / FACE_SHARE) if panorama else longest)
+        shot = Shot(f"frame_{index:06d}", f"frame {index}", picture.size, VIDEO, None, float(sharpnesses[index]))
+        return write_shots(picture, None, folder, shot, panorama)
+
+    frames = (each for each in enumerate(decoded_frames(video, "Reading frames")) if each[0] in chosen)
+    return [shot for shots in _over_frames(copy, frames) for shot in shots]
+
+
+def _over_frames(
+    work: Callable[[int, av.VideoFrame, VideoReformatter], Result], frames: Iterator[tuple[int, av.VideoFrame]]
+) -> Iterator[Result]:
+    """In parallel, but a few at a time, since frames are large. A reformatter is slow to make, and not thread-safe."""
+    reformatters = [VideoReformatter() for _ in range(_AT_ONCE)]
+    while batch := [(*each, reformatter) for reformatter, each in zip(reformatters, frames, strict=False)]:
+        yield from in_parallel(lambda arguments: work(*arguments), batch)
 
 
 def choose_frames(
@@ -59,22 +77,27 @@ def choose_frames(
 
 def _survey(video: Path) -> tuple[np.ndarray, np.ndarray, bool]:
     """The travel and the sharpness of every frame, and whether they are panoramas."""
-    moves, sharpnesses, wraps, circles, reformatter, anchor = [], [], [], 0, VideoReformatter(), None
-    for frame in decoded_frames(video, "Choosing frames"):
-        if anchor is None:
-            size = fitted((frame.width, frame.height), SHARPNESS_SIZE)
-        grey = Image.fromarray(reformatter.reformat(frame, *size, "gray", interpolation="AREA", threads=1).to_ndarray())
-        thumbnail = _thumbnail(grey)
+
+    def glance(_: int, frame: av.VideoFrame, reformatter: VideoReformatter) -> tuple[np.ndarray, float, bool, bool]:
+        pixels = reformatter.reformat(frame, width, height, "gray", interpolation="AREA", threads=1).to_ndarray()
+        grey = Image.fromarray(pixels)
+        return _thumbnail(grey), sharpness(grey), wraps_round(pixels), is_unstitched(pixels[::4, ::4])
+
+    frames = decoded_frames(video, "Choosing frames")
+    if (first := next(frames, None)) is None:
+        return np.empty(0), np.empty(0), False
+    width, height = fitted((first.width, first.height), SHARPNESS_SIZE)  # A stream may change its size.
+    moves, sharpnesses, wraps, circles, anchor = [], [], 0, 0, None
+    for thumbnail, sharp, does_wrap, has_circles in _over_frames(glance, enumerate(chain([first], frames))):
         move = 0.0 if anchor is None else _distance(anchor, thumbnail)
         if anchor is None or move >= _SMALLEST_MOVE:
             anchor = thumbnail
         moves.append(move * (move >= _SMALLEST_MOVE))
-        sharpnesses.append(sharpness(grey))
-        wraps.append(wraps_round(np.asarray(grey)))
-        circles += is_unstitched(np.asarray(grey)[::4, ::4])
-    if 2 * circles > len(wraps):
+        sharpnesses.append(sharp)
+        wraps, circles = wraps + does_wrap, circles + has_circles
+    if 2 * circles > len(moves):
         raise RayloomError(f"{video} {UNSTITCHED}")
-    return np.cumsum(_spread_out(np.array(moves))), np.array(sharpnesses), 2 * sum(wraps) > len(wraps)
+    return np.cumsum(_spread_out(np.array(moves))), np.array(sharpnesses), 2 * wraps > len(moves)
 
 
 def _spread_out(moves: np.ndarray) -> np.ndarray:

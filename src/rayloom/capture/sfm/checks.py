@@ -1,37 +1,57 @@
 """Second opinions. A mapper drops whatever disagrees with it, so its own error stays small even when it is wrong."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pycolmap
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import dijkstra
 
 from rayloom.capture.sfm.features import Features
-from rayloom.capture.sfm.pairs import Links
+from rayloom.capture.sfm.pairs import Links, Pair
 from rayloom.capture.shots import Shot
 
+Inliers = Mapping[Pair, np.ndarray]
+"""Which matches between placed images lie on their epipolar lines, whether the mapper used them or not."""
+
 _MIN_AGREEMENT = 0.4
+_LONG_CHAIN, _SEVERAL = 10, 3  # Links. Along a shorter chain nothing drifts, so a link that misses is false.
 _SAMPLED_PAIRS = 60
 _FOCALS = np.geomspace(0.35, 4, 120)  # In long sides.
 
 
-def misplaced_images(
-    model: pycolmap.Reconstruction, features: Sequence[Features], links: Links, tolerance: float
-) -> list[int]:
-    """The images most of whose matches, used by the mapper or not, miss their epipolar lines under the final poses."""
+def inliers_of(model: pycolmap.Reconstruction, features: Sequence[Features], links: Links, tolerance: float) -> Inliers:
     images = {number - 1: model.image(number) for number in model.reg_image_ids()}
     lenses = {i: model.camera(image.camera_id) for i, image in images.items()}
     ideal = {i: lens.cam_from_img(features[i].positions.astype(float)) for i, lens in lenses.items()}
-    agreeing, total = np.zeros((2, len(features)))
+    inliers = {}
     for (i, j), matches in links.items():
         if i in images and j in images:
             essential = pycolmap.essential_matrix_from_pose(
                 images[j].cam_from_world() * images[i].cam_from_world().inverse()
             )
             errors = pycolmap.compute_squared_sampson_error(ideal[i][matches[:, 0]], ideal[j][matches[:, 1]], essential)
-            agreeing[[i, j]] += np.count_nonzero(np.sqrt(errors) < lenses[i].cam_from_img_threshold(tolerance))
-            total[[i, j]] += len(matches)
-    frames = {i: [face.id - 1 for face in model.frame(image.frame_id).image_ids] for i, image in images.items()}
-    return sorted(i for i, faces in frames.items() if agreeing[faces].sum() < _MIN_AGREEMENT * total[faces].sum())
+            inliers[i, j] = np.sqrt(errors) < lenses[i].cam_from_img_threshold(tolerance)
+    return inliers
+
+
+def misplaced_images(model: pycolmap.Reconstruction, inliers: Inliers) -> list[int]:
+    """The images most of whose matches miss."""
+    agreeing, total = np.zeros((2, max(model.images)))
+    for pair, fits in inliers.items():
+        agreeing[list(pair)] += np.count_nonzero(fits)
+        total[list(pair)] += len(fits)
+    frames = ([face.id - 1 for face in model.frame(number).image_ids] for number in model.reg_frame_ids())
+    return sorted(i for faces in frames if agreeing[faces].sum() < _MIN_AGREEMENT * total[faces].sum() for i in faces)
+
+
+def has_open_loop(inliers: Inliers, count: int) -> bool:
+    """Whether several links miss, between images that only a long chain of the others connects."""
+    pairs = np.array(list(inliers), int).reshape(-1, 2)
+    holds = np.array([fits.mean() >= _MIN_AGREEMENT for fits in inliers.values()], bool)
+    graph, (starts, ends) = coo_array((np.ones(holds.sum()), pairs[holds].T), (count, count)), pairs[~holds].T
+    hops = dijkstra(graph.tocsr(), directed=False, indices=starts, limit=_LONG_CHAIN)[range(len(ends)), ends]
+    return bool(np.isinf(hops).sum() >= _SEVERAL)
 
 
 def points_of(model: pycolmap.Reconstruction, image: int) -> np.ndarray:

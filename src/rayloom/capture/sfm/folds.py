@@ -114,8 +114,6 @@ def agrees_with_walk(
 ) -> bool:
     """Whether the turn that a pair's matches show is about the one that the walk has made between them."""
     i, j = pair
-    if i not in walk or j not in walk:
-        return False
     first, second = features[i].positions[matches[:, 0]], features[j].positions[matches[:, 1]]
     options = pycolmap.RANSACOptions(max_error=tolerance, min_num_trials=30, max_num_trials=200, random_seed=0)
     fit = pycolmap.estimate_relative_pose(lens_of(walk[i]), first, lens_of(walk[j]), second, options)
@@ -129,7 +127,7 @@ def lens_of(placement: Placement) -> pycolmap.Camera:
 
 def _strengths(features: Sequence[Features], links: Links) -> dict[Pair, int]:
     """How many cells of the two pictures hold matches. True neighbours share more than the part that is repeated."""
-    cells = [(found.positions * _CELLS // found.positions.max(initial=1)) @ (1, _CELLS + 1) for found in features]
+    cells = [found.cells(_CELLS) for found in features]
     return {
         pair: sum(len(np.unique(cells[image][indices])) for image, indices in zip(pair, matches.T, strict=True))
         for pair, matches in links.items()

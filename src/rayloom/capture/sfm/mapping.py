@@ -4,7 +4,8 @@ COLMAP's ids are our indices plus one. It never sees a file, so neither names no
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from rayloom.capture.sfm.joining import join
 from rayloom.capture.sfm.pairs import Links
 from rayloom.capture.sfm.patches import align_observations
 from rayloom.capture.shots import MIN_SHOTS, Shot, stations
+from rayloom.capture.solution import Placement
 from rayloom.scenes.panoramas import PANORAMA_FROM_FACE
 
 _USUAL_FOCAL = 0.9  # In long sides: between a phone's main camera and a standard lens.
@@ -25,6 +27,18 @@ _REACH_FOR_FULL_LENS = 0.65  # Nor does a subject in the middle of the picture.
 _MAX_OFF_CENTRE = 0.03  # In long sides. Real lenses are closer; a fit that is not has traded the centre for a tilt.
 
 
+@dataclass(frozen=True)
+class Effort:
+    observations: int | None = None
+    """How many of each image's features the mapper gets, if not all."""
+    lenient: bool = False
+    """Whether to accept little overlap and narrow angles."""
+    refined: bool = True
+    """Whether to align patches and adjust to convergence in the end."""
+    start: Mapping[int, Placement] | None = None
+    """Rough poses of photos to begin from."""
+
+
 def reconstruct(
     shots: Sequence[Shot],
     images: Sequence[Path],
@@ -32,16 +46,26 @@ def reconstruct(
     links: Links,
     tolerance: float,
     on_placed: Callable[[], None],
-    *,
-    lenient: bool,
+    effort: Effort,
 ) -> pycolmap.Reconstruction | None:
     """The largest group of images that fit together. `tolerance` is the reprojection error of an outlier, in pixels."""
-    options, models = _options(tolerance, lenient), pycolmap.ReconstructionManager()
+    options = _options(tolerance, effort)
     with pycolmap.Database.open(":memory:") as database:
         options.constant_cameras = _fill(database, shots, features, links)
-        pipeline = pycolmap.IncrementalPipeline(options, database, models)
+        pipeline = pycolmap.IncrementalPipeline(options, database, pycolmap.ReconstructionManager())
     pipeline.add_callback(pycolmap.IncrementalPipelineCallback.NEXT_IMAGE_REG_CALLBACK, on_placed)
+    model = _started(pipeline, effort.start) if effort.start else _grown(pipeline, links, tolerance, effort.lenient)
+    if model is None or not effort.refined:
+        return model
+    align_observations(model, images, tolerance)
+    return _polished(model, options, tolerance)
+
+
+def _grown(
+    pipeline: pycolmap.IncrementalPipeline, links: Links, tolerance: float, lenient: bool
+) -> pycolmap.Reconstruction | None:
     pipeline.run()
+    models = pipeline.reconstruction_manager
     parts = sorted(map(models.get, range(models.size())), key=lambda model: -model.num_reg_frames())
     if not parts or parts[0].num_reg_frames() < MIN_SHOTS:
         return None
@@ -50,10 +74,21 @@ def reconstruct(
         placed = set(model.reg_frame_ids())
         parts = [part for part in parts if not placed.issuperset(part.reg_frame_ids())]
         _continue(pipeline, model)
-    if lenient and model.num_reg_images() < len(shots):
+    if lenient and model.num_reg_images() < pipeline.database_cache.num_images():
         _continue(pipeline, model)
-    align_observations(model, images, tolerance)
-    return _polished(model, options, tolerance)
+    return model
+
+
+def _started(pipeline: pycolmap.IncrementalPipeline, start: Mapping[int, Placement]) -> pycolmap.Reconstruction:
+    model = pycolmap.Reconstruction()
+    model.load(pipeline.database_cache)
+    for image in map(model.image, set(model.images) & {index + 1 for index in start}):
+        placement = start[image.image_id - 1]
+        model.camera(image.camera_id).params = [placement.focal, *placement.principal_point, placement.radial[0]]
+        model.frame(image.frame_id).rig_from_world = pycolmap.Rigid3d(np.array(placement.world_from_camera)).inverse()
+        model.register_frame(image.frame_id)
+    _continue(pipeline, model)
+    return model
 
 
 def _continue(pipeline: pycolmap.IncrementalPipeline, model: pycolmap.Reconstruction) -> None:
@@ -66,8 +101,9 @@ def _continue(pipeline: pycolmap.IncrementalPipeline, model: pycolmap.Reconstruc
         _REFINEMENTS, 0.001, options.get_mapper(), options.get_global_bundle_adjustment(), options.get_triangulation()
     )
     mapper.end_reconstruction(False)
-    pipeline.reconstruct_sub_model(mapper, options.get_mapper(), model)
-    mapper.end_reconstruction(False)
+    if model.num_reg_images() < pipeline.database_cache.num_images():
+        pipeline.reconstruct_sub_model(mapper, options.get_mapper(), model)
+        mapper.end_reconstruction(False)
 
 
 def _fill(database: pycolmap.Database, shots: Sequence[Shot], features: Sequence[Features], links: Links) -> set[int]:
@@ -111,7 +147,7 @@ def _add_rig(database: pycolmap.Database, shots: Sequence[Shot]) -> list[int]:
     return numbers
 
 
-def _options(tolerance: float, lenient: bool) -> pycolmap.IncrementalPipelineOptions:
+def _options(tolerance: float, effort: Effort) -> pycolmap.IncrementalPipelineOptions:
     """While the model grows it need only be good enough to place the next image, so adjustments stop early."""
     options = pycolmap.IncrementalPipelineOptions(
         extract_colors=False,
@@ -134,7 +170,11 @@ def _options(tolerance: float, lenient: bool) -> pycolmap.IncrementalPipelineOpt
     triangulation.merge_max_reproj_error = triangulation.complete_max_reproj_error = tolerance
     mapper.abs_pose_max_error = 3 * tolerance
     mapper.init_max_forward_motion = 1.0
-    if lenient:
+    if effort.observations:
+        mapper.init_min_num_inliers = min(mapper.init_min_num_inliers, effort.observations // 2)
+        options.ba_global_frames_ratio = options.ba_global_points_ratio = 1.5
+        options.ba_local_max_num_iterations, options.ba_global_max_num_iterations = 2, 10
+    if effort.lenient:
         # With little overlap, few points are seen three times.
         mapper.abs_pose_min_num_inliers, triangulation.ignore_two_view_tracks = 15, False
         # Going forwards, the points that stay in view are those far ahead, whose rays meet at narrow angles.

@@ -2,16 +2,13 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import asdict
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from rayloom.base.files import Place
-from rayloom.base.processes import call_in_child, tell_parent
-from rayloom.base.threads import in_parallel, thread_count
+from rayloom.base.processes import tell_parent
+from rayloom.base.threads import in_parallel
 from rayloom.capture.checkpoints import load_arrays, save_arrays
 from rayloom.capture.sfm.features import Features, Search, find_features
 from rayloom.capture.sfm.matching import verified_matches
@@ -21,8 +18,7 @@ from rayloom.capture.shots import Shot, stations
 _TOLERANCE = 0.003  # Of the side of a square image of the same area: 3 pixels at one megapixel.
 _MIN_TOLERANCE = 1.5
 _PAIRS_PER_FILE = 500
-_MAX_PROCESSES = 8  # Each takes a few hundred megabytes.
-_PIXELS_A_PROCESS = 1_500_000  # Fewer take less time than its start.
+_PROMINENT, _ALL_PROMINENT = 800, 60_000  # Features that are compared first: of each image, or of all if that is more.
 
 
 class MatchedShots:
@@ -37,6 +33,7 @@ class MatchedShots:
             self.likeness[np.ix_(faces, faces)] = -np.inf
         side = math.sqrt(np.median([math.prod(shot.size) for shot in shots]))
         self.tolerance = max(_MIN_TOLERANCE, _TOLERANCE * side)
+        self._prominent = max(_PROMINENT, _ALL_PROMINENT // len(shots))
         self.links: dict[Pair, np.ndarray] = {}
         self.tried: set[Pair] = set()
         self._saved = {name: m for file in folder.glob("matches-*.npz") for name, m in load_arrays(file).items()}
@@ -48,7 +45,7 @@ class MatchedShots:
         def match(name: str) -> np.ndarray:
             tell_parent([title, next(done) / len(names)])
             i, j = named[name]
-            return verified_matches(self.features[i], self.features[j], self.tolerance)
+            return verified_matches(self.features[i], self.features[j], self.tolerance, self._prominent)
 
         for start in range(0, len(names), _PAIRS_PER_FILE):
             batch = names[start : start + _PAIRS_PER_FILE]
@@ -58,15 +55,25 @@ class MatchedShots:
         self.tried.update(pairs)
         self.links.update({pair: self._saved[name] for name, pair in named.items() if len(self._saved[name])})
 
+    def reject(self, pairs: Collection[Pair]) -> None:
+        for pair in pairs:
+            del self.links[pair]
+
 
 def features_of(shots: Sequence[Shot], images: Path, folder: Path, search: Search) -> list[Features]:
     folder.mkdir(exist_ok=True)
-    jobs = [
-        (images / shot.file, images / shot.mask if shot.mask else None, file)
-        for shot, file in zip(shots, _feature_files(folder, len(shots)), strict=True)
-    ]
-    _find_missing(jobs, search, math.ceil(sum(math.prod(shot.size) for shot in shots) / _PIXELS_A_PROCESS))
-    return [Features(**load_arrays(file)) for *_, file in jobs]
+    files, done = _feature_files(folder, len(shots)), count()
+
+    def find(index: int) -> Features:
+        shot, file, fraction = shots[index], files[index], next(done) / len(shots)
+        if file.exists():
+            return Features(**load_arrays(file))
+        tell_parent(["Finding features", fraction])
+        found = find_features(images / shot.file, search, images / shot.mask if shot.mask else None)
+        save_arrays(file, found._asdict())
+        return found
+
+    return in_parallel(find, range(len(shots)))
 
 
 def remembered_features(folder: Path, count: int, compute: Callable[[], Sequence[Features]]) -> list[Features]:
@@ -81,33 +88,3 @@ def remembered_features(folder: Path, count: int, compute: Callable[[], Sequence
 
 def _feature_files(folder: Path, count: int) -> list[Path]:
     return [folder / f"features-{index}.npz" for index in range(count)]
-
-
-def _find_missing(jobs: Sequence[tuple[Path, Path | None, Path]], search: Search, most_processes: int) -> None:
-    """In several processes, because pycolmap's extractor holds the interpreter lock."""
-    missing = [job for job in jobs if not job[-1].exists()]
-    processes = min(thread_count(), _MAX_PROCESSES, most_processes, len(missing))
-    done = count(len(jobs) - len(missing) + 1)
-
-    def report(_: None) -> None:
-        tell_parent(["Finding features", next(done) / len(jobs)])
-
-    def run(first: int) -> None:
-        arguments = {"jobs": missing[first::processes], "search": asdict(search)}
-        call_in_child(f"{__name__}:save_features", arguments, report)
-
-    if processes == 1:
-        save_features(missing, asdict(search), report)
-    else:
-        in_parallel(run, range(processes))
-
-
-def save_features(
-    jobs: Sequence[tuple[Place, Place | None, Place]],
-    search: dict[str, Any],
-    report: Callable[[None], None] = tell_parent,
-) -> None:
-    for image, mask, file in jobs:
-        found = find_features(Path(image), Search(**search), Path(mask) if mask else None)
-        save_arrays(Path(file), found._asdict())
-        report(None)

@@ -12,12 +12,10 @@ from pathlib import Path
 
 import numpy as np
 import pycolmap
-from PIL import Image
-from scipy.ndimage import map_coordinates
 
 from rayloom.base.threads import in_parallel
-from rayloom.capture.sfm.features import grey_of
-from rayloom.scenes.images import read_rgba
+from rayloom.capture.sfm.sampling import grey_of, sampled, square
+from rayloom.scenes.images import opened
 
 _RADIUS = 5  # Of a patch, in samples.
 _MOST_PIXELS = 500_000  # Larger images are shrunk, so that a patch holds texture and not only noise.
@@ -25,7 +23,7 @@ _ROUNDS = 6
 _LEAST_CORRELATION = 0.9
 _DAMPING = 1e-3  # An edge or a round blob leaves some of the warp open.
 
-_SQUARE = np.mgrid[-_RADIUS : _RADIUS + 1, -_RADIUS : _RADIUS + 1, 1:2].reshape(3, -1).astype(np.float32)
+_SQUARE = square(2 * _RADIUS + 1)
 _DISC = _SQUARE[:, np.hypot(*_SQUARE[:2]) < _RADIUS + 0.5]
 
 
@@ -49,19 +47,22 @@ def align_observations(model: pycolmap.Reconstruction, files: Sequence[Path], to
     # To begin with, each patch is taken to face its reference's camera.
     facing = np.linalg.pinv(slopes[references]) * spacings[views[references], None, None]
     warps = np.concatenate([slopes @ facing[tracks], pixels[..., None]], 2)
-    templates, correlations = np.empty((3, len(ids), _DISC.shape[1]), np.float32), np.empty(len(views))
+    templates, solvers = (np.empty((len(ids), *rows, _DISC.shape[1]), np.float32) for rows in ((), (6,)))
+    correlations = np.empty(len(views))
 
     def picture(view: int) -> np.ndarray:
-        grey = grey_of(Image.fromarray(read_rgba(files[images[view].image_id - 1])))
-        return np.asarray(grey.reduce(int(spacings[view])))
+        with opened(files[images[view].image_id - 1]) as file:
+            file.draft("L", None)
+            return np.asarray(grey_of(file).reduce(int(spacings[view]))).astype(np.float32)
 
     def cut(view: int) -> None:
         rows = references[views[references] == view]
-        templates[:, tracks[rows]] = _templates(picture(view), warps[rows] / spacings[view])
+        templates[tracks[rows]], solvers[tracks[rows]] = _templates(picture(view), warps[rows] / spacings[view])
 
     def align(view: int) -> None:
         rows, spacing = views == view, spacings[view]
-        found, correlations[rows] = _aligned(picture(view), warps[rows] / spacing, *templates[:, tracks[rows]])
+        own = tracks[rows]
+        found, correlations[rows] = _aligned(picture(view), warps[rows] / spacing, templates[own], solvers[own])
         warps[rows] = found * spacing
 
     in_parallel(cut, range(len(images)))
@@ -98,33 +99,31 @@ def _most_central(directions: np.ndarray, tracks: np.ndarray) -> np.ndarray:
     return order[np.unique(tracks[order], return_index=True)[1]]
 
 
-def _templates(picture: np.ndarray, warps: np.ndarray) -> np.ndarray:
-    """Patches of mean 0 and length 1, so that exposure does not matter, and their slopes along x and y."""
-    patches, halves = _centred(_sampled(picture, warps, _DISC)), np.eye(3)[:2, :, None] / 2
-    slopes = (_sampled(picture, warps, _DISC + half) - _sampled(picture, warps, _DISC - half) for half in halves)
-    return np.stack([patches, *slopes]) / _lengths(patches)
+def _templates(picture: np.ndarray, warps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Patches of mean 0 and length 1, so that exposure does not matter, and their solvers (n, 6, samples).
 
-
-def _aligned(
-    picture: np.ndarray, warps: np.ndarray, templates: np.ndarray, along_x: np.ndarray, along_y: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Inverse compositional Gauss-Newton. Returns the warps, and each patch's correlation with its template."""
+    A solver takes another patch's difference from its template to the Gauss-Newton step of the warp.
+    """
+    patches, halves = _centred(sampled(picture, warps, _DISC)), np.eye(3, dtype=np.float32)[:2, :, None] / 2
+    slopes = (sampled(picture, warps, _DISC + half) - sampled(picture, warps, _DISC - half) for half in halves)
+    templates, along_x, along_y = np.stack([patches, *slopes]) / _lengths(patches)
     jacobians = _centred(np.concatenate([along_x[:, None] * _DISC, along_y[:, None] * _DISC], 1))
     jacobians -= jacobians @ templates[..., None] * templates[:, None]  # A change of contrast is normalised away.
     normal = jacobians @ jacobians.mT
     # A blank patch beside an edge has slopes so steep that float32 would lose a fixed damping.
     damping = _DAMPING + 1e-6 * np.trace(normal, axis1=1, axis2=2)[:, None, None]
-    solvers = np.linalg.inv(normal + damping * np.eye(6, dtype=np.float32)) @ jacobians
+    return templates, np.linalg.inv(normal + damping * np.eye(6, dtype=np.float32)) @ jacobians
+
+
+def _aligned(
+    picture: np.ndarray, warps: np.ndarray, templates: np.ndarray, solvers: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Inverse compositional Gauss-Newton. Returns the warps, and each patch's correlation with its template."""
     for _ in range(_ROUNDS):
-        patches = _centred(_sampled(picture, warps, _DISC))
+        patches = _centred(sampled(picture, warps, _DISC))
         patches /= _lengths(patches)
         warps = warps - warps[..., :2] @ (solvers @ (patches - templates)[..., None]).reshape(-1, 2, 3)
     return warps, (patches * templates).sum(1)
-
-
-def _sampled(picture: np.ndarray, warps: np.ndarray, places: np.ndarray) -> np.ndarray:
-    x, y = (warps @ places).swapaxes(0, 1) - 0.5  # A pixel's centre is at a half.
-    return map_coordinates(picture, [y, x], np.float32, order=1, mode="nearest")
 
 
 def _centred(rows: np.ndarray) -> np.ndarray:
