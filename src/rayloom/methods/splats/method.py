@@ -44,7 +44,7 @@ class Splats(BaseMethod):
     class Settings(Appearance.Settings, Exposure.Settings, Poses.Settings):
         gaussians: Annotated[int, Field(ge=16, le=2**26)] = 100_000
         """The most that densification makes."""
-        seeded: Annotated[float, Field(gt=0, le=1)] = 0.65
+        seeded: Annotated[float, Field(gt=0, le=1)] = 0.8
         """The share of them that start on the NeRF's surfaces."""
         densify_until: Annotated[float, Field(gt=0, le=1)] = 0.6
         """The share of the budget after which none is split or pruned."""
@@ -54,17 +54,17 @@ class Splats(BaseMethod):
         """The same for the last step."""
         degree: Annotated[int, Field(ge=0, le=3)] = 3
         """Of the spherical harmonics."""
-        learning_rate: Positive = 7e-4
-        """Of the means at first, as a share of their distance from the camera."""
-        scale_rate: Positive = 0.03
+        learning_rate: Positive = 0.14
+        """Of the means at first, as a share of each Gaussian's size."""
+        scale_rate: Positive = 0.055
         """The learning rate of the scales' logarithms."""
-        opacity_rate: Positive = 0.1
+        opacity_rate: Positive = 0.15
         """The learning rate of the opacities' logits."""
-        rotation_rate: Positive = 0.01
+        rotation_rate: Positive = 0.022
         """The learning rate of the rotations, in radians."""
-        colour_rate: Positive = 0.01
+        colour_rate: Positive = 0.008
         """The learning rate of the constant harmonic."""
-        harmonics_rate: Weight = 0.007
+        harmonics_rate: Weight = 0.011
         """The learning rate of the view-dependent colour."""
         harmonics_decay: Share = 0.0
         """The share of the view-dependent colour that fades in a step. It keeps colours sane from unseen sides."""
@@ -75,7 +75,7 @@ class Splats(BaseMethod):
         robustness: Weight = 0.0
         """Until densification ends, a colour error of 1 over this counts a quarter. One photo's occluder is then not
         painted onto the surfaces that the others show."""
-        opacity_cost: Weight = 0.002
+        opacity_cost: Weight = 0.001
         """The penalty on opacity, which clears away Gaussians that add little."""
         dropout: Annotated[float, Field(ge=0, le=0.9)] = 0.0
         """The share of Gaussians that a step leaves out, so that none comes to rely on another in few photos."""
@@ -196,9 +196,9 @@ class Splats(BaseMethod):
         return Loss(*map(f32, (settings.huber, settings.structure, robustness**2, settings.negligible)))
 
     def rates_at(self, progress: float, focal: float) -> Rates:
-        settings, late = self.settings, min(1, 0.05 + (1 - progress) / 0.4)
+        settings, late = self.settings, min(1, 0.05 + (1 - progress) / 0.28)
         mean, shape = (
-            settings.learning_rate * 0.05**progress,
+            settings.learning_rate * 0.1**progress,
             (settings.scale_rate, settings.opacity_rate, settings.rotation_rate),
         )
         rates = (

@@ -1,7 +1,7 @@
 """Training on photos: what a step of the optimisation loop is for Gaussians.
 
-A step looks at every n-th pixel of one photo, from a random corner. Its pixels stay as sharp as the photo's, so unlike
-a shrunken photo this is unbiased, and it makes room for many more steps.
+A step looks at every n-th pixel of one photo, from each corner in turn. Its pixels stay as sharp as the photo's, so
+unlike a shrunken photo this is unbiased, and it makes room for many more steps.
 """
 
 import math
@@ -45,6 +45,11 @@ def strided(lens: np.ndarray, stride: int, left: int, top: int) -> np.ndarray:
     return lens
 
 
+def corner_of(turn: int, stride: int) -> tuple[int, int]:
+    """Any `stride` squared turns in a row take each corner once, and so all of a photo's pixels."""
+    return divmod(turn * (stride + 1) % stride**2, stride)
+
+
 class PhotoTrainer(Resumable):
     """`optimiser` steps only the corrections. The Gaussians' Adam is part of their backward pass."""
 
@@ -75,7 +80,7 @@ class PhotoTrainer(Resumable):
         self._moment, self._photo = moment, (photo := self._photo_of(moment.step))
         pixels = self.photos.image(photo).view(np.uint32)[..., 0]
         stride = min(max(1, round(math.sqrt(pixels.size / method.pixels_at(moment.progress)))), *pixels.shape)
-        left, top, luck = rng.integers((stride, stride, _LOTTERY)).tolist()
+        (left, top), luck = corner_of(moment.step // len(self.photos) + photo, stride), rng.integers(_LOTTERY)
         lens = strided(self._lenses[photo : photo + 1], stride, left, top)
         view = method.viewport(lens)._replace(
             harmonics=method.harmonics_at(moment.progress), dropout=np.float32(settings.dropout)

@@ -19,7 +19,7 @@ from rayloom.training.ray_sampler import RaySampler
 from rayloom.training.splats.sky import Sky
 
 _RAYS_A_SEED = 2
-_FOCUS = 0.4  # The share of the rays that go where the photos have contrast.
+_FOCUS = 0.5  # The share of the rays that go where the photos have contrast.
 _FURTHEST = 50  # As a multiple of the median distance. The sky is put there.
 _OPACITY = 0.5
 _DOME, _DOME_OPACITY, _DOME_NEIGHBOURS = 1000, 0.9, 64

@@ -46,6 +46,7 @@ from rayloom.methods.splats.kernels.layout import (
     Triple,
     Viewport,
     along,
+    combined,
     mix,
     plus,
     row,
@@ -65,7 +66,8 @@ from rayloom.methods.splats.kernels.projection import (
 )
 
 # The rows of a chunk's training state. Adam's mean gradient comes first, for MEAN, SCALE and OPACITY as in the chunk,
-# then for a turn about the Gaussian's own axes, and for its colour. The mean squares follow in the same order.
+# then for a turn, and for the colour. The mean squares follow in the same order. The mean moves along the Gaussian's
+# own axes, and it turns about them.
 TURN, COLOUR, SQUARE = 7, 10, 13
 AGE = 26  # Its steps so far.
 RESOLUTION = 27  # The most pixels to a unit of length with which a photo has seen it.
@@ -73,13 +75,14 @@ RESOLUTION = 27  # The most pixels to a unit of length with which a photo has se
 # that saw it, and those that would have, had it not been hidden.
 SUM_WEIGHT, SUM_ERROR, SUM_GRADIENT, SEEN, IN_VIEW, STATE_ROWS = range(28, 34)
 
-BETA_1, BETA_2 = 0.9, 0.99
+BETA_1, BETA_2 = 0.82, 0.97  # Short memories, since a Gaussian's neighbours change as fast as it does.
+_LEAST_SIZE, _MOST_SIZE = 0.55, 0.02  # Of the sizes that a mean's step follows: in pixels, and in radians.
 _LEAST_WEIGHT = 0.01  # In pixels. With less, a Gaussian counts as hidden, and keeps its moments.
 _MOST_OPAQUE = 4.59  # The logit of 0.99, where other renderers clip alpha.
 
 
 class Rates(NamedTuple):
-    mean: np.float32  # As a share of the distance.
+    mean: np.float32  # As a share of the Gaussian's size.
     scale: np.float32
     opacity: np.float32
     turn: np.float32
@@ -151,6 +154,15 @@ def _through_projection(moments: np.ndarray, jacobian: Any, depth: Vector, shape
 
 
 @device
+def _step_lengths(scales: Triple, depth: Vector, rates: Rates) -> Triple:
+    """A large Gaussian may move further in a step than a small one, and a flat one further along than across itself."""
+    low, high = depth * (_LEAST_SIZE / rates.focal), depth * _MOST_SIZE
+    x, y, z = min(max(scales[0], low), high), min(max(scales[1], low), high), min(max(scales[2], low), high)
+    size = exp(log2(x * y * z) * (1 / 3 / LOG2_E))
+    return scaled(rates.mean, (np.sqrt(size * x), np.sqrt(size * y), np.sqrt(size * z)))
+
+
+@device
 def _bounded(logs: Triple, pixel: Vector, rates: Rates) -> Triple:
     """No Gaussian is far thinner than the photos resolve, which would show as gaps from nearer by, nor a needle."""
     middle = max(min(logs[0], logs[1]), min(max(logs[0], logs[1]), logs[2]))
@@ -185,8 +197,7 @@ def _step_chunk(
     d_mean, d_scales, d_turn, in_picture = _through_projection(moments, jacobian, depth, (axes, scales), view.dilation)
     d_mean, d_scales, d_turn = _only(seen, d_mean), _only(seen, d_scales), _only(seen, d_turn)
     if len(wrench):  # Moving the camera is moving every Gaussian the other way.
-        own_torque = plus(mix(d_turn[0], axes[0], d_turn[1], axes[1]), scaled(d_turn[2], axes[2]))
-        torque = plus(cross(rows(chunks, chunk, MEAN), d_mean), own_torque)
+        torque = plus(cross(rows(chunks, chunk, MEAN), d_mean), combined(axes, d_turn))
         for axis in range(3):
             wrench[axis] -= total(torque[axis])
             wrench[3 + axis] -= total(d_mean[axis])
@@ -199,8 +210,9 @@ def _step_chunk(
     store(state, (chunk, RESOLUTION, 0), resolution)
     unbiased = seen * np.sqrt(1 - exp((BETA_2 - 1) * min(row(state, chunk, AGE), 1000)))
 
-    step = _adam_triple(state, chunk, MEAN, d_mean, seen, unbiased)
-    _put(chunks, chunk, MEAN, plus(rows(chunks, chunk, MEAN), scaled(rates.mean * depth, step)))
+    step = _adam_triple(state, chunk, MEAN, along(axes, d_mean), seen, unbiased)
+    step = combined(axes, times(_step_lengths(scales, depth, rates), step))
+    _put(chunks, chunk, MEAN, plus(rows(chunks, chunk, MEAN), _only(seen, step)))
     step = _adam_triple(state, chunk, SCALE, d_scales, seen, unbiased)
     pixel = choose(resolution, -log2(max(resolution, 1e-9)) / LOG2_E, -12)
     _put(chunks, chunk, SCALE, _bounded(plus(rows(chunks, chunk, SCALE), scaled(rates.scale, step)), pixel, rates))

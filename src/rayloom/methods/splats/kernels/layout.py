@@ -83,6 +83,12 @@ def along(axes: Any, a: Triple) -> Triple:
 
 
 @device
+def combined(axes: Any, a: Triple) -> Triple:
+    """The inverse of `along`."""
+    return plus(mix(a[0], axes[0], a[1], axes[1]), scaled(a[2], axes[2]))
+
+
+@device
 def fourfold(vector: Vector) -> Vector:
     return join(join(vector, vector), join(vector, vector))
 

@@ -147,6 +147,8 @@ def _learn_tile(band: Band, number: int, tile: int, target: Target, loss: Loss, 
         squares += (value - truth[channel]) * (value - truth[channel]) * valid
     _add(sums, SQUARES, squares)
     _add(sums, COUNT, valid)
+    if not kept:  # Most of an object's photo.
+        return
     # A passer-by is wrong in a whole patch, and missing detail only in single pixels.
     trust = 1 / (1 + loss.outlier / 6 * (squares + total(squares) / count))
     trust, d_colour, behind = trust * trust, (nothing, nothing, nothing), nothing
