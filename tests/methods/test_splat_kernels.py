@@ -121,7 +121,7 @@ def test_all_gradients_equal_autograds(lens, stride):
         assert np.linalg.norm(ours - theirs) < share * np.linalg.norm(theirs)
 
     curved = 0.005 if lens == "pinhole" else 0.03  # The kernel leaves out a lens's curvature.
-    assert_close(gradients[:, :3], d_table[:, :3], curved)
+    assert_close(gaussians.rotations_of(table).apply(gradients[:, :3]), d_table[:, :3], curved)
     assert_close(gradients[:, 3:6], d_table[:, 3:6])
     assert_close(gradients[:, 6], d_table[:, 6])
     assert_close(gradients[:, 7:10], d_turns)
@@ -195,13 +195,14 @@ def test_moved_gaussians_look_the_same_from_a_moved_camera():
 
 def test_densifying_drops_the_useless_splits_the_needy_and_keeps_the_picture():
     table = random_table(300)
+    table[200:213, 6] = -3.9
     table[:20, 6], table[20:30, 3], table[30:40, 3:6] = -6, -4, -2
     method, state = splats_of(table), np.zeros((300, descent.STATE_ROWS), np.float32)
-    state[:, descent.SUM_WEIGHT :] = 2
+    state[:, descent.SUM_WEIGHT :] = state[:, descent.SQUARE + 6] = 2
     state[20:40, descent.SUM_WEIGHT] = 0
-    state[100:150, descent.SUM_ERROR] = 9
+    state[100:163, descent.SUM_ERROR] = 9
     after = gaussians.table_of(densified(method.chunks.numpy(), gaussians.chunked(state), 320, 0.1)[0])
     untouched = np.isin(table[:, 0], after[:, 0])
     assert len(after) == 320
-    assert np.array_equal(np.flatnonzero(~untouched), [*range(30), *range(100, 150)])
+    assert np.array_equal(np.flatnonzero(~untouched), [*range(30), *range(100, 163), *range(200, 213)])
     assert psnr(*(render_frame(splats_of(part), PINHOLE).rgb for part in (table[30:], after))) > 35

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayloom.base.jit import device, stage
+from rayloom.base.jit import device, i64, stage
 from rayloom.kernels.simd import load, on_stack, prefetch, store, to_int32
 from rayloom.methods.splats.kernels.layout import FAINTEST, LANES, LOG_OPACITY, TILE, XX, XY, YY, U, V, transpose
 from rayloom.methods.splats.kernels.projection import KEY_BITS
 
 _DIGIT_BITS = KEY_BITS // 2
 _DIGITS = 2**_DIGIT_BITS
-_AHEAD = 16  # Splats that are being fetched.
+_USUAL_TILES = 3  # Most splats cross no more of a band.
+_AHEAD = 32  # Splats that are being fetched.
 
 
 class Bins(NamedTuple):
@@ -88,9 +89,22 @@ def _find_columns(splats: np.ndarray, top: Any, slack: Any, band: Band, at: int)
     store(band.columns, (1, at), to_int32(min(max(np.floor((right - 0.5 + slack) / TILE) + 1, first), tiles)))
 
 
+@device
+def _list_member(band: Band, i: int, spare: int) -> None:
+    """A loop of uneven length would be mispredicted, so the first turns always run, and idle ones write to `spare`."""
+    starts, left, right = band.starts, i64(band.columns[0, i]), i64(band.columns[1, i])
+    for turn in range(_USUAL_TILES):
+        tile, inside = np.uint64(min(left + turn, len(starts) - 1)), left + turn < right
+        starts[tile] -= inside
+        band.members[np.uint64(starts[tile] if inside else spare)] = i
+    for further in range(left + _USUAL_TILES, right):
+        starts[np.uint64(further)] -= 1
+        band.members[np.uint64(starts[np.uint64(further)])] = i
+
+
 @stage
 def fill_band(bins: Bins, number: int, slack: Any, band: Band) -> tuple[int, int, int]:
-    """Returns the count of splats, of the tiles' members, and of the fullest tile's. Members must fit, to be listed."""
+    """Returns the count of splats, the room that the tiles' members need to be listed, and the fullest tile's count."""
     count, starts, square = _sort(bins, number, band.order), band.starts, on_stack(LANES, LANES, np.float32)
     for at in range(0, count, LANES):
         for lane in range(LANES):
@@ -108,9 +122,7 @@ def fill_band(bins: Bins, number: int, slack: Any, band: Band) -> tuple[int, int
     for tile in range(len(starts)):  # From differences to counts to ends. Filling takes them down to the starts.
         in_tile += starts[tile]
         starts[tile], end, fullest = end + in_tile, end + in_tile, max(fullest, in_tile)
-    if end <= len(band.members):
+    if end < len(band.members):
         for i in range(count - 1, -1, -1):
-            for tile in range(np.uint32(band.columns[0, i]), np.uint32(band.columns[1, i])):
-                starts[tile] -= 1
-                band.members[np.uint64(starts[tile])] = i
-    return count, end, fullest
+            _list_member(band, i, end)
+    return count, end + 1, fullest

@@ -19,6 +19,7 @@ from rayloom.kernels.simd import (
     lowest_lane,
     on_stack,
     positive_lanes,
+    prefetch,
     splat,
     store,
     total,
@@ -49,6 +50,7 @@ from rayloom.methods.splats.kernels.layout import (
     combined,
     mix,
     plus,
+    prefetch_rows,
     row,
     rows,
     scaled,
@@ -78,6 +80,7 @@ SUM_WEIGHT, SUM_ERROR, SUM_GRADIENT, SEEN, IN_VIEW, STATE_ROWS = range(28, 34)
 BETA_1, BETA_2 = 0.82, 0.97  # Short memories, since a Gaussian's neighbours change as fast as it does.
 _LEAST_SIZE, _MOST_SIZE = 0.55, 0.02  # Of the sizes that a mean's step follows: in pixels, and in radians.
 _LEAST_WEIGHT = 0.01  # In pixels. With less, a Gaussian counts as hidden, and keeps its moments.
+_AHEAD = 64  # Rows of the gradient that are being fetched.
 _MOST_OPAQUE = 4.59  # The logit of 0.99, where other renderers clip alpha.
 
 
@@ -201,6 +204,7 @@ def _step_chunk(
         for axis in range(3):
             wrench[axis] -= total(torque[axis])
             wrench[3 + axis] -= total(d_mean[axis])
+    prefetch_rows(chunks, chunk + 1, 0, HARMONIC + 3 * view.harmonics)
     _add(state, chunk, AGE, seen)
     _add(state, chunk, SEEN, seen)
     _add(state, chunk, SUM_WEIGHT, weight)
@@ -264,11 +268,13 @@ def descend(
             lanes = visible[chunk]
             if not lanes:
                 continue
+            prefetch_rows(state, chunk + 1, 0, STATE_ROWS)
             for lane in range(LANES):
                 store(moments, (lane, 0), splat(0, LANES))
             while lanes:
                 lane, lanes, sums = i64(lowest_lane(lanes)), lanes & (lanes - 1), splat(0, LANES)
                 for _ in range(extents[chunk, FIRST_BAND, lane], extents[chunk, END_BAND, lane]):
+                    prefetch(gradients, (pair + _AHEAD, 0))
                     sums, pair = sums + load(gradients, (pair, 0), LANES), pair + 1
                 store(moments, (lane, 0), sums)
                 state[chunk, IN_VIEW, lane] += 1

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rayloom.base.jit import device, kernel
-from rayloom.kernels.simd import Vector, halves, join, load, on_stack, rearranger, store
+from rayloom.kernels.simd import Vector, halves, join, load, on_stack, prefetch, rearranger, store
 from rayloom.kernels.triples import dot
 
 Triple = Any  # Three vectors, or three scalars.
@@ -55,6 +55,13 @@ def row(chunks: np.ndarray, chunk: int, number: int) -> Vector:
 @device
 def rows(chunks: np.ndarray, chunk: int, first: int) -> Triple:
     return row(chunks, chunk, first), row(chunks, chunk, first + 1), row(chunks, chunk, first + 2)
+
+
+@device
+def prefetch_rows(chunks: np.ndarray, chunk: int, first: int, end: int) -> None:
+    """A pass over the chunks waits for memory more than it computes. The chunk need not exist."""
+    for number in range(first, end):
+        prefetch(chunks, (chunk, number, 0))
 
 
 @device

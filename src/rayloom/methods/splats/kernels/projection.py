@@ -17,6 +17,7 @@ from rayloom.kernels.simd import (
     lowest_lane,
     on_stack,
     positive_lanes,
+    prefetch,
     splat,
     store,
     to_int32,
@@ -49,6 +50,7 @@ from rayloom.methods.splats.kernels.layout import (
     along,
     mix,
     plus,
+    prefetch_rows,
     row,
     rows,
     scaled,
@@ -152,6 +154,7 @@ def _project_chunk(
     chunks: np.ndarray, chunk: int, lens: Any, view: Viewport, luck: Vector, splats: np.ndarray, extents: np.ndarray
 ) -> int:
     """Write the chunk's splats and extents. Returns a bit for each Gaussian that reaches a pixel."""
+    prefetch_rows(chunks, chunk + 4, 0, HARMONIC)
     offset, (u, v, depth), (across, down, ahead), seen = locate(chunks, chunk, lens, view)
     logs = rows(chunks, chunk, SCALE)
     outside = max(max(-u, u - lens.width), max(-v, v - lens.height))
@@ -160,6 +163,9 @@ def _project_chunk(
     if not positive_lanes(seen):
         return 0
 
+    prefetch_rows(chunks, chunk + 1, HARMONIC, HARMONIC + 3 * view.harmonics)
+    for lane in range(LANES):
+        prefetch(splats, ((chunk + 1) * LANES + lane, 0))
     axes, scales = shape_of(chunks, chunk)
     p, q = times(scales, along(axes, across)), times(scales, along(axes, down))
     xx, xy, yy, determinant = covariance(p, q, view.dilation + view.low_pass)
