@@ -22,6 +22,7 @@ from rayloom.methods.splats.gaussians import MEANS, table_of
 from rayloom.rendering.surfaces import offsets_of
 from rayloom.scenes.masks import MaskImage
 from rayloom.training.metrics import ground_truth, psnr
+from rayloom.training.splats.loop import corner_of
 
 STEPS = 600
 
@@ -224,3 +225,8 @@ def test_a_damaged_run_is_refused(loom_splats, tmp_path, damage):
     (folder / "run.json").write_text(json.dumps(record))
     with pytest.raises(RayloomError, match="damaged"):
         rayloom.load(folder)
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3, 8])
+def test_passes_in_a_row_take_every_corner_once(stride):
+    assert {corner_of(5 + turn, stride) for turn in range(stride**2)} == set(np.ndindex(stride, stride))

@@ -11,8 +11,8 @@ from rayloom.base.errors import NoSurfaceError
 from rayloom.base.threads import spans_up_to, thread_count
 from rayloom.geometry.cameras import unit
 from rayloom.methods.splats.gaussians import MEANS, morton_order, new_table
+from rayloom.rendering.model import Renderer
 from rayloom.rendering.parallel import infer_in_parallel
-from rayloom.rendering.rays import Renderer
 from rayloom.rendering.surfaces import SOLID, MedianDepth
 from rayloom.scenes.photos import Photos
 from rayloom.training.ray_sampler import RaySampler

@@ -24,12 +24,13 @@ from rayloom.scenes.sizing import choose_shrink
 from rayloom.training.budget import Budget, Counters, effort
 from rayloom.training.loop import Trainer
 from rayloom.training.ray_sampler import RaySampler
-from rayloom.training.runs import Run, RunRecord
+from rayloom.training.run_record import RunRecord
+from rayloom.training.runs import Run
 from rayloom.training.splats.seeding import seeds_of
 from rayloom.training.starting import Plan, new_run, photos_of
 
 _NEAR = 0.05  # As a share of the median distance from a camera to what it sees.
-LONGEST_NERF = 24.0  # Seconds. It is not saved, so a kill costs this much.
+_LONGEST_NERF = 24.0  # Seconds. It is not saved, so a kill costs this much.
 _NERF_SETTINGS = ("wild", "refine_poses", "rough_poses")
 
 
@@ -74,7 +75,7 @@ def nerf_budget(budget: Budget, asked: Any, cameras: Sequence[Camera]) -> Budget
     """It has only to find the surfaces. That takes longer from few photos, wrong poses or changing light."""
     whole = effort(budget)
     seconds = 0.9 * math.sqrt(whole) * (1 + asked.refine_poses + asked.wild + 2.5 * scarcity(whole, cameras))
-    return budget.share(min(0.5, seconds / whole, LONGEST_NERF / max(whole, budget.seconds or 0)))
+    return budget.share(min(0.5, seconds / whole, _LONGEST_NERF / max(whole, budget.seconds or 0)))
 
 
 def _train(nerf: Run, photos: Photos) -> None:
