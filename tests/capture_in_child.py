@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pycolmap
 
-from rayloom.capture.sfm.checks import inliers_of, misplaced_images
+from rayloom.capture.sfm.checks import has_open_loop, inliers_of, misplaced_images
 from rayloom.capture.sfm.features import Features
 from rayloom.capture.sfm.joining import join
 from rayloom.capture.sfm.matched import remembered_features
@@ -74,3 +74,9 @@ def positions_after_continuing(folder):
     found = (Features(np.full((1, 2), place), np.zeros((1, 128)), np.zeros((1, 3))) for place in range(4))
     runs = [remembered_features(Path(folder), 2, lambda: [next(found), next(found)]) for _ in range(2)]
     return [[int(each.positions[0, 0]) for each in features] for features in runs]
+
+
+def loop_is_open(count, missing):
+    """Of a ring in which each image is linked to the next two, and the `missing` links are contradicted."""
+    ring = {tuple(sorted([i, (i + step) % count])): np.ones(20, bool) for i in range(count) for step in (1, 2)}
+    return has_open_loop(ring | {tuple(pair): np.zeros(20, bool) for pair in missing}, count)

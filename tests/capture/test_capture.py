@@ -175,6 +175,12 @@ def test_a_subject_that_looks_the_same_from_both_sides_does_not_fold_the_walk(tm
     assert_true_and_upright(list(cameras_in(tmp_path / "scene").values()), RING)
 
 
+def test_a_long_walk_is_sketched_first_and_its_false_links_never_fold_it(tmp_path):
+    cameras = [camera_at(360 / 42 * step, 35) for step in range(42)]
+    estimate_poses(save_photos(tmp_path / "photos", map(symmetric_photo, cameras)), tmp_path / "scene")
+    assert_true_and_upright(list(cameras_in(tmp_path / "scene").values()), cameras)
+
+
 def test_a_misplaced_camera_is_noticed_by_its_matches():
     assert call_in_child("capture_in_child:misplaced_after_turning", {"image": 4, "degrees": 0}) == []
     assert call_in_child("capture_in_child:misplaced_after_turning", {"image": 4, "degrees": 10}) == [4]

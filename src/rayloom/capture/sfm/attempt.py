@@ -9,7 +9,7 @@ import pycolmap
 
 from rayloom.base.processes import tell_parent
 from rayloom.capture.sfm.checks import has_open_loop, inliers_of, misplaced_images, turning_share
-from rayloom.capture.sfm.cloud import cloud
+from rayloom.capture.sfm.features import Features
 from rayloom.capture.sfm.folds import is_in_order, leaps, worst_tear
 from rayloom.capture.sfm.mapping import Effort, reconstruct
 from rayloom.capture.sfm.matched import MatchedShots
@@ -21,6 +21,7 @@ from rayloom.capture.sfm.tracks import skeleton
 from rayloom.capture.shots import Shot
 from rayloom.capture.solution import ONLY_TURNS, Placement, Solution
 
+_SKETCH_OBSERVATIONS = 60  # Of each image.
 _SAME_PICTURE = 0.8  # The likeness of two photos from a camera that stood still.
 
 
@@ -42,15 +43,14 @@ def mapped(shots: Sequence[Shot], matched: MatchedShots, links: Links, effort: E
     def on_placed() -> None:
         tell_parent(["Placing cameras", min(1, next(placed) / len(shots))])
 
-    used, spare = skeleton(features, links, effort.observations) if effort.observations else (links, {})
+    used = skeleton(features, links, _SKETCH_OBSERVATIONS) if effort.sketch else links
     if (model := reconstruct(shots, matched.images, features, used, tolerance, on_placed, effort)) is None:
         return unplaced
     inliers = inliers_of(model, features, links, tolerance)
     misplaced = misplaced_images(model, inliers)
     for frame in {model.image(index + 1).frame_id for index in misplaced}:
         model.deregister_frame(frame)
-    placements = _placements(model)
-    points, colours = cloud(model, features, spare, tolerance)
+    points, placements = list(model.points3D.values()), _placements(model)
     jumps = leaps(placements, links, len(shots))
     # Where the camera moves steadily from each image to the next, their order vouches for the poses.
     is_vouched = is_in_order(matched.links, len(shots)) and not jumps
@@ -63,8 +63,8 @@ def mapped(shots: Sequence[Shot], matched: MatchedShots, links: Links, effort: E
         tear=tear,
         torn=torn,
         misplaced=misplaced,
-        points=list(map(tuple, points.tolist())),
-        colours=list(map(tuple, colours.tolist())),
+        points=[tuple(point.xyz.tolist()) for point in points],
+        colours=[_colour(point, features) for point in points],
     )
 
 
@@ -95,3 +95,8 @@ def _placement(model: pycolmap.Reconstruction, image: pycolmap.Image) -> Placeme
         error=float(np.linalg.norm(pixels - np.asarray(camera.img_from_cam(in_camera)), axis=1).mean()),
         depth=float(np.median(in_camera[central, 2])),
     )
+
+
+def _colour(point: pycolmap.Point3D, features: Sequence[Features]) -> tuple[int, int, int]:
+    observation = point.track.element(0)
+    return tuple(features[observation.image_id - 1].colours[observation.point2D_idx].tolist())

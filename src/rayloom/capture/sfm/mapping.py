@@ -14,7 +14,7 @@ import pycolmap
 from rayloom.base.threads import thread_count
 from rayloom.capture.sfm.features import Features
 from rayloom.capture.sfm.joining import join
-from rayloom.capture.sfm.pairs import Links
+from rayloom.capture.sfm.pairs import STRONG_LINK, Links
 from rayloom.capture.sfm.patches import align_observations
 from rayloom.capture.shots import MIN_SHOTS, Shot, stations
 from rayloom.capture.solution import Placement
@@ -29,12 +29,10 @@ _MAX_OFF_CENTRE = 0.03  # In long sides. Real lenses are closer; a fit that is n
 
 @dataclass(frozen=True)
 class Effort:
-    observations: int | None = None
-    """How many of each image's features the mapper gets, if not all."""
     lenient: bool = False
     """Whether to accept little overlap and narrow angles."""
-    refined: bool = True
-    """Whether to align patches and adjust to convergence in the end."""
+    sketch: bool = False
+    """Whether rough poses will do: from a few tracks, with no patches aligned and no adjustment to convergence."""
     start: Mapping[int, Placement] | None = None
     """Rough poses of photos to begin from."""
 
@@ -55,7 +53,7 @@ def reconstruct(
         pipeline = pycolmap.IncrementalPipeline(options, database, pycolmap.ReconstructionManager())
     pipeline.add_callback(pycolmap.IncrementalPipelineCallback.NEXT_IMAGE_REG_CALLBACK, on_placed)
     model = _started(pipeline, effort.start) if effort.start else _grown(pipeline, links, tolerance, effort.lenient)
-    if model is None or not effort.refined:
+    if model is None or effort.sketch:
         return model
     align_observations(model, images, tolerance)
     return _polished(model, options, tolerance)
@@ -170,8 +168,8 @@ def _options(tolerance: float, effort: Effort) -> pycolmap.IncrementalPipelineOp
     triangulation.merge_max_reproj_error = triangulation.complete_max_reproj_error = tolerance
     mapper.abs_pose_max_error = 3 * tolerance
     mapper.init_max_forward_motion = 1.0
-    if effort.observations:
-        mapper.init_min_num_inliers = min(mapper.init_min_num_inliers, effort.observations // 2)
+    if effort.sketch:
+        mapper.init_min_num_inliers = STRONG_LINK
         options.ba_global_frames_ratio = options.ba_global_points_ratio = 1.5
         options.ba_local_max_num_iterations, options.ba_global_max_num_iterations = 2, 10
     if effort.lenient:

@@ -34,9 +34,8 @@ _FEW_LOST = 0.05  # Up to this share of the images, another attempt is not worth
 _FEW_IMAGES = 40  # unless there are so few that each one counts, and the wait is short.
 _LEAST_SHARE = 0.35  # Of the quick search's pixels.
 _FURTHER_PARTNERS = 10
-_SKETCH = Effort(observations=60, lenient=True, refined=False)
-_SKELETON = Effort(observations=300)
-_FULL = Effort()
+_SKETCH = Effort(lenient=True, sketch=True)
+_STRICT = Effort()
 _LENIENT = Effort(lenient=True)
 _MISFIT = 1.8  # Times the usual reprojection error.
 _SUSPECT_TEAR = 0.5
@@ -91,22 +90,21 @@ def _best_of(shots: Sequence[Shot], matched: MatchedShots) -> Solution:
 
 
 def _strict(shots: Sequence[Shot], matched: MatchedShots) -> Solution:
-    start = _sketched(shots, matched)
-    effort = replace(_SKELETON, start=start) if start else _FULL
+    effort = Effort(start=_sketched(shots, matched))
     best, known_links = _attempt("first", shots, matched, effort), len(matched.links)
     if best.turning < ONLY_TURNS:
         matched.match(further_pairs(matched.likeness, best.lost, matched.tried, _FURTHER_PARTNERS), "Matching more")
-    if start and (_needs_more(best) or best.has_open_loop):
-        return _better(_attempt("afresh", shots, matched, _FULL), best)
+    if effort.start and (_needs_more(best) or best.has_open_loop):
+        return _better(_attempt("afresh", shots, matched, _STRICT), best)
     if len(matched.links) > known_links:
         return _better(_attempt("more-pairs", shots, matched, effort), best)
     return best
 
 
 def _sketched(shots: Sequence[Shot], matched: MatchedShots) -> dict[int, Placement]:
-    """Rough poses of a long walk from near neighbours alone, if those suffice. Links that contradict them are rejected.
+    """Rough poses of a long walk from near neighbours alone, if those suffice.
 
-    A few tracks then fix the poses nearly as well as all do. They could not outvote a repeated pattern's false links.
+    The links that contradict them are rejected: those of a repeated pattern would fold the walk.
     """
     if len(shots) <= _FEW_IMAGES or not is_in_order(matched.links, len(shots)):
         return {}
@@ -129,7 +127,7 @@ def _extended(shots: Sequence[Shot], matched: MatchedShots, best: Solution) -> t
         best = _better(best, _attempt("lenient-start", shots, matched, _LENIENT))
     strays = {i for i in best.lost if shots[i].focal is None and best.partners[i]}
     if _needs_more(best) and strays:
-        best = _better(best, _attempt("own-lenses", apart(strays), matched, _FULL))
+        best = _better(best, _attempt("own-lenses", apart(strays), matched, _STRICT))
         if _focals_differ(best, strays):  # Then leniency would force the remaining strays into the wrong lens.
             shots = apart(strays)
     if _needs_more(best) and best.is_usable:
