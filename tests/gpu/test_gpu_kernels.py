@@ -189,7 +189,7 @@ def test_the_optimiser(engine):
     theirs = torch.nn.ModuleList([HashGrid((1, 1, 1), [3], 256), torch.nn.Linear(5, 7)])
     ours = twin_of(theirs, engine)
     for grid in (ours[0], theirs[0]):
-        grid.parameter_groups = lambda grid=grid: [Group("table", [grid.table], grid, decay=0.1)]
+        grid.parameter_groups = lambda grid=grid: [Group("table", [grid.table], grid, decay=0.1, variation=0.2)]
     optimisers = Optimiser(ours), Optimiser(theirs)
     for step in (1, 2, 3):
         for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):

@@ -18,6 +18,7 @@ from rayloom.fields.networks import TinyNetwork
 from rayloom.geometry.harmonics import harmonics
 from rayloom.kernels.occupancy import LONGEST_GAP, chessboard_distance
 from rayloom.kernels.simd import HAS_FLOAT16
+from rayloom.kernels.variation import KNEE
 from rayloom.rendering.compositing import composite, distortion
 from rayloom.rendering.occupancy import Occupancy
 from rayloom.rendering.samplers import Samples, march, ray_lengths, samples_at
@@ -224,6 +225,40 @@ def test_the_table_update_matches_its_formula(threads):
         values = twin.table.detach().view(-1, 4)
         values -= rate * (slope / (squares.sqrt() + 1e-12) + 0.1 * values * (slope != 0))
     assert_close(grid.table, twin.table, atol=1e-4, rtol=1e-3)
+
+
+def plain_variation(grid, axis):
+    table, total = grid.table.view(-1, 4), 0
+    for _, step_y, step_z, mask, start in list(zip(*grid.levels, strict=True))[: len(grid.spans)]:
+        entries = torch.arange(mask + 1)
+        neighbours = (entries + (1, step_y, step_z)[axis]) & mask
+        pair = table[start + entries], table[start + neighbours]
+        total = total + torch.nn.functional.smooth_l1_loss(*pair, reduction="sum", beta=float(KNEE))
+    return total
+
+
+@pytest.mark.parametrize("axis", range(3))
+@pytest.mark.parametrize("path", ["kernel", "general"])
+def test_the_gradient_of_total_variation_matches_autograd(axis, path):
+    grid = random_grid()
+    torch.nn.init.normal_(grid.table, std=float(KNEE))
+    gradient = torch.ones_like(grid.table)
+    for level, span in enumerate(grid.spans):
+        grid.add_variation_gradient(level, axis, 0.3, gradient[span].numpy() if path == "kernel" else gradient[span])
+    assert_close(gradient, 1 + 0.3 * torch.autograd.grad(plain_variation(grid, axis), grid.table)[0])
+
+
+@pytest.mark.parametrize("threads", [1, 16])
+def test_total_variation_smooths_a_table_along_every_axis(threads):
+    grid = random_grid()
+    grid.parameter_groups = lambda: [Group("table", [grid.table], grid, half=True, variation=1e-5)]
+    optimiser = Optimiser(grid)
+    with using_threads(threads):
+        for count in range(1, 61):
+            optimiser.step(count, lambda name: 0.05)
+    optimiser.release()
+    for axis in range(3):
+        assert plain_variation(grid, axis) < 0.2 * plain_variation(random_grid(), axis)
 
 
 @pytest.mark.parametrize("threads", [1, 16])

@@ -9,7 +9,7 @@ from spaces import SPACES, random_rays
 from torch.testing import assert_close
 
 from rayloom.base.threads import using_threads
-from rayloom.methods.hash.method import Hash
+from rayloom.methods.hash.method import Hash, jittered
 from rayloom.methods.steps import Batch
 
 SMALL = Hash.Settings(
@@ -82,3 +82,12 @@ def test_rays_of_thousands_of_samples_reach_their_ends():
     fast, plain = fused.backward(batch), general.backward(batch)
     assert plain.samples > 600 * 130
     assert_alike(fast.colours, plain.colours)
+
+
+def test_jitter_spreads_rays_evenly_round_their_own_directions():
+    rays = random_rays(SPACES["forward"], 5000)
+    turned = jittered(rays, 0.01).directions
+    assert_close(turned.norm(dim=1), torch.ones(5000))
+    turns = turned - rays.directions
+    assert turns.mean(0).abs().max() < 2e-4
+    assert float(turns.square().sum(1).mean()) == pytest.approx(2 * 0.01**2 / 12, rel=0.05)

@@ -125,9 +125,11 @@ def test_no_default_jumps_with_the_budget_or_the_size_of_the_photos(kind):
     spaces = [replace(of_type(kind)[1], pixel_size=1 / pixels) for pixels in np.geomspace(30, 3000, 400)]
     by_budget = [Hash.defaults(spaces[300], seconds) for seconds in np.geomspace(0.1, 10_000, 1000)]
     by_size = [Hash.defaults(space, 300) for space in spaces]
+    rises = {name: 0.02 * by_budget[-1].get(name, 0) for name in ("variation", "jitter")}  # These begin at 0.
     for before, after in [*pairwise(by_budget), *pairwise(by_size)]:
         powers_of_two = {name: pytest.approx(before[name], rel=1) for name in ("table_bits", "shader_width")}
-        assert after == {name: pytest.approx(value, rel=0.09) for name, value in before.items()} | powers_of_two
+        near = {name: pytest.approx(value, rel=0.09, abs=rises.get(name)) for name, value in before.items()}
+        assert after == near | powers_of_two
 
 
 def test_an_objects_box_is_tight_wherever_it_stands_and_however_it_is_turned():

@@ -17,6 +17,7 @@ class Group(NamedTuple):
     grid: Any = None  # For "table": the `HashGrid`, which scatters the gradient.
     decay: float = 0  # For "table": entries that get a gradient also shrink, by this times the learning rate.
     half: bool = False  # For "table": a CPU may keep it in float16 until the optimiser is released.
+    variation: float = 0  # For "table": the weight of its total variation, along one axis in each step.
 
 
 def groups_of(module: nn.Module) -> dict[str, Group]:

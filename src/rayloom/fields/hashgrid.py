@@ -17,6 +17,7 @@ from rayloom.fields.networks import gradient_array
 from rayloom.geometry.space import Triple
 from rayloom.kernels import gpu_grid, hashgrid
 from rayloom.kernels.hashgrid import FEATURES, LANES, Levels
+from rayloom.kernels.variation import KNEE, add_variation_gradient
 
 _PADDING = 16  # The last entry of a level needs a neighbour, and optimisers take 16 entries at a time.
 # Multiples of these two fractions of the table spread over it evenly (the R2 sequence), so near cells never collide.
@@ -89,6 +90,17 @@ class HashGrid(nn.Module):
         in_parallel(lambda task: self.scatter_level(*task), reversed(tasks))  # The slowest first, to end together.
         if len(copies) > 1:
             over_spans(gather, len(d_table))
+
+    def add_variation_gradient(self, level: int, axis: int, weight: float, gradient: np.ndarray | Tensor) -> None:
+        """Add that of one level's total variation along an axis to the `gradient` of its span of the table."""
+        own, start = self._single_levels[level], self.spans[level].start
+        size, offset = FEATURES * (int(own.mask) + 1), FEATURES * int((1, own.step_y, own.step_z)[axis])
+        if isinstance(gradient, np.ndarray):
+            add_variation_gradient(self.array()[start : start + size], gradient, offset, np.float32(weight))
+        else:
+            values = self.table.detach()[start : start + size]
+            slopes = (values - values.roll(offset)).clamp(-float(KNEE), float(KNEE))
+            gradient[:size].add_(slopes - slopes.roll(-offset), alpha=weight / float(KNEE))
 
 
 def in_fixed_order(partials: Sequence[PartialGradient]) -> list[PartialGradient]:

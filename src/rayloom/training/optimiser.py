@@ -120,7 +120,7 @@ def _table_rule(slot: _Slot) -> Update:
     squares = slot.zeros("square", slot.value.numel() // FEATURES)
     if slot.value.is_cpu:
         return _TableUpdate(slot.adam, slot.group, squares)
-    return partial(_gpu_rmsprop, slot.adam, slot.value, squares, slot.group.decay)
+    return partial(_dense_table_update, slot.adam, slot.group, squares)
 
 
 def _rows_rule(slot: _Slot) -> Update:
@@ -165,6 +165,19 @@ def _gpu_rmsprop(choice: Adam, value: Tensor, squares: Tensor, decay: float, cou
         value.grad = None
 
 
+def _dense_table_update(choice: Adam, group: Group, squares: Tensor, count: int, rate: float) -> None:
+    if (gradient := group.grid.table.grad) is not None:
+        for level, span in enumerate(group.grid.spans):
+            _smooth(group, count, level, gradient[span])
+    _gpu_rmsprop(choice, group.grid.table, squares, group.decay, count, rate)
+
+
+def _smooth(group: Group, count: int, level: int, gradient: np.ndarray | Tensor) -> None:
+    """The axes take turns, which costs a third as much as all at once."""
+    if group.variation:
+        group.grid.add_variation_gradient(level, count % 3, group.variation, gradient)
+
+
 class _SparseUpdate:
     """While it lives, backward passes leave their gradient in the parameter's `pending` list, not in a dense `grad`."""
 
@@ -176,7 +189,7 @@ class _TableUpdate(_SparseUpdate):
     """Builds a table's gradient one level at a time and uses it at once, so that it never leaves the cache."""
 
     def __init__(self, choice: Adam, group: Group, squares: np.ndarray) -> None:
-        self._choice, self._decay, grid = choice, group.decay, group.grid
+        self._choice, self._group, grid = choice, group, group.grid
         self._grid, self._squares = grid, squares
         self._scratch = Pool(lambda: aligned_zeros(max(span.stop - span.start for span in grid.spans)))
         grid.pending = []
@@ -188,18 +201,20 @@ class _TableUpdate(_SparseUpdate):
         self._grid.keep_as(torch.float32)
 
     def __call__(self, count: int, rate: float) -> None:
-        grid, descent = self._grid, self._choice.descent(rate, self._decay)
+        grid, descent = self._grid, self._choice.descent(rate, self._group.decay)
         pending, grid.pending = in_fixed_order(grid.pending or []), []
         if grid.table.grad is None and thread_count() <= len(grid.spans):
-            in_parallel(partial(self._update_level, pending, descent), reversed(range(len(grid.spans))))
+            in_parallel(partial(self._update_level, pending, descent, count), reversed(range(len(grid.spans))))
         else:  # The loss used the table directly, or there are more threads than levels.
             gradient = gradient_array(grid.table)
             grid.scatter(gradient, pending)
+            in_parallel(lambda at: _smooth(self._group, count, at, gradient[grid.spans[at]]), range(len(grid.spans)))
             over_spans(lambda span: self._update(span, gradient[span], descent), len(gradient), TABLE_LANES)
 
-    def _update_level(self, pending: list[PartialGradient], descent: Descent, level: int) -> None:
+    def _update_level(self, pending: list[PartialGradient], descent: Descent, count: int, level: int) -> None:
         with self._scratch.borrowed() as gradient:
             self._grid.scatter_level(level, gradient, pending)
+            _smooth(self._group, count, level, gradient)
             self._update(self._grid.spans[level], gradient, descent)
 
     def _update(self, span: slice, gradient: np.ndarray, descent: Descent) -> None:

@@ -13,7 +13,12 @@ from rayloom.methods.base import Method
 
 # Seconds, and the log2 of a level's table then. Collisions cost an object more than a larger table does.
 _OBJECT_TABLES = {5: 17, 10: 18, 25: 19, 60: 19, 100: 20, 300: 20, 600: 21}
-_REAL_TABLES = {5: 17, 10: 18, 60: 18, 100: 19, 300: 19, 600: 20}
+_UNBOUNDED_TABLES = {5: 17, 10: 18, 60: 18, 100: 19, 300: 19, 600: 20}
+_FORWARD_TABLES = {5: 17, 10: 18, 20: 18, 50: 20, 900: 21}  # Without total variation, these would overfit.
+_TABLES = {"object": _OBJECT_TABLES, "forward": _FORWARD_TABLES, "unbounded": _UNBOUNDED_TABLES}
+_MOST_DEPTH_STEPS = 170  # Of a ray through a frustum.
+_WIDEST_JITTER = 0.0013  # Radians. Photos disagree by about this much, so a wider pixel needs no more.
+_OVERFITTING = 20, 50  # Seconds between which a forward-facing scene's limit turns from time to its photos.
 
 
 class _Detail(NamedTuple):
@@ -26,9 +31,9 @@ class _Detail(NamedTuple):
 
 def hash_defaults(space: Space, seconds: float) -> dict[str, Any]:
     """Continuous in the budget and the pixels' size, but for tables and layers, whose sizes are powers of two."""
-    real, forward, detail = space.kind != "object", space.kind == "forward", _detail(space, seconds)
+    real, detail = space.kind != "object", _detail(space, seconds)
     finest = max(48, round(0.92 * detail.finest))
-    table_bits = _table_bits(_REAL_TABLES if real else _OBJECT_TABLES, seconds, finest)
+    table_bits = _table_bits(_TABLES[space.kind], seconds, finest)
     field = {
         "coarsest": 16 if real else round(min(max(12, 13 * seconds**0.25), 30)),  # Coarse cells find a shape sooner.
         "finest": finest,
@@ -47,13 +52,33 @@ def hash_defaults(space: Space, seconds: float) -> dict[str, Any]:
     learning = {
         "batch": max(2**15, round((4 if real else 3) * 2 ** (table_bits - 4))),  # Each step passes over the table.
         "soap": True,
-        "focus": 0.3 if forward else 0.65 if real else 0.75,
+        "focus": 0.65 if real else 0.75,
         "huber": 0.2,
         "distortion": 0.02 if real else 0.012,
-        # Forward-facing captures have few photos, so they overfit at any budget.
-        "decay": 0.08 if forward else round(0.055 / max(1, _half_minutes(seconds)), 5),
+        "decay": round(0.055 / max(1, _half_minutes(seconds)), 5),
     }
-    return Method.defaults(space, seconds) | field | marching | learning
+    usual = Method.defaults(space, seconds) | field | marching | learning
+    return usual | _forward_facing(space, seconds, usual) if space.kind == "forward" else usual
+
+
+def _forward_facing(space: Space, seconds: float, usual: dict[str, Any]) -> dict[str, Any]:
+    """Few photos from one side hardly fix depth.
+
+    Given the time, the table is therefore smoothed, and surfaces stay soft, since a hard one at a wrong depth hides the
+    right one for good. Both make a ray dearer.
+    """
+    ramp = float(np.interp(math.log(seconds), np.log(_OVERFITTING), (0, 1)))
+    brief = usual | {"negligible": Method.Settings.negligible, "focus": 0.3, "decay": 0.08}
+    patient = {"faintest": 0.02, "cutoff": 0.01, "negligible": 0.002, "distortion": 0.01, "focus": 0.5, "decay": 0.06}
+    batch = max(2**15, round(usual["batch"] / 2**ramp))
+    overfit = float(np.clip(seconds / _OVERFITTING[1], 1, 1.6))  # Much more would erase the finest level.
+    return {name: round(brief[name] + ramp * (value - brief[name]), 5) for name, value in patient.items()} | {
+        "samples": min(usual["samples"], round(_MOST_DEPTH_STEPS / space.extent[2])),
+        "cells": min(usual["cells"], 2**22),
+        "batch": batch,
+        "variation": round(2e-5 * ramp * overfit * batch / 2**17, 8),  # The loss is a sum over the batch.
+        "jitter": round(ramp * min(space.pixel_size / -space.apex[2], _WIDEST_JITTER), 8),
+    }
 
 
 def modest_defaults(space: Space, seconds: float) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from pydantic import Field
 from torch import Tensor
 
 from rayloom.base.settings import Positive, Weight
+from rayloom.devices.computing import torch_threads
 from rayloom.devices.launching import for_each
 from rayloom.fields.base import RadianceField
 from rayloom.fields.groups import Group
@@ -57,6 +58,13 @@ def _harmonics(directions: Tensor) -> Tensor:
     terms = directions.new_empty(len(directions), HARMONICS)  # One launch in place of sixty.
     for_each(len(directions), expand_directions, directions, terms)
     return terms
+
+
+def jittered(rays: Rays, angle: float) -> Rays:
+    """The rays, each turned by up to half of `angle` along every axis."""
+    with torch_threads(1):  # PyTorch's other threads would go on to spin on the kernels' cores.
+        noise = torch.rand(rays.directions.shape).to(rays.directions) - 0.5
+        return rays._replace(directions=torch.nn.functional.normalize(rays.directions + angle * noise))
 
 
 def density_from(exponent: Tensor, step: float) -> Tensor:
@@ -139,6 +147,8 @@ class TableSettings:
     """The networks' learning rate. `learning_rate=` is the hash table's."""
     decay: Weight = 0.02
     """The hash table's weight decay."""
+    variation: Weight = 0.0
+    """The penalty on the hash table's total variation, which smooths what few photos leave open."""
     soap: bool = False
     """On a CPU, step the networks by SOAP, not Adam."""
     half_table: bool = False
@@ -149,7 +159,7 @@ def hash_groups(field: HashField, settings: Any) -> list[Group]:
     half = settings.half_table and settings.learning_rate >= _LEAST_RATE_IN_FLOAT16
     grid, *networks = field.stock_modules
     matrices = [matrix for network in networks for matrix in network.parameters()]
-    table = Group("table", [grid.table], grid, settings.decay, half)
+    table = Group("table", [grid.table], grid, settings.decay, half, settings.variation)
     return [table, Group("soap" if settings.soap else "adam", matrices)]
 
 
@@ -163,6 +173,8 @@ class Hash(HashField, Method):
     class Settings(TableSettings, HashField.Settings, Method.Settings):
         learning_rate: Positive = 0.03
         cells: Cells = 2**21
+        jitter: Weight = 0.0
+        """Training rays are turned at random within this angle, in radians, so that no single pixel is learnt."""
 
     adam = 0.9, 0.98, 1e-12
     samples_in_a_piece, rays_at_once, preview_size, stride = 2**16, 16384, 1024, 4
@@ -188,6 +200,11 @@ class Hash(HashField, Method):
             return hash_gpu.render(self, rays)
         embeddings = self.appearance_embeddings(rays.photos)
         return self._kernels.render(rays, self.march_grid(), self.settings.cutoff, embeddings)
+
+    def learn(self, batch: Batch) -> Outcome:
+        if angle := self.settings.jitter:
+            batch = batch._replace(rays=jittered(batch.rays, angle))
+        return super().learn(batch)
 
     def backward(self, batch: Batch) -> Outcome:
         if not (self._fusable and _FUSED_STEP.matches(self)):
