@@ -72,9 +72,9 @@ def fox():
 
 @row("sfm-fox-stock", needs=["fox"])
 def fox_stock():
-    """Exhaustive matching, with one shared camera, at 0.9 megapixels."""
+    """Exhaustive matching, with one shared camera, at the size at which Rayloom finds features."""
     (work := scratch("poses-fox-stock")).mkdir()
-    run = timed(sys.executable, "-c", STOCK, data("fox/images"), work, 1265)
+    run = timed(sys.executable, "-c", STOCK, data("fox/images"), work, 1067)
     found = {Path(name).stem: pose for name, pose in run.result.items()}
     line = {"capture": "fox, stock pycolmap", "registered": f"{len(found)} of 50", "time (s)": round(run.seconds)}
     return [line | {"memory (GB)": round(run.gigabytes, 1)} | errors(found, poses_in(data("fox")))]
