@@ -1,4 +1,4 @@
-"""Neural radiance fields that train in a minute on a CPU.
+"""From photos or a video to radiance fields, Gaussians, meshes and web pages, on a CPU.
 
 The public names are listed in `__init__.pyi`. Each is imported on first use, so that `import rayloom` does not wait
 for PyTorch.

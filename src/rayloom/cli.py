@@ -59,7 +59,7 @@ def parse(words: Sequence[str]) -> Call | None:
     """What the words ask for. If that is help or the version, it is printed."""
     app = App(
         name="rayloom",
-        help="Neural radiance fields that train in a minute on a CPU.",
+        help="From photos or a video to radiance fields, Gaussians, meshes and web pages, on a CPU.",
         version=lambda: version("rayloom"),
         default_parameter=Parameter(negative=()),
     )

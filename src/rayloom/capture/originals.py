@@ -22,7 +22,7 @@ from rayloom.scenes.folders import IMAGE_SUFFIXES, SIDE_NAME, SYSTEM_FOLDER, fil
 from rayloom.scenes.images import DEVELOP_RAW, RAW_SUFFIXES, opened, read_thumbnail
 from rayloom.scenes.scene import check_image_count, counting_order, folded_name
 
-_VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
+VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
 _RETOUCHED = r"edit(?:ed|s)?|corrected|undistorted|rectified|processed|enhanced"
 _VERSION = re.compile(rf"(?<=^img_)e(?=\d)|[-_ ](?:{_RETOUCHED})$|~\d$")  # As IMG_E1234, or IMG_1234-edited.
 _COPY = re.compile(r"(?: -)? copy(?: \d+)?$| ?\(\d+\)$")  # Windows also numbers different photos so.
@@ -50,7 +50,7 @@ def find_photos(folder: Path, skip: Callable[[Path], bool]) -> list[Path]:
             + DEVELOP_RAW
         )
     if len(photos) < MIN_SHOTS:
-        videos = files_in(folder, _VIDEO_SUFFIXES)
+        videos = files_in(folder, VIDEO_SUFFIXES)
         remedy = f"To use a video, name the file: {videos[0]}" if videos else "Take 50 or more that overlap."
         raise RayloomError(
             f"{folder} has too few photos: {len(photos)}, where poses need at least {MIN_SHOTS}. {remedy}"

@@ -50,6 +50,7 @@ def _describe_opened(folder: Path) -> dict[str, Any]:
 
 
 def _could_be_a_scene(file: Path) -> bool:
+    from rayloom.capture.originals import VIDEO_SUFFIXES
     from rayloom.scenes.readers import is_scene
 
-    return file.suffix in (".npy", ".zip", *IMAGE_SUFFIXES) or is_scene(file)
+    return file.suffix.lower() in (".npy", ".zip", *IMAGE_SUFFIXES, *VIDEO_SUFFIXES) or is_scene(file)

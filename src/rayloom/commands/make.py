@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rayloom.baking.compact.baker import TUNING_SECONDS
 from rayloom.base.errors import NoSurfaceError, RayloomError
 from rayloom.base.files import Place
 from rayloom.base.progress import log
@@ -56,7 +57,6 @@ from rayloom.training.scoring import SCORES_FILE, remove_scores
 from rayloom.viewer.navigation import Sight
 from rayloom.viewer.page import PAGE_FILE
 
-_TUNING_SECONDS = 20
 _WEB_FILE, _SPLAT_FILE, _MESH_FILE, _TOUR_FILE = f"web/{PAGE_FILE}", "splats.ply", "mesh.glb", "tour.mp4"
 _TOUR_SIDE, _TOUR_FPS = 960, 30
 _AFRESH = "To train anew, move the run away or pass `force=True`."
@@ -196,6 +196,7 @@ def _check_training(name: str, job: Job, last: Entry, now: Entry) -> None:
 def _pose(job: Job, _: Output) -> None:
     size = LONGEST_SIDE if job.size is None else job.size
     log.info("%s", estimate_poses(job.source, job.scene, size=size, frames=job.frames, force=True))
+    forget()
 
 
 def _train(job: Job, _: Output) -> None:
@@ -211,12 +212,13 @@ def _train(job: Job, _: Output) -> None:
 
 
 def _train_splats(job: Job, _: Output) -> None:
-    nerf, resume = runs.open_run(job.run), job.goes_on_with(job.splats)
+    nerf, resume, share = runs.open_run(job.run), job.goes_on_with(job.splats), split_seconds(job)
+    unspent = max(0, share.nerf - (nerf.record.budget.seconds or share.nerf))  # A larger budget leaves the NeRF be.
     train(
         job.scene,
         job.splats,
         method="splats",
-        seconds=None if resume and not job.seconds else split_seconds(job).gaussians,
+        seconds=None if resume and not job.seconds else share.gaussians + unspent,
         hold_out=job.hold_out,
         wild=job.wild,
         start_from=nerf.under(MEAN_LIGHT) if job.wild else nerf,
@@ -255,7 +257,7 @@ def _bake(job: Job, output: Output) -> None:
         scene=job.scene if _shows_the_photos(job) else None,
         codec=job.codec,
         max_mb=job.max_mb,
-        seconds=min(_TUNING_SECONDS, job.seconds / 3) if tunes and job.seconds else None,
+        seconds=min(TUNING_SECONDS, job.seconds / 3) if tunes and job.seconds else None,
         title=job.title,
         caption=job.caption,
         background=job.background,

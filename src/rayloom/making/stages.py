@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from rayloom.base.errors import RayloomError
 from rayloom.base.progress import duration, log
 from rayloom.base.records import write_record
-from rayloom.base.reuse import forget, reused
+from rayloom.base.reuse import reused
 from rayloom.base.store import Output, is_vacant, output_folder
 from rayloom.editing.changes import SUBJECT
 from rayloom.making.job import Job
@@ -118,8 +118,6 @@ def carry_out(job: Job, every: Sequence[Stage], source: str, inputs: Sequence[Pa
             journal.given_up = dict(journal.given_up.items() & job.runs().items())
             note(stage, entry.model_copy(update={"done": True, "fruitless": fruitless}))
             content.cache_clear()
-            if not stage.reads(job):  # It has made the scene.
-                forget()
             seconds[stage.name] = time.monotonic() - began
             log.info("%s took %s.", stage.title, duration(seconds[stage.name]))
             if news := stage.news(job):

@@ -120,7 +120,7 @@ def _read(path: Path) -> Scene:
     raise RayloomError(
         f"{path} {fault}. Name the scene's folder: the one that holds {TRAIN_FILE}, {SINGLE_FILE}, a COLMAP model, "
         f"{POSES_FILE}, {POSE_FOLDER}/ with {INTRINSICS_FILE}, or what Polycam, Record3D, Metashape, RealityCapture "
-        "or OpenSfM exports."
+        "or OpenSfM exports. Of photos or a video, `rayloom poses` makes one."
     )
 
 

@@ -47,7 +47,7 @@ class Budget:
         object.__setattr__(self, "seconds", self.seconds and float(self.seconds))
 
     def __str__(self) -> str:
-        return f"{self.steps:,} steps" if self.steps else f"{self.seconds:g} s"
+        return f"{self.steps:,} steps" if self.steps else f"{round(self.seconds or 0, 2):g} s"
 
     def share(self, share: float) -> "Budget":
         return Budget(steps=math.ceil(share * self.steps)) if self.steps else Budget(share * (self.seconds or 0))

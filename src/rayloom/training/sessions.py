@@ -133,8 +133,8 @@ class Session:
                 raise
             self.save(output)
             if self.progress < 1:
-                steps = self.trainer.counters.steps
-                log.warning("Stopped at step %d, and saved in %s. `resume=True` goes on.", steps, self.run.folder)
+                steps, advice = self.trainer.counters.steps, "`train` goes on with `resume=True`, and `make` by itself."
+                log.warning("Stopped at step %d, and saved in %s. %s", steps, self.run.folder, advice)
         self.trainer.release()
         if output:
             write_preview(output.staging, self.run)

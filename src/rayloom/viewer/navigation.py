@@ -10,6 +10,7 @@ A *slope* is the tangent of half an angle of view. All is in the field's frame.
 
 import math
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,7 +50,8 @@ class Sight(NamedTuple):
     @classmethod
     def parse(cls, text: str | Sequence[float], capture: Capture) -> "Sight":
         """A photo's name, or x,y,z of the eye and of the point."""
-        if isinstance(text, str) and (camera := (capture.train | capture.test).get(text)):
+        cameras = capture.train | capture.test
+        if isinstance(text, str) and (camera := cameras.get(text) or cameras.get(PurePath(text).stem)):
             return cls(camera.position, None, camera.forward)
         try:
             eye, target = np.array(text.split(",") if isinstance(text, str) else text, float).reshape(2, 3)

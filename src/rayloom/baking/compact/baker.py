@@ -58,9 +58,10 @@ def compacted(
     usual = _USUAL_NOISE / len(table)
     least = _LEAST_NOISE / len(table) if size.megabytes else usual
     sensitivity = sensitivity_of(table, like, cameras)
-    fit = _fitted(table, sensitivity, size, usual, least, visibility * (_WORTH_BEFORE_TUNING if tuning else _WORTH))
     is_cut = any(part.is_cut for part in assembly_of([original]).parts)
-    if tuning and (photos or is_cut or fit.noise > usual):
+    is_asked = bool(tuning and (photos or is_cut))
+    fit = _fitted(table, sensitivity, size, usual, least, visibility * (_WORTH_BEFORE_TUNING if is_asked else _WORTH))
+    if tuning and (is_asked or fit.noise > usual):
         capture, kept = run.capture, table[np.concatenate(fit.rows)]
         if not photos:
             scene = renders_of(original, effort(tuning))

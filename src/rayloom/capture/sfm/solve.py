@@ -32,6 +32,7 @@ QUICK = Search(pixels=800_000, contrast=0.00075, most=2500)
 THOROUGH = Search(pixels=2_000_000, contrast=0.0004, most=6000)
 _FEW_LOST = 0.05  # Up to this share of the images, another attempt is not worth the wait,
 _FEW_IMAGES = 40  # unless there are so few that each one counts, and the wait is short.
+_LONG = 40  # A capture of more images is searched more coarsely, and sketched first.
 _LEAST_SHARE = 0.35  # Of the quick search's pixels.
 _FURTHER_PARTNERS = 10
 _SKETCH = Effort(lenient=True, sketch=True)
@@ -60,7 +61,7 @@ def solve(shots: list[dict[str, Any]], images: str, work: str) -> dict[str, Any]
 
 def _quick_search(count: int) -> Search:
     """Many images overlap so much that their coarser detail is enough."""
-    share = float(np.clip(_FEW_IMAGES / count, _LEAST_SHARE, 1))
+    share = float(np.clip(_LONG / count, _LEAST_SHARE, 1))
     return replace(QUICK, pixels=round(share * QUICK.pixels), most=round(share**0.5 * QUICK.most))
 
 
@@ -106,7 +107,7 @@ def _sketched(shots: Sequence[Shot], matched: MatchedShots) -> dict[int, Placeme
 
     The links that contradict them are rejected: those of a repeated pattern would fold the walk.
     """
-    if len(shots) <= _FEW_IMAGES or not is_in_order(matched.links, len(shots)):
+    if len(shots) <= _LONG or not is_in_order(matched.links, len(shots)):
         return {}
     near = near_in_order(len(shots))
     sketch = _attempt("sketch", shots, matched, _SKETCH, near)
