@@ -98,5 +98,6 @@ def _placement(model: pycolmap.Reconstruction, image: pycolmap.Image) -> Placeme
 
 
 def _colour(point: pycolmap.Point3D, features: Sequence[Features]) -> tuple[int, int, int]:
-    observation = point.track.element(0)
-    return tuple(features[observation.image_id - 1].colours[observation.point2D_idx].tolist())
+    """That of its first feature. An observation from guided matching is none, and comes after them."""
+    seen = ((features[each.image_id - 1].colours, each.point2D_idx) for each in point.track.elements)
+    return next((tuple(colours[index].tolist()) for colours, index in seen if index < len(colours)), (128, 128, 128))

@@ -5,6 +5,7 @@ COLMAP's ids are our indices plus one. It never sees a file, so neither names no
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from rayloom.base.threads import thread_count
 from rayloom.capture.sfm.features import Features
 from rayloom.capture.sfm.joining import join
 from rayloom.capture.sfm.pairs import STRONG_LINK, Links
-from rayloom.capture.sfm.patches import align_observations
+from rayloom.capture.sfm.patches import Patches
 from rayloom.capture.shots import MIN_SHOTS, Shot, stations
 from rayloom.capture.solution import Placement
 from rayloom.scenes.panoramas import PANORAMA_FROM_FACE
@@ -53,10 +54,35 @@ def reconstruct(
         pipeline = pycolmap.IncrementalPipeline(options, database, pycolmap.ReconstructionManager())
     pipeline.add_callback(pycolmap.IncrementalPipelineCallback.NEXT_IMAGE_REG_CALLBACK, on_placed)
     model = _started(pipeline, effort.start) if effort.start else _grown(pipeline, links, tolerance, effort.lenient)
-    if model is None or effort.sketch:
+    if model is None or effort.sketch or not model.num_points3D():
         return model
-    align_observations(model, images, tolerance)
-    return _polished(model, options, tolerance)
+    return _refined(model, Patches(model, images), options, tolerance)
+
+
+def _refined(
+    model: pycolmap.Reconstruction, patches: Patches, options: pycolmap.IncrementalPipelineOptions, tolerance: float
+) -> pycolmap.Reconstruction:
+    """The last adjustment does without the points that are ill placed in the pictures. They still show the scene."""
+    patches.align_observations(model, tolerance)
+    model = _polished(model, options, tolerance)
+    patches.extend_tracks(model, tolerance)
+    spare = {number: copy(model.point3D(number)) for number in patches.dispensable(model)}
+    for number in spare:
+        model.delete_point3D(number)
+    model = _polished(model, options, tolerance)
+    _triangulate(model, [model.add_point3D(point.xyz, point.track) for point in spare.values()], options)
+    pycolmap.ObservationManager(model).filter_all_points3D(tolerance, options.mapper.filter_min_tri_angle)
+    return model
+
+
+def _triangulate(
+    model: pycolmap.Reconstruction, numbers: Sequence[int], pipeline: pycolmap.IncrementalPipelineOptions
+) -> None:
+    """Adjust these points alone."""
+    config = pycolmap.BundleAdjustmentConfig()
+    for number in numbers:
+        config.add_variable_point(number)
+    pycolmap.create_default_bundle_adjuster(pipeline.get_global_bundle_adjustment(), config, model).solve()
 
 
 def _grown(
@@ -184,12 +210,12 @@ def _options(tolerance: float, effort: Effort) -> pycolmap.IncrementalPipelineOp
 def _polished(
     model: pycolmap.Reconstruction, options: pycolmap.IncrementalPipelineOptions, tolerance: float
 ) -> pycolmap.Reconstruction:
-    """Adjust everything once to convergence, with a fuller lens wherever enough images share it."""
+    """Adjust everything to convergence, with a fuller lens wherever enough images share it."""
     uses = Counter(model.image(number).camera_id for number in model.reg_image_ids())
     well_used = [number for number, count in uses.items() if count >= _SHOTS_FOR_FULL_LENS]
     well_used = [n for n in well_used if n not in options.constant_cameras and _reach(model, n) > _REACH_FOR_FULL_LENS]
     for camera in map(model.camera, well_used):
-        camera.model, camera.params = pycolmap.CameraModelId.RADIAL, [*camera.params, 0]
+        camera.model, camera.params = pycolmap.CameraModelId.RADIAL, [*camera.params, 0][:5]
     _adjust(model, options, tolerance)
     if well_used:
         freed = pycolmap.Reconstruction(model)

@@ -15,6 +15,7 @@ import pycolmap
 
 from rayloom.base.threads import in_parallel
 from rayloom.capture.sfm.sampling import grey_of, sampled, square
+from rayloom.geometry.cameras import unit
 from rayloom.scenes.images import opened
 
 _RADIUS = 5  # Of a patch, in samples.
@@ -22,58 +23,133 @@ _MOST_PIXELS = 500_000  # Larger images are shrunk, so that a patch holds textur
 _ROUNDS = 6
 _LEAST_CORRELATION = 0.9
 _DAMPING = 1e-3  # An edge or a round blob leaves some of the warp open.
+_MOST_SLIDING = 4.6  # Samples that a patch may move for a difference of length 1. A smoother one matches anywhere near.
+_LEAST_COSINE, _MOST_ZOOM = 0.87, 1.5
+_MOST_GUESSES, _ENOUGH_FIRM = 800, 50  # In each image.
 
 _SQUARE = square(2 * _RADIUS + 1)
 _DISC = _SQUARE[:, np.hypot(*_SQUARE[:2]) < _RADIUS + 0.5]
 
 
-def align_observations(model: pycolmap.Reconstruction, files: Sequence[Path], tolerance: float) -> None:
-    """An observation that matches nowhere within `tolerance` pixels is removed: most lie on an outline.
+class Patches:
+    """A template for each of a model's points, cut from the image that sees it most centrally."""
 
-    An image that would lose half of them, as a blurred one may, keeps them where they were.
-    """
-    images = [model.image(number) for number in model.reg_image_ids() if model.image(number).num_points3D]
-    if not images:
-        return
-    seen = [(view, index) for view, image in enumerate(images) for index in image.get_observation_point2D_idxs()]
-    views, observations = np.array(seen)[:, 0], [images[view].point2D(index) for view, index in seen]
-    ids, tracks = np.unique([observation.point3D_id for observation in observations], return_inverse=True)
-    points = np.array([model.point3D(number).xyz for number in ids])[tracks]
-    pixels = np.array([observation.xy for observation in observations])
-    parts = (_projection(model, image, points[views == view]) for view, image in enumerate(images))
-    directions, slopes = map(np.concatenate, zip(*parts, strict=True))
-    references = _most_central(directions, tracks)
-    spacings = np.array([_spacing(model.camera(image.camera_id)) for image in images])
-    # To begin with, each patch is taken to face its reference's camera.
-    facing = np.linalg.pinv(slopes[references]) * spacings[views[references], None, None]
-    warps = np.concatenate([slopes @ facing[tracks], pixels[..., None]], 2)
-    templates, solvers = (np.empty((len(ids), *rows, _DISC.shape[1]), np.float32) for rows in ((), (6,)))
-    correlations = np.empty(len(views))
+    def __init__(self, model: pycolmap.Reconstruction, files: Sequence[Path]) -> None:
+        self._files, self._ids = files, np.array(sorted(model.point3D_ids()))
+        images, points = _with_points(model), self._points(model)
+        seen = [self._tracks_in(image) for image in images]
+        views, tracks = np.repeat(range(len(images)), list(map(len, seen))), np.concatenate(seen)
+        parts = (_projection(model, image, points[own]) for image, own in zip(images, seen, strict=True))
+        sights, slopes = map(np.concatenate, zip(*parts, strict=True))
+        references = _most_central(unit(sights), tracks)
+        pixels = np.array([each.xy for image in images for each in image.get_observation_points2D()])[references]
+        spacings = np.array([_spacing(model.camera(image.camera_id)) for image in images])[views[references]]
+        # To begin with, each patch is taken to face its reference's camera.
+        self._sights, self._facing = sights[references], np.linalg.pinv(slopes[references]) * spacings[:, None, None]
+        warps = np.concatenate([slopes[references] @ self._facing, pixels[..., None]], 2) / spacings[:, None, None]
+        self._templates, self._solvers = (
+            np.empty((len(points), *rows, _DISC.shape[1]), np.float32) for rows in ((), (6,))
+        )
 
-    def picture(view: int) -> np.ndarray:
-        with opened(files[images[view].image_id - 1]) as file:
+        def cut(view: int) -> None:
+            own = views[references] == view
+            self._templates[own], self._solvers[own] = _templates(self._picture(model, images[view]), warps[own])
+
+        in_parallel(cut, range(len(images)))
+        self._is_firm = np.linalg.norm(self._solvers[:, 2::3], axis=(1, 2)) < _MOST_SLIDING
+
+    def align_observations(self, model: pycolmap.Reconstruction, tolerance: float) -> None:
+        """An observation that matches nowhere within `tolerance` pixels is removed: most lie on an outline.
+
+        An image that would lose half of them, as a blurred one may, keeps them where they were.
+        """
+        images, points = _with_points(model), self._points(model)
+
+        def search(image: pycolmap.Image) -> tuple[list[int], np.ndarray, np.ndarray]:
+            tracks, pixels = self._tracks_in(image), np.array([each.xy for each in image.get_observation_points2D()])
+            found = self._found(model, image, tracks, points[tracks], pixels, tolerance)
+            return image.get_observation_point2D_idxs(), *found
+
+        for image, (indices, pixels, matched) in zip(images, in_parallel(search, images), strict=True):
+            is_clear = matched.mean() > 0.5
+            for index, pixel, matches in zip(indices, pixels, matched, strict=True):
+                observation = image.point2D(index)
+                if matches:
+                    observation.xy = pixel
+                elif is_clear and observation.has_point3D():  # A point goes with its last observation but one.
+                    model.delete_observation(image.image_id, index)
+
+    def extend_tracks(self, model: pycolmap.Reconstruction, tolerance: float) -> None:
+        """Guided matching: look for each point in the further images that should show it, and append what is found.
+
+        Descriptors link an image to a few partners only, and errors add up along such chains.
+        """
+        images, points = _with_points(model), self._points(model)
+
+        def search(image: pycolmap.Image) -> tuple[np.ndarray, np.ndarray]:
+            wanted = self._is_firm & _look_alike(points - image.projection_center(), self._sights)
+            wanted[self._tracks_in(image)] = False
+            tracks = np.random.default_rng(image.image_id).permutation(np.flatnonzero(wanted))
+            camera = model.camera(image.camera_id)
+            pixels = np.reshape(camera.img_from_cam(image.cam_from_world() * points[tracks]), (-1, 2))
+            inside = np.flatnonzero(((pixels > 0) & (pixels < (camera.width, camera.height))).all(1))[:_MOST_GUESSES]
+            tracks = tracks[inside]
+            pixels, matched = self._found(model, image, tracks, points[tracks], pixels[inside], tolerance)
+            return self._ids[tracks[matched]], pixels[matched]
+
+        for image, found in zip(images, in_parallel(search, images), strict=True):
+            for number, pixel in zip(*found, strict=True):
+                image.points2D.append(pycolmap.Point2D(pixel))
+                model.add_observation(number, pycolmap.TrackElement(image.image_id, image.num_points2D() - 1))
+
+    def dispensable(self, model: pycolmap.Reconstruction) -> list[int]:
+        """The points whose patches slide, but for those of an image that has too few others."""
+        spare = ~self._is_firm & np.isfinite(self._points(model)[:, 0])
+        for tracks in map(self._tracks_in, _with_points(model)):
+            if self._is_firm[tracks].sum() < _ENOUGH_FIRM:
+                spare[tracks] = False
+        return self._ids[spare].tolist()
+
+    def _found(
+        self,
+        model: pycolmap.Reconstruction,
+        image: pycolmap.Image,
+        tracks: np.ndarray,
+        points: np.ndarray,
+        pixels: np.ndarray,
+        tolerance: float,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Where the patches of these `tracks` fit best round `pixels`, and whether they match there."""
+        spacing, slopes = _spacing(model.camera(image.camera_id)), _projection(model, image, points)[1]
+        warps = np.concatenate([slopes @ self._facing[tracks], pixels[..., None]], 2) / spacing
+        picture = self._picture(model, image)
+        warps, correlations = _aligned(picture, warps, self._templates[tracks], self._solvers[tracks])
+        found = warps[..., 2] * spacing
+        return found, (correlations > _LEAST_CORRELATION) & (np.linalg.norm(found - pixels, axis=1) < tolerance)
+
+    def _picture(self, model: pycolmap.Reconstruction, image: pycolmap.Image) -> np.ndarray:
+        with opened(self._files[image.image_id - 1]) as file:
             file.draft("L", None)
-            return np.asarray(grey_of(file).reduce(int(spacings[view]))).astype(np.float32)
+            return np.asarray(grey_of(file).reduce(_spacing(model.camera(image.camera_id)))).astype(np.float32)
 
-    def cut(view: int) -> None:
-        rows = references[views[references] == view]
-        templates[tracks[rows]], solvers[tracks[rows]] = _templates(picture(view), warps[rows] / spacings[view])
+    def _points(self, model: pycolmap.Reconstruction) -> np.ndarray:
+        """NaN for those that the model has lost since."""
+        exists, lost = model.exists_point3D, np.full(3, np.nan)
+        return np.array([model.point3D(number).xyz if exists(number) else lost for number in self._ids])
 
-    def align(view: int) -> None:
-        rows, spacing = views == view, spacings[view]
-        own = tracks[rows]
-        found, correlations[rows] = _aligned(picture(view), warps[rows] / spacing, templates[own], solvers[own])
-        warps[rows] = found * spacing
+    def _tracks_in(self, image: pycolmap.Image) -> np.ndarray:
+        return np.searchsorted(self._ids, [each.point3D_id for each in image.get_observation_points2D()])
 
-    in_parallel(cut, range(len(images)))
-    in_parallel(align, range(len(images)))
-    matched = (correlations > _LEAST_CORRELATION) & (np.linalg.norm(warps[..., 2] - pixels, axis=1) < tolerance)
-    is_clear = np.bincount(views, matched) > np.bincount(views) / 2
-    for row, (view, index) in enumerate(seen):
-        if matched[row]:
-            observations[row].xy = warps[row, :, 2]
-        elif is_clear[view] and observations[row].has_point3D():  # A point goes with its last observation but one.
-            model.delete_observation(images[view].image_id, index)
+
+def _with_points(model: pycolmap.Reconstruction) -> list[pycolmap.Image]:
+    return [image for image in map(model.image, model.reg_image_ids()) if image.num_points3D]
+
+
+def _look_alike(sights: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Whether two lines of sight to a point differ so little, in angle and in length, that one patch serves both."""
+    lengths, other_lengths = np.linalg.norm([sights, others], axis=2)
+    is_parallel = (sights * others).sum(1) > _LEAST_COSINE * lengths * other_lengths
+    return is_parallel & (lengths < _MOST_ZOOM * other_lengths) & (other_lengths < _MOST_ZOOM * lengths)
 
 
 def _spacing(camera: pycolmap.Camera) -> int:
@@ -84,12 +160,12 @@ def _spacing(camera: pycolmap.Camera) -> int:
 def _projection(
     model: pycolmap.Reconstruction, image: pycolmap.Image, points: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The unit directions (n, 3) in which `image` sees `points`, and the Jacobians (n, 2, 3) of their pixels."""
+    """The lines of sight (n, 3) from `image` to `points`, and the Jacobians (n, 2, 3) of their pixels."""
     pose, focal = image.cam_from_world().matrix(), model.camera(image.camera_id).mean_focal_length()
     local = points @ pose[:, :3].T + pose[:, 3]
     depths = local[:, 2, None, None]
     slopes = focal / depths * (pose[:2, :3] - local[:, :2, None] / depths * pose[2, :3])
-    return local @ pose[:, :3] / _lengths(local), slopes
+    return local @ pose[:, :3], slopes
 
 
 def _most_central(directions: np.ndarray, tracks: np.ndarray) -> np.ndarray:

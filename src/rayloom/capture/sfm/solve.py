@@ -33,7 +33,7 @@ THOROUGH = Search(pixels=2_000_000, contrast=0.0004, most=6000)
 _FEW_LOST = 0.05  # Up to this share of the images, another attempt is not worth the wait,
 _FEW_IMAGES = 40  # unless there are so few that each one counts, and the wait is short.
 _LONG = 40  # A capture of more images is searched more coarsely, and sketched first.
-_LEAST_SHARE = 0.35  # Of the quick search's pixels.
+_LEAST_SHARE = 0.55  # Of the quick search's pixels.
 _FURTHER_PARTNERS = 10
 _SKETCH = Effort(lenient=True, sketch=True)
 _STRICT = Effort()
