@@ -23,7 +23,7 @@ class Counters(BaseModel):
 
     steps: Annotated[int, Field(ge=0)] = 0
     seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0
-    search_seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0  # Those for rough poses or teachers.
+    search_seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0  # Those of them that found rough poses.
     rays: int = 0
     samples: int = 0
     next_rays: Annotated[int, Field(ge=1, le=MOST_RAYS)] = FEWEST_RAYS
@@ -53,7 +53,7 @@ class Budget:
         return Budget(steps=math.ceil(share * self.steps)) if self.steps else Budget(share * (self.seconds or 0))
 
     def progress(self, counters: Counters) -> float:
-        """From 0 to 1 over what rough poses or teachers have left, so that no schedule is begun halfway."""
+        """From 0 to 1 over what the search for rough poses has left, so that no schedule is begun halfway."""
         if self.seconds is None:
             return min(1, counters.steps / (self.steps or 1))
         searched = min(counters.search_seconds, counters.seconds)

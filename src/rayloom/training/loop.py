@@ -13,13 +13,12 @@ from rayloom.base.errors import RayloomError
 from rayloom.base.progress import log, progress_bar
 from rayloom.base.records import DAMAGED, RUN_FILE
 from rayloom.devices.seeding import SEEDING
-from rayloom.devices.tensors import CPU, on_host
+from rayloom.devices.tensors import on_host
 from rayloom.methods.corrections.base import Correction
 from rayloom.methods.schedules import refresh_is_due
 from rayloom.methods.steps import Moment
 from rayloom.methods.trainable import RayTrainable, Trainable
 from rayloom.training.budget import FEWEST_RAYS, MOST_RAYS, Budget, Counters, Step
-from rayloom.training.consensus import Consensus
 from rayloom.training.optimiser import Optimiser
 from rayloom.training.optimising import optimise
 from rayloom.training.ranks import ALONE, Ranks
@@ -78,7 +77,6 @@ class Trainer(Resumable):
     """Several `ranks` each hold the whole state and draw the same rays, so any one of them could go on alone."""
 
     method: RayTrainable
-    consensus: Consensus | None = None  # Views to learn beside the photos. A GPU keeps them, but does not draw them.
 
     def __init__(
         self, method: RayTrainable, sampler: RaySampler, seed: int, counters: Counters, ranks: Ranks = ALONE
@@ -115,12 +113,10 @@ class Trainer(Resumable):
             correction.correct(draw)
         if self.ranks.count > 1 and not draw.batch.targets.is_cpu:  # One GPU's draw need not repeat on another.
             self.ranks.follow([*(part for part in draw.batch.rays if part is not None), *draw.batch[1:], draw.tiles])
-        taught = self.consensus.added_to(draw.batch, moment) if self.consensus and self.method.device == CPU else None
-        rendered, samples = backward_together(self.method, taught or draw.batch, self.ranks)
-        colours = rendered[: len(draw.batch.targets)]
+        colours, samples = backward_together(self.method, draw.batch, self.ranks)
         for correction in self._corrections:
             correction.observe(draw, colours)
-        self._count(moment, len(rendered), samples)
+        self._count(moment, len(colours), samples)
         return self.sampler.observe(draw, colours)
 
     def _prepare(self, moment: Moment) -> None:
@@ -156,5 +152,4 @@ class Trainer(Resumable):
         super().restore(state, path)
 
     def _own_state(self) -> dict[str, np.ndarray | Tensor]:
-        state = {f"sampler.{name}": value for name, value in self.sampler.state().items()}
-        return state | {"consensus": self.consensus.pixels} if self.consensus else state
+        return {f"sampler.{name}": value for name, value in self.sampler.state().items()}

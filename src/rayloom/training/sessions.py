@@ -23,7 +23,6 @@ from rayloom.scenes.photos import Photos
 from rayloom.scenes.scene import Scene
 from rayloom.training import runs
 from rayloom.training.budget import DEFAULT_SECONDS, Budget, Counters
-from rayloom.training.consensus import Consensus
 from rayloom.training.history import History
 from rayloom.training.loop import Resumable, Trainer
 from rayloom.training.ranks import ALONE, LostRankError, Ranks
@@ -34,7 +33,6 @@ from rayloom.training.scoring import remove_scores
 from rayloom.training.splats.loop import PhotoTrainer
 from rayloom.training.splats.starting import new_splat_run
 from rayloom.training.starting import Plan, move_to_gpu, new_run, photos_of
-from rayloom.training.teachers import count_teachers, teach
 from rayloom.training.upgrades import upgraded_training_state
 from rayloom.training.weights import arrays_of, read_tensors
 
@@ -55,7 +53,7 @@ class Session:
         _check_ranks(plan.method, ranks)
         run, photos = (new_splat_run if issubclass(plan.method, Splats) else new_run)(folder, scene, capture, plan)
         log.info("Training %s for %s.", run.record.method, run.record.budget)
-        return cls._begun(run, photos, ranks)
+        return cls._of(run, photos, History([]), ranks)
 
     @classmethod
     def start_from(cls, run: Run, photos: Photos, budget: Budget | None, ranks: Ranks = ALONE) -> "Session":
@@ -63,14 +61,7 @@ class Session:
         run.record.budget, run.record.tally = budget or Budget(DEFAULT_SECONDS[run.space.kind]), Counters()
         log.info("Training %s for %s.", run.record.method, run.record.budget)
         move_to_gpu(run.method, photos)
-        return cls._begun(run, photos, ranks)
-
-    @classmethod
-    def _begun(cls, run: Run, photos: Photos, ranks: Ranks) -> "Session":
-        session = cls._of(run, photos, History([]), ranks)
-        if isinstance(session.trainer, Trainer) and session.trainer.consensus:
-            teach(run, photos, session.trainer.consensus)
-        return session
+        return cls._of(run, photos, History([]), ranks)
 
     @classmethod
     def resume(cls, run: Run, scene: Scene, capture: Capture, budget: Budget | None, ranks: Ranks = ALONE) -> "Session":
@@ -122,10 +113,11 @@ class Session:
         if isinstance(method, Splats):
             return cls(run, PhotoTrainer(method, photos, record.backdrop, record.seed, record.tally), history)
         assert isinstance(method, FieldMethod)
-        trainer = Trainer(method, sampler_for(method, photos, record.backdrop), record.seed, record.tally, ranks)
-        if count_teachers(method.settings):
-            trainer.consensus = Consensus(photos.cameras, run.space, record.backdrop, record.seed)
-        return cls(run, trainer, history)
+        return cls(
+            run,
+            Trainer(method, sampler_for(method, photos, record.backdrop), record.seed, record.tally, ranks),
+            history,
+        )
 
     @property
     def progress(self) -> float:

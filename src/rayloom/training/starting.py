@@ -33,7 +33,6 @@ from rayloom.training.ray_sampler_gpu import sampler_for
 from rayloom.training.rough_poses import FAR_OFF, rough_poses
 from rayloom.training.run_record import RunRecord
 from rayloom.training.runs import Run
-from rayloom.training.teachers import check_teachers, teachers_for
 
 _GPU_BATCH = 4  # For a budget in seconds, a GPU's batches are so many times as big.
 
@@ -76,8 +75,6 @@ def new_run(folder: Path, scene: Scene, capture: Capture, plan: Plan, shrink: in
     framing = frame_scene(scene, photos, plan.kind, roughly=far_off, moving=moving)
     space, budget, spent = framing.space, plan.budget_for(framing.space.kind), searched
     chosen = _chosen_settings(plan, asked, space, far_off=far_off)
-    if hasattr(asked, "teachers"):
-        chosen.setdefault("teachers", teachers_for(asked, space, photos, budget))
 
     def built() -> FieldMethod:
         method = plan.method(space, checked_settings(plan.method, chosen))
@@ -120,7 +117,6 @@ def _asked(plan: Plan, scene: Scene) -> Any:
     """The plan's own settings, checked now, since a typing error should not have to wait for the photos."""
     asked = checked_settings(plan.method, plan.settings)
     find_preset(plan.method, plan.preset)
-    check_teachers(asked)
     if scene.has_times and not plan.method.moves:
         log.warning("The views have different times, and what moves will be blurred. `method='deform'` follows it.")
     if asked.refine_poses and plan.method.moves:

@@ -175,8 +175,6 @@ class Hash(HashField, Method):
         cells: Cells = 2**21
         jitter: Weight = 0.0
         """Training rays are turned at random within this angle, in radians, so that no single pixel is learnt."""
-        teachers: Annotated[int, Field(ge=0, le=16)] = 0
-        """So many fields share half the budget first, and the run also learns their mean views between the photos."""
 
     adam = 0.9, 0.98, 1e-12
     samples_in_a_piece, rays_at_once, preview_size, stride = 2**16, 16384, 1024, 4
