@@ -11,6 +11,7 @@ from rayloom.capture.sfm.features import Features
 from rayloom.capture.sfm.joining import join
 from rayloom.capture.sfm.matched import remembered_features
 from rayloom.capture.sfm.matching import nearest_descriptors
+from rayloom.capture.sfm.patches import Patches
 
 
 def misplaced_after_turning(image, degrees):
@@ -80,3 +81,19 @@ def loop_is_open(count, missing):
     """Of a ring in which each image is linked to the next two, and the `missing` links are contradicted."""
     ring = {tuple(sorted([i, (i + step) % count])): np.ones(20, bool) for i in range(count) for step in (1, 2)}
     return has_open_loop(ring | {tuple(pair): np.zeros(20, bool) for pair in missing}, count)
+
+
+def guided_observations(files, shifts, pixels):
+    """Cameras slide along a wall at depth 1, whose points the first two see. Returns what each then observes."""
+    model, side = pycolmap.Reconstruction(), 120
+    model.add_camera_with_trivial_rig(pycolmap.Camera.create_from_model_name(1, "SIMPLE_PINHOLE", side, side, side))
+    for number, shift in enumerate(shifts, start=1):
+        image = pycolmap.Image(str(number), np.subtract(pixels, (shift, 0))[: None if number < 3 else 1], 1, number)
+        off = 0.7 * (number > 2)  # So that the projections are not the answer.
+        model.add_image_with_trivial_frame(image, pycolmap.Rigid3d(translation=[-(shift + off) / side, 0, 0]))
+    for index, pixel in enumerate(pixels):
+        track = pycolmap.Track([pycolmap.TrackElement(n, index) for n in range(1, 3 if index else len(shifts) + 1)])
+        model.add_point3D([*(np.divide(pixel, side) - 0.5), 1], track)
+    Patches(model, list(map(Path, files))).extend_tracks(model, 2)
+    images = map(model.image, range(1, len(shifts) + 1))
+    return [sorted(each.xy.tolist() for each in image.get_observation_points2D()) for image in images]

@@ -65,3 +65,16 @@ def test_a_skeleton_takes_long_tracks_and_keeps_every_link():
 )
 def test_a_loop_is_open_if_its_ends_disagree_but_not_for_false_links_nearby(missing, is_open):
     assert call_in_child("capture_in_child:loop_is_open", {"count": 60, "missing": missing}) == is_open
+
+
+def test_guided_matching_finds_firm_patches_in_further_images_and_nothing_in_one_that_hides_them(tmp_path):
+    wall, shifts = gaussian_filter(np.random.default_rng(0).normal(size=(120, 140)), 1.2), [0, 4, 9, 13]
+    wall[60:] = gaussian_filter(wall, (6, 6))[60:] * 4  # So smooth that a patch would slide.
+    pictures = [wall[:, shift : shift + 120] for shift in shifts[:3]] + [wall[:, :120].T]
+    for index, picture in enumerate(pictures):
+        Image.fromarray((128 + 100 * picture).clip(0, 255).astype(np.uint8)).save(tmp_path / f"{index}.png")
+    firm, smooth = ([[x, y] for x in range(30, 100, 15) for y in rows] for rows in ((15, 30, 45), (85, 100)))
+    arguments = {"files": sorted(tmp_path.iterdir()), "shifts": shifts, "pixels": firm + smooth}
+    seen = call_in_child("capture_in_child:guided_observations", arguments)
+    assert [len(each) for each in seen] == [25, 25, 15, 1]
+    assert KDTree(np.subtract(firm, (9, 0))).query(seen[2])[0].max() < 0.1
