@@ -42,8 +42,9 @@ class Patches:
         parts = (_projection(model, image, points[own]) for image, own in zip(images, seen, strict=True))
         sights, slopes = map(np.concatenate, zip(*parts, strict=True))
         references = _most_central(unit(sights), tracks)
+        sources = views[references]
         pixels = np.array([each.xy for image in images for each in image.get_observation_points2D()])[references]
-        spacings = np.array([_spacing(model.camera(image.camera_id)) for image in images])[views[references]]
+        spacings = np.array([_spacing(model.camera(image.camera_id)) for image in images])[sources]
         # To begin with, each patch is taken to face its reference's camera.
         self._sights, self._facing = sights[references], np.linalg.pinv(slopes[references]) * spacings[:, None, None]
         warps = np.concatenate([slopes[references] @ self._facing, pixels[..., None]], 2) / spacings[:, None, None]
@@ -52,7 +53,7 @@ class Patches:
         )
 
         def cut(view: int) -> None:
-            own = views[references] == view
+            own = sources == view
             self._templates[own], self._solvers[own] = _templates(self._picture(model, images[view]), warps[own])
 
         in_parallel(cut, range(len(images)))
