@@ -83,8 +83,8 @@ def loop_is_open(count, missing):
     return has_open_loop(ring | {tuple(pair): np.zeros(20, bool) for pair in missing}, count)
 
 
-def guided_observations(files, shifts, pixels):
-    """Cameras slide along a wall at depth 1, whose points the first two see. Returns what each then observes."""
+def along_a_wall(shifts, pixels):
+    """Cameras slide along a wall at depth 1, whose points the first two see."""
     model, side = pycolmap.Reconstruction(), 120
     model.add_camera_with_trivial_rig(pycolmap.Camera.create_from_model_name(1, "SIMPLE_PINHOLE", side, side, side))
     for number, shift in enumerate(shifts, start=1):
@@ -94,6 +94,17 @@ def guided_observations(files, shifts, pixels):
     for index, pixel in enumerate(pixels):
         track = pycolmap.Track([pycolmap.TrackElement(n, index) for n in range(1, 3 if index else len(shifts) + 1)])
         model.add_point3D([*(np.divide(pixel, side) - 0.5), 1], track)
+    return model
+
+
+def dispensable_indices(files, shifts, pixels):
+    model = along_a_wall(shifts, pixels)
+    return [number - 1 for number in Patches(model, list(map(Path, files))).dispensable(model)]
+
+
+def guided_observations(files, shifts, pixels):
+    """What each camera observes afterwards."""
+    model = along_a_wall(shifts, pixels)
     Patches(model, list(map(Path, files))).extend_tracks(model, 2)
     images = map(model.image, range(1, len(shifts) + 1))
     return [sorted(each.xy.tolist() for each in image.get_observation_points2D()) for image in images]

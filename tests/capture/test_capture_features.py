@@ -78,3 +78,12 @@ def test_guided_matching_finds_firm_patches_in_further_images_and_nothing_in_one
     seen = call_in_child("capture_in_child:guided_observations", arguments)
     assert [len(each) for each in seen] == [25, 25, 15, 1]
     assert KDTree(np.subtract(firm, (9, 0))).query(seen[2])[0].max() < 0.1
+
+
+def test_a_sliding_point_is_dispensable_only_where_firm_ones_hold_that_part_of_the_picture(tmp_path):
+    wall = 128 + 100 * gaussian_filter(np.random.default_rng(0).normal(size=(120, 120)), 1.2)
+    wall[45:] = 128 + 4 * (gaussian_filter(wall, 6)[45:] - 128)
+    Image.fromarray(wall.clip(0, 255).astype(np.uint8)).save(tmp_path / "wall.png")
+    firm, beside_them, alone = [[x, y] for x in range(35, 60, 5) for y in (33, 37)], [45, 56], [45, 100]
+    arguments = {"files": [tmp_path / "wall.png"] * 2, "shifts": [0, 0], "pixels": [beside_them, alone, *firm]}
+    assert call_in_child("capture_in_child:dispensable_indices", arguments) == [0]

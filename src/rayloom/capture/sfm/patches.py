@@ -25,7 +25,8 @@ _LEAST_CORRELATION = 0.9
 _DAMPING = 1e-3  # An edge or a round blob leaves some of the warp open.
 _MOST_SLIDING = 4.6  # Samples that a patch may move for a difference of length 1. A smoother one matches anywhere near.
 _LEAST_COSINE, _MOST_ZOOM = 0.87, 1.5
-_MOST_GUESSES, _ENOUGH_FIRM = 800, 50  # In each image.
+_MOST_GUESSES = 800  # In each image.
+_CELLS_ALONG, _ENOUGH_FIRM = 4, 8  # A grid over an image, and the firm points that hold one of its cells.
 
 _SQUARE = square(2 * _RADIUS + 1)
 _DISC = _SQUARE[:, np.hypot(*_SQUARE[:2]) < _RADIUS + 0.5]
@@ -43,7 +44,7 @@ class Patches:
         sights, slopes = map(np.concatenate, zip(*parts, strict=True))
         references = _most_central(unit(sights), tracks)
         sources = views[references]
-        pixels = np.array([each.xy for image in images for each in image.get_observation_points2D()])[references]
+        pixels = np.concatenate(list(map(_observed, images)))[references]
         spacings = np.array([_spacing(model.camera(image.camera_id)) for image in images])[sources]
         # To begin with, each patch is taken to face its reference's camera.
         self._sights, self._facing = sights[references], np.linalg.pinv(slopes[references]) * spacings[:, None, None]
@@ -67,7 +68,7 @@ class Patches:
         images, points = _with_points(model), self._points(model)
 
         def search(image: pycolmap.Image) -> tuple[list[int], np.ndarray, np.ndarray]:
-            tracks, pixels = self._tracks_in(image), np.array([each.xy for each in image.get_observation_points2D()])
+            tracks, pixels = self._tracks_in(image), _observed(image)
             found = self._found(model, image, tracks, points[tracks], pixels, tolerance)
             return image.get_observation_point2D_idxs(), *found
 
@@ -104,11 +105,14 @@ class Patches:
                 model.add_observation(number, pycolmap.TrackElement(image.image_id, image.num_points2D() - 1))
 
     def dispensable(self, model: pycolmap.Reconstruction) -> list[int]:
-        """The points whose patches slide, but for those of an image that has too few others."""
+        """The points whose patches slide, but for those in a part of an image that has too few others.
+
+        If a sharp subject alone held the poses, a smooth background would not line up.
+        """
         spare = ~self._is_firm & np.isfinite(self._points(model)[:, 0])
-        for tracks in map(self._tracks_in, _with_points(model)):
-            if self._is_firm[tracks].sum() < _ENOUGH_FIRM:
-                spare[tracks] = False
+        for image in _with_points(model):
+            tracks, cells = self._tracks_in(image), _cells(model.camera(image.camera_id), _observed(image))
+            spare[tracks[np.bincount(cells, self._is_firm[tracks])[cells] < _ENOUGH_FIRM]] = False
         return self._ids[spare].tolist()
 
     def _found(
@@ -144,6 +148,16 @@ class Patches:
 
 def _with_points(model: pycolmap.Reconstruction) -> list[pycolmap.Image]:
     return [image for image in map(model.image, model.reg_image_ids()) if image.num_points3D]
+
+
+def _observed(image: pycolmap.Image) -> np.ndarray:
+    """The pixels (n, 2) at which an image sees its points."""
+    return np.array([each.xy for each in image.get_observation_points2D()])
+
+
+def _cells(camera: pycolmap.Camera, pixels: np.ndarray) -> np.ndarray:
+    places = (pixels * _CELLS_ALONG / (camera.width, camera.height)).astype(int)
+    return places.clip(0, _CELLS_ALONG - 1) @ (1, _CELLS_ALONG)
 
 
 def _look_alike(sights: np.ndarray, others: np.ndarray) -> np.ndarray:
