@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from scipy.spatial import KDTree
 
 from rayloom.base.jit import working_seconds
 from rayloom.geometry.space import transformed
@@ -11,17 +12,18 @@ from rayloom.training.optimiser import Optimiser
 from rayloom.training.optimising import minimise
 
 _STEPS, _POINTS = 24, 4096
-_AIR, _SURFACE = 0.5, 40.0  # Densities. Both are far from certain, so the photos can soon overrule a wrong point.
+_AIR, _SURFACE = 0.02, 40.0  # Densities. Both are far from certain, so the photos can soon overrule a wrong point.
 _BLUR = 0.01
+_MIXES, _NEIGHBOURS = 50_000, 16
 
 
 def give_head_start(method: FieldMethod, world_points: np.ndarray) -> float:
     """Without this, surfaces may first form just in front of the cameras, and stay there. Returns the time taken."""
     space, began = method.space, working_seconds()
     places = space.to_grid(transformed(space.field_from_world, world_points))
-    anchors = torch.from_numpy(places[np.isfinite(places[:, 0])]).float()
-    if not len(anchors):
+    if not len(places := places[np.isfinite(places[:, 0])]):
         return 0
+    anchors = torch.from_numpy(spread_over_surfaces(places)).float()
     extent = torch.tensor(space.extent)
     wanted = torch.tensor([_AIR] * 3 * _POINTS + [_SURFACE] * _POINTS, device=method.device).log()
 
@@ -38,3 +40,16 @@ def give_head_start(method: FieldMethod, world_points: np.ndarray) -> float:
 
     minimise(backward, Optimiser(method), learning_rate, _STEPS)
     return working_seconds() - began
+
+
+def spread_over_surfaces(points: np.ndarray) -> np.ndarray:
+    """Sparse points crowd on texture. This thins them there, and fills the blank surfaces between neighbours."""
+    points, rng = _thinned(points), np.random.default_rng(0)
+    neighbours = KDTree(points).query(points, range(1, min(_NEIGHBOURS, len(points)) + 1))[1]
+    chosen = rng.choice(neighbours, _MIXES)
+    corners = np.take_along_axis(chosen, rng.integers(chosen.shape[1], size=(_MIXES, 3)), 1)
+    return _thinned(np.einsum("nc,ncx->nx", rng.dirichlet(np.ones(3), _MIXES), points[corners]))
+
+
+def _thinned(points: np.ndarray) -> np.ndarray:
+    return points[np.unique(points // _BLUR, axis=0, return_index=True)[1]]
