@@ -16,7 +16,7 @@ from rayloom.devices.seeding import SEEDING
 from rayloom.devices.tensors import on_host
 from rayloom.methods.corrections.base import Correction
 from rayloom.methods.schedules import refresh_is_due
-from rayloom.methods.steps import Moment
+from rayloom.methods.steps import Batch, Moment, Outcome
 from rayloom.methods.trainable import RayTrainable, Trainable
 from rayloom.training.budget import FEWEST_RAYS, MOST_RAYS, Budget, Counters, Step
 from rayloom.training.optimiser import Optimiser
@@ -113,11 +113,14 @@ class Trainer(Resumable):
             correction.correct(draw)
         if self.ranks.count > 1 and not draw.batch.targets.is_cpu:  # One GPU's draw need not repeat on another.
             self.ranks.follow([*(part for part in draw.batch.rays if part is not None), *draw.batch[1:], draw.tiles])
-        colours, samples = backward_together(self.method, draw.batch, self.ranks)
+        colours, samples = self._outcome(draw.batch, moment)
         for correction in self._corrections:
             correction.observe(draw, colours)
         self._count(moment, len(colours), samples)
         return self.sampler.observe(draw, colours)
+
+    def _outcome(self, batch: Batch, moment: Moment) -> Outcome:
+        return backward_together(self.method, batch, self.ranks)
 
     def _prepare(self, moment: Moment) -> None:
         method: Any = self.method

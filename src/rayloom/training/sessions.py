@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from rayloom.base.store import Output
 from rayloom.devices.tensors import CPU
 from rayloom.geometry.cameras import Camera, same_place
 from rayloom.methods.base import BaseMethod, FieldMethod
+from rayloom.methods.hash.method import Hash
 from rayloom.methods.splats.method import Splats
 from rayloom.rendering.frames import render_rgb
 from rayloom.rendering.model import Capture
@@ -33,6 +34,7 @@ from rayloom.training.scoring import remove_scores
 from rayloom.training.splats.loop import PhotoTrainer
 from rayloom.training.splats.starting import new_splat_run
 from rayloom.training.starting import Plan, move_to_gpu, new_run, photos_of
+from rayloom.training.teaching import TaughtTrainer
 from rayloom.training.upgrades import upgraded_training_state
 from rayloom.training.weights import arrays_of, read_tensors
 
@@ -51,6 +53,7 @@ class Session:
     @classmethod
     def start(cls, folder: Path, scene: Scene, capture: Capture, plan: Plan, ranks: Ranks = ALONE) -> "Session":
         _check_ranks(plan.method, ranks)
+        plan = replace(plan, processes=ranks.count)
         run, photos = (new_splat_run if issubclass(plan.method, Splats) else new_run)(folder, scene, capture, plan)
         log.info("Training %s for %s.", run.record.method, run.record.budget)
         return cls._of(run, photos, History([]), ranks)
@@ -113,11 +116,10 @@ class Session:
         if isinstance(method, Splats):
             return cls(run, PhotoTrainer(method, photos, record.backdrop, record.seed, record.tally), history)
         assert isinstance(method, FieldMethod)
-        return cls(
-            run,
-            Trainer(method, sampler_for(method, photos, record.backdrop), record.seed, record.tally, ranks),
-            history,
-        )
+        sampler = sampler_for(method, photos, record.backdrop)
+        if isinstance(method, Hash) and method.settings.teacher:
+            return cls(run, TaughtTrainer(run, photos, sampler, ranks), history)
+        return cls(run, Trainer(method, sampler, record.seed, record.tally, ranks), history)
 
     @property
     def progress(self) -> float:

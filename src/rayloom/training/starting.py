@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from rayloom.base.errors import RayloomError
 from rayloom.base.files import Place
 from rayloom.base.progress import log
 from rayloom.devices.choice import current_device, tried_on_gpu, using_device
@@ -17,6 +18,7 @@ from rayloom.devices.tensors import CPU
 from rayloom.geometry.space import Kind, Space
 from rayloom.methods.base import BaseMethod, FieldMethod, Method
 from rayloom.methods.corrections import CORRECTIONS
+from rayloom.methods.hash.method import Hash
 from rayloom.methods.registry import check_fields_shapes, checked_settings, find_preset, name_of
 from rayloom.rendering.model import Capture, Model
 from rayloom.scenes.framing import frame_scene
@@ -33,6 +35,7 @@ from rayloom.training.ray_sampler_gpu import sampler_for
 from rayloom.training.rough_poses import FAR_OFF, rough_poses
 from rayloom.training.run_record import RunRecord
 from rayloom.training.runs import Run
+from rayloom.training.teacher_choice import obstacle_to_teaching, taught_defaults, usual_teacher
 
 _GPU_BATCH = 4  # For a budget in seconds, a GPU's batches are so many times as big.
 
@@ -48,6 +51,7 @@ class Plan:
     kind: Kind | None = None
     preset: str | None = None
     start: Model | None = None  # For Gaussians: the model on whose surfaces they begin.
+    processes: int = 1
 
     def budget_for(self, kind: Kind) -> Budget:
         return self.budget or Budget(DEFAULT_SECONDS[kind])
@@ -74,7 +78,8 @@ def new_run(folder: Path, scene: Scene, capture: Capture, plan: Plan, shrink: in
     moving = scene.has_times or plan.method.moves
     framing = frame_scene(scene, photos, plan.kind, roughly=far_off, moving=moving)
     space, budget, spent = framing.space, plan.budget_for(framing.space.kind), searched
-    chosen = _chosen_settings(plan, asked, space, far_off=far_off)
+    teacher = _teacher(plan, asked, space, photos, moving=moving)
+    chosen = _chosen_settings(plan, asked, space, teacher, far_off=far_off)
 
     def built() -> FieldMethod:
         method = plan.method(space, checked_settings(plan.method, chosen))
@@ -124,10 +129,24 @@ def _asked(plan: Plan, scene: Scene) -> Any:
     return asked
 
 
-def _chosen_settings(plan: Plan, asked: Any, space: Space, *, far_off: bool) -> dict[str, Any]:
-    """Each overrules those before it: the method's defaults, those for a GPU or flawed photos, the preset, the plan."""
+def _teacher(plan: Plan, asked: Any, space: Space, photos: Photos, *, moving: bool) -> float:
+    if not issubclass(plan.method, Hash):
+        return 0
+    if obstacle := obstacle_to_teaching(asked, moving=moving, processes=plan.processes):
+        if asked.teacher:
+            raise RayloomError(f"`teacher=` does not go with {obstacle}. Leave it out.")
+        return 0
+    if asked.teacher or "teacher" in plan.settings:
+        return asked.teacher
+    return usual_teacher(space.kind, plan.budget_for(space.kind), photos.cameras)
+
+
+def _chosen_settings(plan: Plan, asked: Any, space: Space, teacher: float, *, far_off: bool) -> dict[str, Any]:
+    """Each overrules those before it: the method's defaults, those for the circumstances, the preset, the plan."""
     method, budget = plan.method, plan.budget_for(space.kind)
     chosen = dict(method.defaults(space, effort(budget, current_device())))
+    if teacher:
+        chosen |= taught_defaults(chosen, teacher)
     if budget.seconds and current_device() != CPU:
         chosen["batch"] = min(_GPU_BATCH * chosen.get("batch", method.Settings.batch), 2**24)
     for correction in CORRECTIONS.values():
