@@ -58,6 +58,15 @@ def test_a_pseudo_view_stands_off_its_camera_and_still_faces_the_subject(count):
     assert max(np.linalg.norm(np.cross(view.position, view.forward)) for view in views) < 0.1
 
 
+def test_a_face_of_a_panorama_moves_towards_the_same_face_of_the_next():
+    sides = [(1, 0, 0), (0, 1, 0), (-1, 0, 0), (0, -1, 0), (0.1, 0, 1), (0.1, 0, -1)]
+    places = [np.array([x, 0, 0.0]) for x in range(2)]
+    cameras = [Camera.centred(look_at(place, place + side), 8, 8, 1) for place in places for side in sides]
+    views = [camera_beside(cameras, 1, np.random.default_rng(seed)) for seed in range(20)]
+    assert np.median([view.position[0] for view in views]) > 0.2
+    assert min(view.forward[1] for view in views) == pytest.approx(1)
+
+
 def test_a_batch_gains_as_many_rays_with_the_teachers_colours():
     space = SPACES["object"]
     views = PseudoViews(in_a_row(5), space, None, 0)
@@ -74,19 +83,18 @@ def test_a_batch_gains_as_many_rays_with_the_teachers_colours():
 
 
 @pytest.mark.parametrize(
-    ("kind", "photos", "seconds", "teachers_seconds"),
+    ("kind", "photos", "seconds", "is_taught"),
     [
-        ("forward", 16, 120, 30),
-        ("forward", 16, 3000, 75),
-        ("forward", 16, 30, 0),
-        ("forward", 100, 300, 0),
-        ("object", 16, 300, 0),
-        ("unbounded", 16, 300, 0),
+        ("forward", 16, 120, True),
+        ("forward", 16, 30, False),
+        ("forward", 100, 300, False),
+        ("object", 16, 300, False),
+        ("unbounded", 16, 300, False),
     ],
 )
-def test_only_few_photos_from_one_side_with_time_to_spare_get_a_teacher(kind, photos, seconds, teachers_seconds):
+def test_only_few_photos_from_one_side_with_time_to_spare_get_a_teacher(kind, photos, seconds, is_taught):
     with using_threads(2):
-        assert seconds * usual_teacher(kind, Budget(seconds), in_a_row(photos, 1000, 750)) == teachers_seconds
+        assert bool(usual_teacher(kind, Budget(seconds), in_a_row(photos, 1000, 750))) == is_taught
 
 
 @pytest.mark.parametrize(
@@ -119,11 +127,11 @@ def test_a_taught_run_resumes_exactly_and_differs_from_an_untaught_one(scene, tm
     assert not torch.equal(untaught.method.grid.table, whole.method.grid.table)
 
 
-def test_a_teacher_spends_the_runs_seconds_and_none_of_its_steps(scene, tmp_path):
+def test_a_teacher_costs_the_run_nothing_until_it_has_finished(scene, tmp_path):
     tallies = []
     rayloom.train(scene, tmp_path, steps=20, on_step=lambda run: tallies.append(run.record.tally.model_copy()), **TINY)
     assert [tally.steps for tally in tallies] == [1] * 6 + [*range(2, 21)]
-    assert (np.diff([tally.seconds for tally in tallies]) > 0).all()
+    assert (np.diff([tally.seconds for tally in tallies]) > 0).tolist() == [False] * 5 + [True] * 19
 
 
 @pytest.mark.parametrize("flaw", ["wild", "refine_poses"])

@@ -18,21 +18,29 @@ from rayloom.scenes.photos import Photos
 from rayloom.training.ray_sampler import RaySampler
 
 _VIEWS, _MOST_PIXELS = 24, 800_000  # More views teach no more.
-_NEIGHBOURS = 4
+_NEIGHBOURS, _LEAST_COSINE = 4, 0.5
 _TOWARDS, _ASIDE = (0.25, 0.5), (-0.35, 0.35)  # A view's share of the way to one neighbour, and to another.
 
 
 def camera_beside(cameras: Sequence[Camera], index: int, rng: np.random.Generator) -> Camera:
     """One of the cameras, moved part of the way to a neighbour. At the capture's rim it may stand a little outside."""
     camera = cameras[index]
-    distances = [np.linalg.norm(other.position - camera.position) for other in cameras]
-    nearest = np.argsort(distances, kind="stable")[1 : 1 + _NEIGHBOURS]
+    nearest = _neighbours(cameras, index)
     others = np.array([cameras[at].world_from_camera for at in np.resize(rng.permutation(nearest), 2)])
     shares, pose = np.array([rng.uniform(*_TOWARDS), rng.uniform(*_ASIDE)]), camera.world_from_camera.copy()
     turns = Rotation.from_matrix(others[:, :3, :3] @ pose[:3, :3].T).as_rotvec()
     pose[:3, :3] = Rotation.from_rotvec(shares @ turns).as_matrix() @ pose[:3, :3]
     pose[:3, 3] += shares @ (others[:, :3, 3] - camera.position)
     return camera.posed(pose).downscaled(max(1, math.sqrt(camera.width * camera.height / _MOST_PIXELS)))
+
+
+def _neighbours(cameras: Sequence[Camera], index: int) -> np.ndarray:
+    """The nearest that face the same way, if any do. The other faces of one panorama would give no parallax."""
+    distances = np.linalg.norm(np.array([camera.position for camera in cameras]) - cameras[index].position, axis=1)
+    is_alike = np.array([camera.forward for camera in cameras]) @ cameras[index].forward > _LEAST_COSINE
+    order = np.argsort(distances, kind="stable")
+    apart = order[distances[order] > 0]
+    return next(some for some in (apart[is_alike[apart]], apart, order) if len(some))[:_NEIGHBOURS]
 
 
 class PseudoViews:

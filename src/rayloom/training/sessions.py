@@ -152,8 +152,11 @@ class Session:
             raise RayloomError("Some ranks compute on a GPU, and some on a CPU. Give all of them the same `device=`.")
         with progress_bar("Training") as report:
             for step in self.trainer.run(self.run.record.budget):
-                self.history.note(step, self.trainer.counters)
-                report(step.progress, f"{self.history.entries[-1].psnr:.1f} dB")
+                if step.is_teachers:
+                    report(step.progress, "the teacher")
+                else:
+                    self.history.note(step, self.trainer.counters)
+                    report(step.progress, f"{self.history.entries[-1].psnr:.1f} dB")
                 if on_step:
                     self._call(output, on_step)
                 if self.trainer.ranks.anyone(interrupted()):

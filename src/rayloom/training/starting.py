@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from rayloom.base.errors import RayloomError
 from rayloom.base.files import Place
 from rayloom.base.progress import log
 from rayloom.devices.choice import current_device, tried_on_gpu, using_device
@@ -35,7 +34,7 @@ from rayloom.training.ray_sampler_gpu import sampler_for
 from rayloom.training.rough_poses import FAR_OFF, rough_poses
 from rayloom.training.run_record import RunRecord
 from rayloom.training.runs import Run
-from rayloom.training.teacher_choice import obstacle_to_teaching, taught_defaults, usual_teacher
+from rayloom.training.teacher_choice import can_be_taught, taught_defaults, usual_teacher
 
 _GPU_BATCH = 4  # For a budget in seconds, a GPU's batches are so many times as big.
 
@@ -68,17 +67,19 @@ def read_scene(scene: Scene | Place, downscale: float, hold_out: int | None) -> 
 
 def new_run(folder: Path, scene: Scene, capture: Capture, plan: Plan, shrink: int | None = None) -> tuple[Run, Photos]:
     """The run, and the photos at the size that it trains on. Nothing is written yet."""
-    asked = _asked(plan, scene)
+    asked, moving = _asked(plan, scene), scene.has_times or plan.method.moves
+    teachable = issubclass(plan.method, Hash) and can_be_taught(asked, moving=moving, processes=plan.processes)
     shrink = shrink or choose_shrink(scene.train, effort(plan.budget_for("unbounded"), current_device()))
     photos, posed, searched = photos_of(scene, shrink), capture, 0.0
     far_off = asked.refine_poses and asked.rough_poses != "given"
     if far_off and asked.rough_poses == "before" and not plan.method.moves:  # Motion would be blamed on the poses.
         cameras, searched = rough_poses(scene, photos, plan.kind, effort(plan.budget_for("forward")), plan.seed)
         photos, posed, far_off = dataclasses.replace(photos, cameras=cameras), capture.refined(cameras), False
-    moving = scene.has_times or plan.method.moves
     framing = frame_scene(scene, photos, plan.kind, roughly=far_off, moving=moving)
     space, budget, spent = framing.space, plan.budget_for(framing.space.kind), searched
-    teacher = _teacher(plan, asked, space, photos, moving=moving)
+    teacher = 0.0
+    if teachable:
+        teacher = asked.teacher if "teacher" in plan.settings else usual_teacher(space.kind, budget, photos.cameras)
     chosen = _chosen_settings(plan, asked, space, teacher, far_off=far_off)
 
     def built() -> FieldMethod:
@@ -127,18 +128,6 @@ def _asked(plan: Plan, scene: Scene) -> Any:
     if asked.refine_poses and plan.method.moves:
         log.warning("A camera's error looks like the subject's motion, so `refine_poses=True` may make poses worse.")
     return asked
-
-
-def _teacher(plan: Plan, asked: Any, space: Space, photos: Photos, *, moving: bool) -> float:
-    if not issubclass(plan.method, Hash):
-        return 0
-    if obstacle := obstacle_to_teaching(asked, moving=moving, processes=plan.processes):
-        if asked.teacher:
-            raise RayloomError(f"`teacher=` does not go with {obstacle}. Leave it out.")
-        return 0
-    if asked.teacher or "teacher" in plan.settings:
-        return asked.teacher
-    return usual_teacher(space.kind, plan.budget_for(space.kind), photos.cameras)
 
 
 def _chosen_settings(plan: Plan, asked: Any, space: Space, teacher: float, *, far_off: bool) -> dict[str, Any]:

@@ -3,33 +3,39 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rayloom.base.errors import RayloomError
 from rayloom.devices.choice import current_device
 from rayloom.devices.tensors import CPU
 from rayloom.geometry.cameras import Camera
 from rayloom.geometry.space import Kind
+from rayloom.methods.hash.method import Hash
 from rayloom.methods.splats.defaults import scarcity
 from rayloom.training.budget import Budget, effort
 
-_SHARE, _LONGEST = 0.25, 75.0  # Of the budget, and in seconds. A teacher is not saved, so a kill costs this much.
+_SHARE = 0.25
 _LEAST_EFFORT, _LEAST_SCARCITY = 90, 0.75
 
 
-def obstacle_to_teaching(asked: Any, *, moving: bool, processes: int) -> str | None:
+def can_be_taught(settings: Hash.Settings, *, moving: bool, processes: int) -> bool:
+    """Where it cannot, settings that ask for a teacher are refused."""
     obstacles = {
-        "`wild=True`": asked.wild,
-        "`refine_poses=True`": asked.refine_poses,
+        "`wild=True`": settings.wild,
+        "`refine_poses=True`": settings.refine_poses,
         "a scene that moves": moving,
         "several processes": processes > 1,
         "a GPU": current_device() != CPU,
     }
-    return next((name for name, is_there in obstacles.items() if is_there), None)
+    obstacle = next((name for name, is_there in obstacles.items() if is_there), None)
+    if obstacle and settings.teacher:
+        raise RayloomError(f"`teacher=` does not go with {obstacle}. Leave it out.")
+    return obstacle is None
 
 
 def usual_teacher(kind: Kind, budget: Budget, cameras: Sequence[Camera]) -> float:
     """Its share of the budget. One pays where few photos from one side limit the result, and not the time."""
     seconds = effort(budget)
     pays = kind == "forward" and seconds >= _LEAST_EFFORT and scarcity(seconds, cameras) >= _LEAST_SCARCITY
-    return round(min(_SHARE, _LONGEST / (budget.seconds or seconds)), 4) if pays else 0
+    return _SHARE if pays else 0
 
 
 def taught_defaults(usual: Mapping[str, Any], teacher: float) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """Training a field with Gaussians as its teacher.
 
-From few photos, a hash table learns each photo's pixels at depths that suit no other view. Gaussians are too few for
-that, and are better between the cameras. So the field pauses once it has found the surfaces, Gaussians train on those,
-and the field goes on with their pseudo-views beside its photos.
+From few photos, a hash table learns each photo's pixels at depths that suit no other view. A limited number of
+Gaussians cannot do that. So the field pauses early, Gaussians train on its surfaces, and the field goes on with their
+pseudo-views beside its photos.
 """
 
 from collections.abc import Iterator
@@ -12,11 +12,12 @@ import numpy as np
 from torch import Tensor
 
 from rayloom.base.jit import working_seconds
+from rayloom.base.progress import log
 from rayloom.devices.tensors import CPU
 from rayloom.methods.splats.method import Splats
 from rayloom.methods.steps import Batch, Moment, Outcome
 from rayloom.scenes.photos import Photos
-from rayloom.training.budget import Budget, Step
+from rayloom.training.budget import Budget, Step, effort
 from rayloom.training.loop import Trainer
 from rayloom.training.pseudo_views import PseudoViews
 from rayloom.training.ranks import Ranks
@@ -26,16 +27,18 @@ from rayloom.training.splats.loop import PhotoTrainer
 from rayloom.training.splats.starting import seeded_run
 from rayloom.training.starting import Plan
 
-_EARLIEST, _LATEST = 0.05, 0.5  # The progress between which a teacher may begin. One that was stopped begins anew.
+_EARLIEST, _LATEST = 0.05, 0.5  # The progress between which a teacher may begin.
+_LONGEST = 75.0  # Seconds. A teacher is not saved, so a stop costs this much.
 
 
 class TaughtTrainer(Trainer):
-    """Gaussians train in one process on a CPU. Several ranks use pseudo-views that exist, and a GPU only keeps them."""
+    """A run may be resumed where no teacher can train. Ranks then use the pseudo-views it has, and a GPU does not."""
 
     def __init__(self, run: Run, photos: Photos, sampler: RaySampler, ranks: Ranks) -> None:
         method: Any = run.method
         super().__init__(method, sampler, run.record.seed, run.record.tally, ranks)
-        self._run, self._photos, self._is_taught = run, photos, np.zeros(1, bool)
+        self._run, self._photos = run, photos
+        self._is_taught = np.zeros(1, bool)  # An array, which `restore` can fill.
         self._views = PseudoViews(photos.cameras, run.space, run.record.backdrop, self.seed)
 
     def run(self, budget: Budget) -> Iterator[Step]:
@@ -48,21 +51,23 @@ class TaughtTrainer(Trainer):
         yield from super().run(budget)
 
     def _teach(self, budget: Budget) -> Iterator[Step]:
-        """The teacher's steps spend the run's seconds, and let its caller save, show or stop it as its own do."""
-        run, began = self._run, self.counters.seconds
-        plan = Plan(Splats, {}, budget.share(self.method.settings.teacher), self.seed)
+        """The run pays only once the teacher has finished, since one that is stopped begins anew."""
+        run, paid = self._run, self.counters.model_copy()
+        share = min(self.method.settings.teacher, _LONGEST / (budget.seconds or effort(budget)))
         run.method.eval()  # As it is after a resume, without the haste of its last step.
+        plan = Plan(Splats, {}, budget.share(share), self.seed)
         teacher = seeded_run(run.folder, run, run.capture, self._photos, plan, run.record.shrink)
+        log.info("Training Gaussians for %s, as the field's teacher.", teacher.record.budget)
         gaussians: Any = teacher.method
         trainer = PhotoTrainer(gaussians, self._photos, run.record.backdrop, self.seed, teacher.record.tally)
         for step in trainer.run(teacher.record.budget):
-            self.counters.seconds = began + trainer.counters.seconds
-            yield Step(budget.progress(self.counters), step.error)
+            paid.seconds = self.counters.seconds + trainer.counters.seconds
+            yield Step(budget.progress(paid), step.error, is_teachers=True)
         trainer.release()
         finished = working_seconds()
         self._views.render(teacher)
         self._is_taught[:] = True
-        self.counters.seconds += working_seconds() - finished
+        self.counters.seconds += trainer.counters.seconds + working_seconds() - finished
 
     def _outcome(self, batch: Batch, moment: Moment) -> Outcome:
         if not (self._is_taught and self.method.device == CPU):

@@ -62,16 +62,19 @@ def reconstruct(
 def _refined(
     model: pycolmap.Reconstruction, patches: Patches, options: pycolmap.IncrementalPipelineOptions, tolerance: float
 ) -> pycolmap.Reconstruction:
-    """The last adjustment does without the points that are ill placed in the pictures. They still show the scene."""
-    spare = {number: copy(point) for number, point in model.points3D.items()}
+    """The last adjustment does without the points that are ill placed in the pictures.
+
+    They still show the scene, so all that were lost on the way are put back, and kept if they fit the final poses.
+    """
+    known = {number: copy(point) for number, point in model.points3D.items()}
     patches.align_observations(model, tolerance)
     model = _polished(model, options, tolerance)
     patches.extend_tracks(model, tolerance)
     for number in patches.dispensable(model):
-        spare[number] = copy(model.point3D(number))
+        known[number] = copy(model.point3D(number))
         model.delete_point3D(number)
     model = _polished(model, options, tolerance)
-    lost = [point for number, point in spare.items() if not model.exists_point3D(number)]
+    lost = [point for number, point in known.items() if not model.exists_point3D(number)]
     _triangulate(model, [model.add_point3D(point.xyz, point.track) for point in lost], options)
     pycolmap.ObservationManager(model).filter_all_points3D(tolerance, options.mapper.filter_min_tri_angle)
     return model
