@@ -18,7 +18,7 @@ from rayloom.capture.shots import Shot, stations
 _TOLERANCE = 0.003  # Of the side of a square image of the same area: 3 pixels at one megapixel.
 _MIN_TOLERANCE = 1.5
 _PAIRS_PER_FILE = 500
-_PROMINENT, _ALL_PROMINENT = 1200, 60_000  # Features that are compared first: of each image, or of all if that is more.
+_PROMINENT, _ALL_PROMINENT = 2500, 60_000  # Features that are compared first: of each image, or of all if that is more.
 
 
 class MatchedShots:

@@ -18,14 +18,15 @@ from rayloom.capture.sfm.sampling import grey_of, sampled, square
 from rayloom.geometry.cameras import unit
 from rayloom.scenes.images import opened
 
-_RADIUS = 5  # Of a patch, in samples.
+_RADIUS = 4  # Of a patch, in samples. A wider one spans several depths, and a narrower one matches by chance.
 _MOST_PIXELS = 500_000  # Larger images are shrunk, so that a patch holds texture and not only noise.
 _ROUNDS = 6
-_LEAST_CORRELATION = 0.9
+# Correlations. Descriptors vouch for an observation, and those from far aside, which match worst, hold the poses best.
+_LEAST_FOR_OBSERVED, _LEAST_FOR_GUESSED = 0.7, 0.85
 _DAMPING = 1e-3  # An edge or a round blob leaves some of the warp open.
 _MOST_SLIDING = 4.6  # Samples that a patch may move for a difference of length 1. A smoother one matches anywhere near.
 _LEAST_COSINE, _MOST_ZOOM = 0.87, 1.5
-_MOST_GUESSES = 800  # In each image.
+_MOST_GUESSES = 1600  # In each image.
 _CELLS_ALONG, _ENOUGH_FIRM = 4, 8  # A grid over an image, and the firm points that hold one of its cells.
 
 _SQUARE = square(2 * _RADIUS + 1)
@@ -69,8 +70,8 @@ class Patches:
 
         def search(image: pycolmap.Image) -> tuple[list[int], np.ndarray, np.ndarray]:
             tracks, pixels = self._tracks_in(image), _observed(image)
-            found = self._found(model, image, tracks, points[tracks], pixels, tolerance)
-            return image.get_observation_point2D_idxs(), *found
+            pixels, correlations = self._found(model, image, tracks, points[tracks], pixels, tolerance)
+            return image.get_observation_point2D_idxs(), pixels, correlations > _LEAST_FOR_OBSERVED
 
         for image, (indices, pixels, matched) in zip(images, in_parallel(search, images), strict=True):
             is_clear = matched.mean() > 0.5
@@ -96,7 +97,8 @@ class Patches:
             pixels = np.reshape(camera.img_from_cam(image.cam_from_world() * points[tracks]), (-1, 2))
             inside = np.flatnonzero(((pixels > 0) & (pixels < (camera.width, camera.height))).all(1))[:_MOST_GUESSES]
             tracks = tracks[inside]
-            pixels, matched = self._found(model, image, tracks, points[tracks], pixels[inside], tolerance)
+            pixels, correlations = self._found(model, image, tracks, points[tracks], pixels[inside], tolerance)
+            matched = correlations > _LEAST_FOR_GUESSED
             return self._ids[tracks[matched]], pixels[matched]
 
         for image, found in zip(images, in_parallel(search, images), strict=True):
@@ -124,13 +126,13 @@ class Patches:
         pixels: np.ndarray,
         tolerance: float,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Where the patches of these `tracks` fit best round `pixels`, and whether they match there."""
+        """Where the patches of these `tracks` fit best round `pixels`, and their correlations: 0 if that is far off."""
         spacing, slopes = _spacing(model.camera(image.camera_id)), _projection(model, image, points)[1]
         warps = np.concatenate([slopes @ self._facing[tracks], pixels[..., None]], 2) / spacing
         picture = self._picture(model, image)
         warps, correlations = _aligned(picture, warps, self._templates[tracks], self._solvers[tracks])
         found = warps[..., 2] * spacing
-        return found, (correlations > _LEAST_CORRELATION) & (np.linalg.norm(found - pixels, axis=1) < tolerance)
+        return found, correlations * (np.linalg.norm(found - pixels, axis=1) < tolerance)
 
     def _picture(self, model: pycolmap.Reconstruction, image: pycolmap.Image) -> np.ndarray:
         with opened(self._files[image.image_id - 1]) as file:
