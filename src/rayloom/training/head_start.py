@@ -12,7 +12,8 @@ from rayloom.training.optimiser import Optimiser
 from rayloom.training.optimising import minimise
 
 _STEPS, _POINTS = 24, 4096
-_AIR, _SURFACE = 0.02, 40.0  # Densities. Both are far from certain, so the photos can soon overrule a wrong point.
+_AIR, _SURFACE = 0.5, 40.0  # Densities. Both are far from certain, so the photos can soon overrule a wrong point.
+_FEW, _MANY = 200, 5000  # Between so many points, it grows surer that air lies where there are none.
 _BLUR = 0.01
 _MIXES, _NEIGHBOURS = 50_000, 16
 
@@ -25,7 +26,8 @@ def give_head_start(method: FieldMethod, world_points: np.ndarray) -> float:
         return 0
     anchors = torch.from_numpy(spread_over_surfaces(places)).float()
     extent = torch.tensor(space.extent)
-    wanted = torch.tensor([_AIR] * 3 * _POINTS + [_SURFACE] * _POINTS, device=method.device).log()
+    air = _AIR * _FEW / min(max(len(places), _FEW), _MANY)
+    wanted = torch.tensor([air] * 3 * _POINTS + [_SURFACE] * _POINTS, device=method.device).log()
 
     def backward(_: Moment) -> float:
         surface = anchors[torch.randint(len(anchors), (_POINTS,))] + _BLUR * torch.randn(_POINTS, 3)
