@@ -52,6 +52,8 @@ def measure(name):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8", newline="\n")
         print(markdown(name), flush=True)
+    else:  # A row may have no result on this machine, and another's must not stay.
+        file.unlink(missing_ok=True)
 
 
 def main(words):
