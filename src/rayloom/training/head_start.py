@@ -24,7 +24,8 @@ def give_head_start(method: FieldMethod, world_points: np.ndarray) -> float:
     places = space.to_grid(transformed(space.field_from_world, world_points))
     if not len(places := places[np.isfinite(places[:, 0])]):
         return 0
-    anchors = torch.from_numpy(spread_over_surfaces(places)).float()
+    # A few points do not crowd, and their neighbours lie on other surfaces.
+    anchors = torch.from_numpy(spread_over_surfaces(places) if len(places) > _FEW else places).float()
     extent = torch.tensor(space.extent)
     air = _AIR * _FEW / min(max(len(places), _FEW), _MANY)
     wanted = torch.tensor([air] * 3 * _POINTS + [_SURFACE] * _POINTS, device=method.device).log()
