@@ -219,7 +219,8 @@ def test_the_splat_file_the_mesh_and_the_first_view_are_placed_alike(made, tmp_p
     after = heights(made(upright=True, length=10, first_view=[3, -1, 2, *target]).products)
     scale, shift = np.polyfit(before[1:], after[1:], 1)
     assert scale > 2
-    assert after[0] == pytest.approx(scale * before[0] + shift, abs=0.1)
+    voxel = 10 / 29  # The two meshes come from different grids, of 29 voxels along the subject.
+    assert after[0] == pytest.approx(scale * before[0] + shift, abs=voxel)
     scene = re.search(r'id="scene">(.*?)</script>', (tmp_path / "out/web/index.html").read_text(encoding="utf-8"))[1]
     shown = rayloom.load(tmp_path / "out/cropped")
     field_from_run = shown.space.field_from_world @ shown.parts[0].world_from_source
