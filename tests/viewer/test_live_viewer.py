@@ -187,9 +187,13 @@ def test_a_click_on_a_thumbnail_shows_that_photos_roll_lens_and_instant_until_th
     eventually(page, lambda picture: (picture > 220).all(2).sum() > 50)  # The names are on white, and nothing else is.
     row, column = np.argwhere(greens(picture))[0].tolist()
     page.mouse.click(CLEAR[1].start + column, row)
-    expect(page.get_by_label("Photo").first).to_have_value(re.compile("shot"))
-    expected = render_frame(*through(room, page.get_by_label("Photo").first.input_value())).rgb[CLEAR]
-    eventually(page, lambda picture: psnr(picture, expected) > 33)
+    expected = {name: render_frame(*through(room, name)).rgb[CLEAR] for name in room[0].capture.train}
+
+    def shows_the_chosen(picture):  # The browser's report of its last pose may still be on its way, and blank the name.
+        name = page.get_by_label("Photo").first.input_value()
+        return name in expected and psnr(picture, expected[name]) > 33
+
+    eventually(page, shows_the_chosen)
     beside = {"x": 50, "y": 250, "width": 200, "height": 50}  # The frame, beyond which the lens is not known.
     assert np.asarray(Image.open(io.BytesIO(page.screenshot(clip=beside))).convert("RGB")).max() < 10
 
