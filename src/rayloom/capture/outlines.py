@@ -28,6 +28,7 @@ _VOXELS = 80**3
 _MARGIN = 0.25  # Of the points' extent. Plain parts of the subject have no points.
 _LAYER = 0.02  # Of the same: how thick a table's points lie,
 _CLUTTER = 0.04  # and how high the labels and rulers on it.
+_FOOT = 2, 8  # The heights above a table, in layers, between which the subject's foot is taken.
 _STANDS_OUT = 2  # A table has so many times the points of each layer above it.
 _BARE = 0.05  # A table is plain if this share of the spots between its points has none near.
 _PEERS, _PEER_ANGLE = 6, np.radians(40)
@@ -125,11 +126,12 @@ def _table_top(points: np.ndarray) -> float:
     heights, thickness = np.sort(points[:, 2]), _LAYER * (high - low).max()
     counts = np.searchsorted(heights, heights + thickness) - np.arange(len(heights))
     bottom = heights[(counts * (heights < low[2] + 0.25 * (high[2] - low[2]))).argmax()]
-    above = (points[:, 2] - bottom) / thickness
-    layer, foot, body = points[(above >= 0) & (above < 1)], points[(above > 2) & (above < 8)], points[above > 2]
+    above, (sole, ankle) = (points[:, 2] - bottom) / thickness, _FOOT
+    layer, body = points[(above >= 0) & (above < 1)], points[above > sole]
+    foot = points[(above > sole) & (above < ankle)]
     if min(len(layer), len(foot)) < 10 or len(body) < 0.1 * len(points):  # A flat subject is the layer itself.
         return -np.inf
-    if len(layer) < _STANDS_OUT * len(foot) / 6:  # The widest part of a round subject also reaches out.
+    if len(layer) < _STANDS_OUT * len(foot) / (ankle - sole):  # The widest part of a round subject also reaches out.
         return -np.inf
     beyond = KDTree(foot[:, :2]).query(layer[:, :2])[0] > 3 * thickness
     between = (layer + layer[np.random.default_rng(0).permutation(len(layer))] * 2) / 3
