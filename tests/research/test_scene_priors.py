@@ -265,6 +265,12 @@ def test_what_is_inferred_is_a_model_like_any_other(command, vae, sharf, unseen,
     assert command("info", vae.path, "--json")[1]["kind"] == "vae"
 
 
+def test_a_run_from_a_prior_refuses_a_teacher_where_a_new_run_would(vae, unseen, tmp_path):
+    timed = rayloom.Scene([replace(view, time=at) for at, view in enumerate(unseen[0].train)])
+    with pytest.raises(rayloom.RayloomError, match="does not go with a scene that moves"):
+        rayloom.train(timed, tmp_path / "run", prior=vae, steps=2, teacher=0.25)
+
+
 def test_two_ranks_learn_what_one_process_does(scenes, tmp_path):
     instances, options = (
         [str(scene.source) for scene in scenes[:3]],

@@ -1,5 +1,6 @@
 """Gaussians as a field's teacher, and the pseudo-views through which they teach."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -132,6 +133,17 @@ def test_a_teacher_costs_the_run_nothing_until_it_has_finished(scene, tmp_path):
     rayloom.train(scene, tmp_path, steps=20, on_step=lambda run: tallies.append(run.record.tally.model_copy()), **TINY)
     assert [tally.steps for tally in tallies] == [1] * 6 + [*range(2, 21)]
     assert (np.diff([tally.seconds for tally in tallies]) > 0).tolist() == [False] * 5 + [True] * 19
+
+
+def test_a_teacher_takes_no_more_than_75_seconds_of_a_long_budget(scene, tmp_path, caplog, monkeypatch):
+    def stop(_):
+        if "teacher" in caplog.text:
+            raise InterruptedError
+
+    monkeypatch.setattr("rayloom.training.optimising.working_seconds", itertools.count(step=30).__next__)
+    with caplog.at_level("INFO", "rayloom"), pytest.raises(InterruptedError):
+        rayloom.train(scene, tmp_path, seconds=3000, on_step=stop, **TINY)
+    assert "Training Gaussians for 75 s" in caplog.text
 
 
 @pytest.mark.parametrize("flaw", ["wild", "refine_poses"])

@@ -34,7 +34,7 @@ from rayloom.training.ray_sampler_gpu import sampler_for
 from rayloom.training.rough_poses import FAR_OFF, rough_poses
 from rayloom.training.run_record import RunRecord
 from rayloom.training.runs import Run
-from rayloom.training.teacher_choice import can_be_taught, taught_defaults, usual_teacher
+from rayloom.training.teacher_choice import check_teacher, obstacle_to_teacher, taught_defaults, usual_teacher
 
 _GPU_BATCH = 4  # For a budget in seconds, a GPU's batches are so many times as big.
 
@@ -68,7 +68,8 @@ def read_scene(scene: Scene | Place, downscale: float, hold_out: int | None) -> 
 def new_run(folder: Path, scene: Scene, capture: Capture, plan: Plan, shrink: int | None = None) -> tuple[Run, Photos]:
     """The run, and the photos at the size that it trains on. Nothing is written yet."""
     asked, moving = _asked(plan, scene), scene.has_times or plan.method.moves
-    teachable = issubclass(plan.method, Hash) and can_be_taught(asked, moving=moving, processes=plan.processes)
+    if is_hash := issubclass(plan.method, Hash):
+        check_teacher(asked, moving=moving, processes=plan.processes)
     shrink = shrink or choose_shrink(scene.train, effort(plan.budget_for("unbounded"), current_device()))
     photos, posed, searched = photos_of(scene, shrink), capture, 0.0
     far_off = asked.refine_poses and asked.rough_poses != "given"
@@ -78,7 +79,7 @@ def new_run(folder: Path, scene: Scene, capture: Capture, plan: Plan, shrink: in
     framing = frame_scene(scene, photos, plan.kind, roughly=far_off, moving=moving)
     space, budget, spent = framing.space, plan.budget_for(framing.space.kind), searched
     teacher = 0.0
-    if teachable:
+    if is_hash and not obstacle_to_teacher(asked, moving=moving, processes=plan.processes):
         teacher = asked.teacher if "teacher" in plan.settings else usual_teacher(space.kind, budget, photos.cameras)
     chosen = _chosen_settings(plan, asked, space, teacher, far_off=far_off)
 

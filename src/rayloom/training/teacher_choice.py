@@ -16,8 +16,7 @@ _SHARE = 0.25
 _LEAST_EFFORT, _LEAST_SCARCITY = 90, 0.75
 
 
-def can_be_taught(settings: Hash.Settings, *, moving: bool, processes: int) -> bool:
-    """Where it cannot, settings that ask for a teacher are refused."""
+def obstacle_to_teacher(settings: Hash.Settings, *, moving: bool, processes: int) -> str | None:
     obstacles = {
         "`wild=True`": settings.wild,
         "`refine_poses=True`": settings.refine_poses,
@@ -25,10 +24,12 @@ def can_be_taught(settings: Hash.Settings, *, moving: bool, processes: int) -> b
         "several processes": processes > 1,
         "a GPU": current_device() != CPU,
     }
-    obstacle = next((name for name, is_there in obstacles.items() if is_there), None)
-    if obstacle and settings.teacher:
+    return next((name for name, is_there in obstacles.items() if is_there), None)
+
+
+def check_teacher(settings: Hash.Settings, *, moving: bool, processes: int) -> None:
+    if settings.teacher and (obstacle := obstacle_to_teacher(settings, moving=moving, processes=processes)):
         raise RayloomError(f"`teacher=` does not go with {obstacle}. Leave it out.")
-    return obstacle is None
 
 
 def usual_teacher(kind: Kind, budget: Budget, cameras: Sequence[Camera]) -> float:

@@ -43,7 +43,7 @@ from rayloom.training.run_record import RunRecord
 from rayloom.training.runs import Run
 from rayloom.training.sessions import Session
 from rayloom.training.starting import Plan
-from rayloom.training.teacher_choice import can_be_taught
+from rayloom.training.teacher_choice import check_teacher
 
 _FIT_PIXELS = 2**16  # In a step on a new picture.
 _MOST_HALVINGS = 8
@@ -217,7 +217,7 @@ def session_from(
         )
     find_preset(Hash, plan.preset)
     run, photos, _ = adapted_run(opened, scene, capture, folder, plan.seed, plan.settings)
-    can_be_taught(run.method.settings, moving=scene.has_times, processes=ranks.count)
+    check_teacher(run.method.settings, moving=scene.has_times, processes=ranks.count)
     return Session.start_from(run, photos, plan.budget, ranks)
 
 
