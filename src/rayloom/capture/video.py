@@ -101,12 +101,12 @@ def _survey(video: Path) -> tuple[np.ndarray, np.ndarray, bool]:
 
 
 def _spread_out(moves: np.ndarray) -> np.ndarray:
-    """A slow camera needs many frames for the smallest move that shows. They share it, but a pause does not."""
+    """A slow camera needs many frames for the smallest move that shows. The usual number share it, so no pause does."""
     ends = np.flatnonzero(moves)
     if len(ends) < MIN_SHOTS:
         return moves
     gaps, spread = np.diff(ends, prepend=0), np.zeros(len(moves))
-    for end, frames in zip(ends, np.minimum(gaps, 2 * np.median(gaps)).astype(int), strict=True):
+    for end, frames in zip(ends, np.minimum(gaps, np.median(gaps)).astype(int), strict=True):
         spread[end - frames + 1 : end + 1] = moves[end] / frames
     return spread
 
