@@ -112,6 +112,13 @@ def test_frames_are_spaced_by_motion_and_not_by_time(tmp_path):
     assert len(steps) == 9 and steps.min() > 5 and steps.max() < 32
 
 
+def test_a_hand_that_trembles_in_a_pause_takes_no_frames_from_the_walk(tmp_path):
+    offsets = [*range(60), *60 + np.random.default_rng(0).integers(-3, 4, 100), *range(60, 120)]
+    write_clip(tmp_path / "clip.mp4", [view(offset) for offset in offsets])
+    numbers = frame_numbers(copy_frames(tmp_path / "clip.mp4", tmp_path, 128, 10))
+    assert len(numbers) == 10 and sum(60 <= number < 160 for number in numbers) <= 2
+
+
 def test_shaken_frames_are_passed_over(tmp_path):
     pictures = [uniform_filter1d(view(step), 7, axis=step % 2) if step % 3 else view(step) for step in range(90)]
     write_clip(tmp_path / "clip.mp4", pictures)

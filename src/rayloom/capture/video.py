@@ -4,6 +4,7 @@ Timestamps play no part, so pauses and a variable frame rate do no harm.
 travel: for each frame, the distance that the picture has moved since the first, in lengths of its long side.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -29,7 +30,8 @@ _FEWEST, _MOST = 40, 200  # unless that would choose fewer or more than these.
 _PANORAMAS = 20, 60  # The same for frames that each give six images.
 _ROUNDS = 10
 _THUMBNAIL_SIZE = 64
-_SMALLEST_MOVE = 0.4 / _THUMBNAIL_SIZE  # Noise and a trembling hand stay below it, and so never add up to travel.
+_SMALLEST_MOVE = 0.4 / _THUMBNAIL_SIZE  # Noise stays below it, and so never adds up to travel.
+_ANCHORS = 8  # The last pictures that counted as moves. A trembling hand keeps coming back to them.
 
 
 def copy_frames(video: Path, folder: Path, longest: int, count: int | None) -> list[Shot]:
@@ -87,12 +89,12 @@ def _survey(video: Path) -> tuple[np.ndarray, np.ndarray, bool]:
     if (first := next(frames, None)) is None:
         return np.empty(0), np.empty(0), False
     width, height = fitted((first.width, first.height), SHARPNESS_SIZE)  # A stream may change its size.
-    moves, sharpnesses, wraps, circles, anchor = [], [], 0, 0, None
+    moves, sharpnesses, wraps, circles, anchors = [], [], 0, 0, deque[np.ndarray](maxlen=_ANCHORS)
     for thumbnail, sharp, does_wrap, has_circles in _over_frames(glance, enumerate(chain([first], frames))):
-        move = 0.0 if anchor is None else _distance(anchor, thumbnail)
-        if anchor is None or move >= _SMALLEST_MOVE:
-            anchor = thumbnail
-        moves.append(move * (move >= _SMALLEST_MOVE))
+        is_new = all(_distance(anchor, thumbnail) >= _SMALLEST_MOVE for anchor in anchors)
+        moves.append(_distance(anchors[0], thumbnail) if is_new and anchors else 0.0)
+        if is_new:
+            anchors.appendleft(thumbnail)
         sharpnesses.append(sharp)
         wraps, circles = wraps + does_wrap, circles + has_circles
     if 2 * circles > len(moves):
@@ -101,7 +103,10 @@ def _survey(video: Path) -> tuple[np.ndarray, np.ndarray, bool]:
 
 
 def _spread_out(moves: np.ndarray) -> np.ndarray:
-    """A slow camera needs many frames for the smallest move that shows. The usual number share it, so no pause does."""
+    """A slow camera needs many frames for a move that shows, so they share it.
+
+    No more of them share one than usual, so that a pause before it gets none.
+    """
     ends = np.flatnonzero(moves)
     if len(ends) < MIN_SHOTS:
         return moves
