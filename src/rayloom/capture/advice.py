@@ -21,7 +21,10 @@ _SPARSE = 7  # Degrees round the subject for each view.
 _TURNED = "The camera turned on the spot or stood still, which shows no depth: move it from place to place."
 _TEXTURE = "Too little texture: put the subject on a patterned surface, such as a newspaper, and add light."
 _OVERLAP = "Too little overlap: move less between images, so that each shares about two thirds with the one before."
-_TURNTABLE = "The subject seems to turn before a still background: turn it in smaller steps, or put a pattern under it."
+_STILL = (  # Without poses, a turntable cannot be told from a camera that hardly moves.
+    "The background stands still: move the camera further. If the subject turns instead, turn it in smaller steps, or "
+    "put a pattern under it."
+)
 
 
 def why_refused(shots: Sequence[Shot], solution: Solution) -> str | None:
@@ -29,12 +32,10 @@ def why_refused(shots: Sequence[Shot], solution: Solution) -> str | None:
     placed = sum(group[0] in solution.placements for group in groups)
     if not solution.has_enough:
         cause = _TURNED if solution.turning >= 0.5 else _TEXTURE if solution.lacks_texture else _OVERLAP
-        return (
-            f"only {placed} of {len(groups)} images could be registered. {_TURNTABLE if solution.turntable else cause}"
-        )
+        return f"only {placed} of {len(groups)} images could be registered. {_STILL if solution.turntable else cause}"
     if not solution.is_usable:
         spread = f"its {placed} cameras lie within {max(1, math.ceil(solution.parallax))} degrees of one another"
-        return f"{spread}, as seen from the scene. {_TURNTABLE if solution.turntable else _TURNED}"
+        return f"{spread}, as seen from the scene. {_STILL if solution.turntable else _TURNED}"
     if solution.is_folded and solution.torn:
         first, second = (shots[index].source for index in solution.torn)
         return (
@@ -156,7 +157,7 @@ def _on_views(report: CaptureReport, shots: Sequence[Shot], cameras: Mapping[int
 def _on_circles(report: CaptureReport, is_video: bool) -> Iterator[str]:
     circle, remedy = ("turn", "turn it all the way") if report.kind == "turntable" else ("circle", "go all round it")
     if report.degrees_around < 360:
-        yield f"No views from {360 - report.degrees_around:.0f} degrees: for a whole object, {remedy}."
+        yield f"{360 - report.degrees_around:.0f} of 360 degrees have no views: for a whole object, {remedy}."
     low, high = report.elevations
     if high < 30:
         yield f"Nothing from above: add a {circle} that looks down at about 45 degrees."
