@@ -128,6 +128,17 @@ def test_a_taught_run_resumes_exactly_and_differs_from_an_untaught_one(scene, tm
     assert not torch.equal(untaught.method.grid.table, whole.method.grid.table)
 
 
+def test_a_run_that_is_resumed_too_late_for_its_teacher_says_so(scene, tmp_path, caplog):
+    def stop(run):
+        if run.record.tally.steps == 3:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        rayloom.train(scene, tmp_path, steps=100, on_step=stop, **TINY)
+    assert rayloom.train(scene, tmp_path, resume=True, steps=5, device="cpu").record.tally.steps == 5
+    assert "without its teacher" in caplog.text
+
+
 def test_a_teacher_costs_the_run_nothing_until_it_has_finished(scene, tmp_path):
     tallies = []
     rayloom.train(scene, tmp_path, steps=20, on_step=lambda run: tallies.append(run.record.tally.model_copy()), **TINY)

@@ -63,7 +63,7 @@ class Budget:
 class Step(NamedTuple):
     progress: float
     error: float  # The mean squared error of the training pixels, estimated from this step's.
-    is_teachers: bool = False  # Such a step leaves the run as it was.
+    teacher_progress: float | None = None  # Only in a teacher's steps, which leave the run as it was.
 
 
 def effort(budget: Budget, device: "torch.device | None" = None) -> float:

@@ -13,9 +13,9 @@ from rayloom.training.optimising import minimise
 
 _STEPS, _POINTS = 24, 4096
 _AIR, _SURFACE = 0.5, 40.0  # Densities. Both are far from certain, so the photos can soon overrule a wrong point.
-_FEW, _MANY = 200, 5000  # Between so many points, it grows surer that air lies where there are none.
+_FEW, _MANY = 200, 5000  # Points. Between these counts, the air is made ever thinner where there are none.
 _BLUR = 0.01
-_MIXES, _NEIGHBOURS = 50_000, 16
+_MIXES, _NEIGHBOURS = 50_000, 16  # Random places on triangles, whose corners are among so many neighbours.
 
 
 def give_head_start(method: FieldMethod, world_points: np.ndarray) -> float:

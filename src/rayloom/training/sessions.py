@@ -152,8 +152,8 @@ class Session:
             raise RayloomError("Some ranks compute on a GPU, and some on a CPU. Give all of them the same `device=`.")
         with progress_bar("Training") as report:
             for step in self.trainer.run(self.run.record.budget):
-                if step.is_teachers:
-                    report(step.progress, "the teacher")
+                if step.teacher_progress is not None:
+                    report(step.progress, f"the teacher is at {step.teacher_progress:.0%}")
                 else:
                     self.history.note(step, self.trainer.counters)
                     report(step.progress, f"{self.history.entries[-1].psnr:.1f} dB")

@@ -13,7 +13,8 @@ from rayloom.methods.splats.defaults import scarcity
 from rayloom.training.budget import Budget, effort
 
 _SHARE = 0.25
-_LEAST_EFFORT, _LEAST_SCARCITY = 90, 0.75
+_LEAST_EFFORT = 90  # Seconds on two cores. In fewer, the field needs the teacher's share itself.
+_LEAST_SCARCITY = 0.75  # With more photos, the field has little to learn from Gaussians.
 
 
 def obstacle_to_teacher(settings: Hash.Settings, *, moving: bool, processes: int) -> str | None:
@@ -33,7 +34,7 @@ def check_teacher(settings: Hash.Settings, *, moving: bool, processes: int) -> N
 
 
 def usual_teacher(kind: Kind, budget: Budget, cameras: Sequence[Camera]) -> float:
-    """Its share of the budget. One pays where few photos from one side limit the result, and not the time."""
+    """A teacher's share of the budget. It helps where few photos from one side limit the result, and not the time."""
     seconds = effort(budget)
     pays = kind == "forward" and seconds >= _LEAST_EFFORT and scarcity(seconds, cameras) >= _LEAST_SCARCITY
     return _SHARE if pays else 0

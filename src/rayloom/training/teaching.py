@@ -26,6 +26,7 @@ from rayloom.training.runs import Run
 from rayloom.training.splats.loop import PhotoTrainer
 from rayloom.training.splats.starting import seeded_run
 from rayloom.training.starting import Plan
+from rayloom.training.teacher_choice import obstacle_to_teacher
 
 _EARLIEST, _LATEST = 0.05, 0.5  # The progress between which a teacher may begin.
 _LONGEST = 75.0  # Seconds. A teacher is not saved, so a stop costs this much.
@@ -42,13 +43,21 @@ class TaughtTrainer(Trainer):
         self._views = PseudoViews(photos.cameras, run.space, run.record.backdrop, self.seed)
 
     def run(self, budget: Budget) -> Iterator[Step]:
-        if not self._is_taught and self.method.device == CPU and self.ranks.count == 1:
-            steps = super().run(budget)
-            while budget.progress(self.counters) < _EARLIEST:
-                yield next(steps)
-            if budget.progress(self.counters) < _LATEST:
-                yield from self._teach(budget)
+        if not self._is_taught:
+            yield from self._until_taught(budget)
         yield from super().run(budget)
+
+    def _until_taught(self, budget: Budget) -> Iterator[Step]:
+        if obstacle := obstacle_to_teacher(self.method.settings, moving=False, processes=self.ranks.count):
+            log.warning("The run goes on without its teacher, which does not go with %s.", obstacle)
+            return
+        steps = super().run(budget)
+        while budget.progress(self.counters) < _EARLIEST:
+            yield next(steps)
+        if budget.progress(self.counters) < _LATEST:
+            yield from self._teach(budget)
+        else:
+            log.warning("The run goes on without its teacher, since half of its budget is spent.")
 
     def _teach(self, budget: Budget) -> Iterator[Step]:
         """The run pays only once the teacher has finished, since one that is stopped begins anew."""
@@ -62,7 +71,7 @@ class TaughtTrainer(Trainer):
         trainer = PhotoTrainer(gaussians, self._photos, run.record.backdrop, self.seed, teacher.record.tally)
         for step in trainer.run(teacher.record.budget):
             paid.seconds = self.counters.seconds + trainer.counters.seconds
-            yield Step(budget.progress(paid), step.error, is_teachers=True)
+            yield Step(budget.progress(paid), step.error, teacher_progress=step.progress)
         trainer.release()
         finished = working_seconds()
         self._views.render(teacher)

@@ -176,7 +176,7 @@ class Hash(HashField, Method):
         jitter: Weight = 0.0
         """Training rays are turned at random within this angle, in radians, so that no single pixel is learnt."""
         teacher: Annotated[float, Field(ge=0, le=0.4)] = 0.0
-        """The share of the budget, up to 0.4, for Gaussians whose views are learnt beside the photos."""
+        """The budget's share, up to 0.4, for Gaussians that teach the field. 0 is none; few forward photos get 0.25."""
 
     adam = 0.9, 0.98, 1e-12
     samples_in_a_piece, rays_at_once, preview_size, stride = 2**16, 16384, 1024, 4
