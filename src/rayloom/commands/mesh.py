@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from rayloom.baking.splats import holds_gaussians
 from rayloom.base.errors import RayloomError
 from rayloom.base.files import Place
 from rayloom.base.progress import log
@@ -93,12 +94,15 @@ def _meshed(whole: Assembly, changes: Changes, detail: Detail) -> Mesh:
 def _extracted(whole: Assembly, subject: Subject, detail: Detail) -> Mesh:
     """A single model is meshed in its own world, where its photos are, and where what was cropped still hides it."""
     first, *others = whole.cropped(subject.crops).parts
+    soft = all(map(holds_gaussians, whole.parts))
     if others or first.holes:  # No photo shows that.
         cameras = [*whole.cameras().values(), *whole.cameras("around").values()]
-        return extract_mesh(whole, cameras, None, Region(subject.tight, subject.crops, subject.stands), detail)
+        return extract_mesh(
+            whole, cameras, None, Region(subject.tight, subject.crops, subject.stands), detail, soft=soft
+        )
     source, tight = first.source, subject.tight.moved(np.linalg.inv(first.world_from_source))
     region = Region(tight, first.crops, subject.stands)
-    made = extract_mesh(source, source.capture.viewpoints, views_for(source), region, detail)
+    made = extract_mesh(source, source.capture.viewpoints, views_for(source), region, detail, soft=soft)
     return made.moved(first.world_from_source, whole.space.up)
 
 

@@ -61,9 +61,18 @@ class Region(NamedTuple):
 
 
 def extract_mesh(
-    renderer: Renderer, cameras: Sequence[Camera], photos: Sequence[View] | None, region: Region, detail: Detail
+    renderer: Renderer,
+    cameras: Sequence[Camera],
+    photos: Sequence[View] | None,
+    region: Region,
+    detail: Detail,
+    *,
+    soft: bool,
 ) -> Mesh:
-    """The surfaces in a region that the capture's `cameras` can see. `photos` has a view for each of those."""
+    """The surfaces in a region that the capture's `cameras` can see.
+
+    `photos` has a view for each of those. A `soft` model is one of Gaussians.
+    """
     box = _bounds(region, cameras)
     nothing = NoSurfaceError(f"The model has no surface in the box {box}. Choose another, with `rayloom view`.")
     if not (chosen := facing(cameras, box, _MOST_VIEWS)):
@@ -71,7 +80,7 @@ def extract_mesh(
     pixel = float(np.median([max(math.dist(c.position, box.centre), box.diagonal / 4) / c.fx for c in chosen]))
     boxes = [box, *region.crops]
     glances = [view for camera in chosen[:_GLANCES] if (view := framed(camera, box, np.inf, _GLANCE_SIDE))]
-    haze = typical_haze(renderer, glances, boxes)
+    haze = typical_haze(renderer, glances, boxes, soft)
     voxel = max(box.sides) / detail.resolution if detail.resolution else _usual_voxel(box, pixel, haze)
     chosen = chosen[:_HAZY_VIEWS] if haze > 1.5 * voxel else chosen
     shots = _shots(chosen, dict(zip(cameras, photos or (), strict=False)), box, pixel / voxel)
@@ -80,7 +89,7 @@ def extract_mesh(
     need = _BYTES_A_VOXEL * sides.prod() + _BYTES_A_PIXEL * sum(s.camera.width * s.camera.height for s in shots)
     require_memory("This mesh", need, f"Use a `resolution=` under {sides.max():.0f}.")
     with progress_bar("Meshing") as report:
-        views = survey(renderer, shots, boxes, voxels_from_world, _between(report, 0, 0.4, "looking"))
+        views = survey(renderer, shots, boxes, voxels_from_world, _between(report, 0, 0.4, "looking"), soft)
         planes = planes_of([each.moved(voxels_from_world) for each in boxes]).astype(np.float32)
         surface, hazes = fuse(views, sides, planes)
         if not len(surface.faces):

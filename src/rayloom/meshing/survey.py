@@ -27,6 +27,7 @@ f32 = np.float32
 
 EMPTY, HIDDEN = f32(1e6), f32(-1e6)  # As depths: every voxel lies far in front of the one, and far behind the other.
 _VEIL = 0.1  # The share of a ray's alpha at which the surface is taken to lie.
+_FRINGE = 0.2  # Soft Gaussians spread this share before a matt wall too, so their haze is measured from behind it.
 _MOSTLY = 0.45  # With haze in more than this share of its solid pixels, a whole view is taken to be veiled.
 _CLEAR = 0.15  # A photo is not used where more alpha than this lies in front of the boxes,
 _ALIKE = 40  # nor where its mean over a few pixels differs from the model's by more levels than this.
@@ -63,7 +64,12 @@ def doubled(camera: Camera) -> Camera:
 
 
 def survey(
-    renderer: Renderer, shots: Sequence[Shot], boxes: Sequence[Box], voxels_from_world: np.ndarray, report: Report
+    renderer: Renderer,
+    shots: Sequence[Shot],
+    boxes: Sequence[Box],
+    voxels_from_world: np.ndarray,
+    report: Report,
+    soft: bool,
 ) -> list[DepthView]:
     """What lies outside any of the boxes gives no colour. It only hides the sides that the capture could not see."""
     space, scale = renderer.space, f32(np.linalg.norm(voxels_from_world[:3, 0]))
@@ -72,7 +78,7 @@ def survey(
 
     def shoot(shot: Shot) -> DepthView:
         original, camera, photo = shot
-        frame, haze = _surface_in(renderer, boxes, camera, 1 / float(scale), on_pixels)
+        frame, haze = _surface_in(renderer, boxes, camera, 1 / float(scale), on_pixels, soft)
         cover = _on_all_pixels(render_frame(_InFront(renderer, boxes), _every_third(camera)).alpha, camera)
         depth = np.where(cover >= SOLID, HIDDEN, np.where(frame.alpha >= SOLID, frame.depth * scale, EMPTY))
         if photo:
@@ -87,13 +93,13 @@ def survey(
 
 
 def _surface_in(
-    renderer: Renderer, boxes: Sequence[Box], camera: Camera, voxel: float, on_pixels: Callable[[int], None]
+    renderer: Renderer, boxes: Sequence[Box], camera: Camera, voxel: float, on_pixels: Callable[[int], None], soft: bool
 ) -> tuple[Frame, np.ndarray]:
     """A frame with the surface's depth, and the haze of each 3x3 pixels.
 
     Where the view is mostly clear, a narrow veil is only the blurred edge of something nearer, so the median holds.
     """
-    front, haze = _veil_and_haze(renderer, boxes, _every_third(camera))
+    front, haze = _veil_and_haze(renderer, boxes, _every_third(camera), soft)
     if np.sum(haze > voxel) > _MOSTLY * np.sum(front > 0):
         return render_frame(Cropped(_front_of(renderer), boxes), camera, on_pixels), median_filter(haze, 3)
     frame, haze = render_frame(Cropped(MedianDepth(renderer), boxes), camera, on_pixels), grey_opening(haze, 3)
@@ -102,27 +108,30 @@ def _surface_in(
     return frame, haze
 
 
-def _veil_and_haze(renderer: Renderer, boxes: Sequence[Box], camera: Camera) -> tuple[np.ndarray, np.ndarray]:
+def _veil_and_haze(
+    renderer: Renderer, boxes: Sequence[Box], camera: Camera, soft: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """Both are 0 where nothing solid is seen."""
     front, mean = (render_frame(Cropped(each, boxes), camera) for each in (_front_of(renderer), renderer))
-    return front.depth * (mean.alpha >= SOLID), (mean.depth - front.depth) * (mean.alpha >= SOLID)
+    start = render_frame(Cropped(_front_of(renderer, _FRINGE), boxes), camera) if soft else front
+    return front.depth * (mean.alpha >= SOLID), (mean.depth - start.depth) * (mean.alpha >= SOLID)
 
 
-def typical_haze(renderer: Renderer, cameras: Sequence[Camera], boxes: Sequence[Box]) -> float:
+def typical_haze(renderer: Renderer, cameras: Sequence[Camera], boxes: Sequence[Box], soft: bool) -> float:
     """The mean of a `DepthView`'s haze, in the world's units."""
     boxes = [box.moved(renderer.space.field_from_world) for box in boxes]
 
     def look(camera: Camera) -> np.ndarray:
-        front, haze = _veil_and_haze(renderer, boxes, camera)
+        front, haze = _veil_and_haze(renderer, boxes, camera, soft)
         return haze[front > 0]
 
     gaps = np.concatenate([np.zeros(1), *infer_in_parallel(look, cameras)])
     return float(gaps.clip(0, np.quantile(gaps, 0.8)).mean())  # The largest are at edges.
 
 
-def _front_of(renderer: Renderer) -> Renderer:
+def _front_of(renderer: Renderer, share: float = _VEIL) -> Renderer:
     """A model shows gloss as a faint veil at the true surface, with the highlights lying deep behind it."""
-    return MedianDepth(renderer, _VEIL, rounds=3)
+    return MedianDepth(renderer, share, rounds=3)
 
 
 def _every_third(camera: Camera) -> Camera:
