@@ -23,7 +23,9 @@ from rayloom.meshing.kernels.fusion import mark_blocks
 from rayloom.meshing.refinement import refined
 from rayloom.meshing.simplification import simplified
 from rayloom.meshing.surface import Surface
-from rayloom.meshing.survey import DepthView, doubled
+from rayloom.meshing.survey import DepthView, doubled, typical_haze
+from rayloom.rendering.boxes import Box
+from rayloom.rendering.rays import Rendered
 from rayloom.scenes.raytracer import Material, Sphere, trace
 
 RED, GREEN, GREY, SKY = (1, 0, 0), (0, 1, 0), (0.4, 0.4, 0.4), (0.45, 0.65, 0.95)
@@ -134,6 +136,29 @@ def test_an_object_cannot_be_told_where_the_cameras_circle_nothing():
     cameras = [Camera.centred(look_at((x, -3, 1), (x, 0, 0)), 32, 24, 1) for x in np.linspace(-2, 2, 5)]
     with pytest.raises(rayloom.RayloomError, match="circle nothing"):
         subject_of(assembly_of([blocks.in_the_open([BRICK, TABLE], cameras)]), "object")
+
+
+class Cloudy(blocks.Blocks):
+    """Most rays that meet the green floor end at a random depth, as among the Gaussians of a glossy one."""
+
+    def render_rays(self, rays):
+        rgb, alpha, disparity = super().render_rays(rays)
+        chance, shift = ((rays.directions.double().sum(1) * scale).remainder(1).float() for scale in (7919, 104729))
+        is_lost = (rgb[:, 1] > 0.5) & (chance > 0.1)
+        return Rendered(rgb, alpha, disparity / (1 + is_lost * (0.6 * shift - 0.3)))
+
+
+def test_an_object_is_found_on_a_floor_whose_depth_is_mostly_noise():
+    model = blocks.in_the_open([BRICK, TABLE], solids.dome(np.array([0, 0, 0.3]), 3, 32, lowest=0.25, size=(320, 240)))
+    subject = subject_of(assembly_of([Cloudy(**vars(model))]))
+    assert sorted(subject.tight.sides) == pytest.approx(sorted(SIDES), abs=0.15)
+
+
+@pytest.mark.parametrize(("alpha", "soft", "is_hazy"), [(0.15, False, True), (0.15, True, False), (0.3, True, True)])
+def test_only_gaussians_may_have_a_faint_fringe_that_is_no_haze(alpha, soft, is_hazy):
+    model = blocks.in_the_open([BRICK, Block("-0.65,-0.45,-0.2,0.65,0.45,0.8", RED, alpha)])
+    glances = [camera.downscaled(8) for camera in model.cameras[:4]]
+    assert (typical_haze(model, glances, [Box.parse("-1,-1,-1,1,1,1")], soft) > 0.05) == is_hazy
 
 
 def test_a_ledge_on_something_that_floats_is_no_floor():

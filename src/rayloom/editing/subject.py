@@ -1,6 +1,6 @@
 """Finding what a capture is of."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from rayloom.geometry.cameras import Camera
 from rayloom.geometry.rigs import Rig, frame_along
 from rayloom.rendering.boxes import Box
 from rayloom.rendering.model import Renderer
-from rayloom.rendering.probes import DepthProbe, facing, probe_depth
+from rayloom.rendering.probes import DepthProbe, probe_depth
 
 _FEWEST_POINTS = 20
 _MARGIN, _HULL_MARGIN = 0.04, 0.025  # Of the subject's longest side.
@@ -21,6 +21,8 @@ _SPECK = 0.004  # A piece with less than this share of the largest one's points 
 _STRAY = 2e-4  # The share of the points that may stick out of a side of its box.
 # These four are shares of the cameras' distance from where their axes meet.
 _REACH, _ATTENTION, _FLOOR, _GAP = 0.75, 0.3, 0.012, 0.025
+_AGREED = 0.15  # The share of the views that must agree on a point, unless hardly any point has so many.
+_AGREED_AT_FOOT = 1 / 3  # A true base lies open to more views, and a cloud of Gaussians beside it fools a few.
 _MOST_BELOW = 0.08  # With more of a subject's points below it, a plane is a seat or a lid, not a floor.
 _HIGHEST_CUT = 0.03  # Of an object's longest side: what it loses of its foot, at most, to be rid of a rough floor.
 _SNAP = np.cos(np.radians(0.1))  # So near to up, a floor's normal is up.
@@ -93,16 +95,28 @@ def _circled(renderer: Renderer, cameras: Sequence[Camera], seen: DepthProbe, al
     points, central = seen.points[near], seen.off_centre[near] < 0.35
     if central.sum() < _FEWEST_POINTS:
         return None
-    watched = _watchers(points, facing(cameras, None, 48))
-    kept = watched >= 0.4 * np.median(watched[central])
+    # Gaussians draw a plain or glossy floor as a cloud, in which each view sees another depth.
+    watched, agreed = seen.votes(points)
+    kept = (watched >= 0.4 * np.median(watched[central])) & (agreed >= min(_AGREED, np.quantile(agreed[central], 0.95)))
     points, central, gap, tolerance = points[kept], central[kept], _GAP * distance, _FLOOR * distance
     attention = central * np.exp(-np.sum((points - focus) ** 2, axis=1) / (_ATTENTION * distance) ** 2)
-    if (floor := find_floor(points, up, tolerance)) and (body := _body(points, attention, floor, tolerance, gap)):
-        below = attention[floor.heights(points) < -3 * tolerance].sum() / attention.sum()
-        if below < _MOST_BELOW or _surrounds(floor, points, body, tolerance):  # Below a glossy one lies a reflection.
-            return _standing(renderer, cameras, body, floor, tolerance, alone)
+    for is_lower, floor in enumerate(_floors(points, up, tolerance)):
+        if body := _body(points, attention, floor, tolerance, gap):
+            below = attention[floor.heights(points) < -3 * tolerance].sum() / attention.sum()
+            # Below a glossy floor lies a reflection.
+            if (below < _MOST_BELOW and not is_lower) or _surrounds(floor, points, body, tolerance):
+                return _standing(renderer, cameras, body, floor, tolerance, alone)
     points = points[_looked_at(points, attention, gap)]
     return with_margin(Box.around(points, squared(points, frame_along(up)), 10 * _STRAY))
+
+
+def _floors(points: np.ndarray, up: np.ndarray, tolerance: float) -> Iterator[Floor]:
+    """The likeliest, and then the likeliest below it, since a lid may have more points than a plain floor."""
+    if floor := find_floor(points, up, tolerance):
+        yield floor
+        lower = points[floor.heights(points) < -3 * tolerance]
+        if len(lower) >= _MOST_BELOW * len(points) and (floor := find_floor(lower, up, tolerance)):
+            yield floor
 
 
 def _body(points: np.ndarray, attention: np.ndarray, floor: Floor, tolerance: float, gap: float) -> Box | None:
@@ -124,11 +138,12 @@ def _standing(
     size, up = max(body.sides), renderer.space.up
     with progress_bar("Finding its foot") as report:
         seen = probe_depth(renderer, cameras, body.grown(0.3 * size), views=24, side=160, report=report)
-    floor = floor.fitted(seen.points[~body.grown(0.05 * size).holds(seen.points)], tolerance)
+    own, agreed = body.grown(0.05 * size).holds(seen.points), seen.votes(seen.points)[1] >= _AGREED_AT_FOOT
+    floor = floor.fitted(seen.points[agreed & ~own], tolerance)
     floor = floor._replace(normal=up) if floor.normal @ up > _SNAP else floor
     floor = floor._replace(origin=floor.origin + floor.roughness * floor.normal)  # A model's errors mostly sink it.
     pixel, heights = float(np.median(seen.footprints)), floor.heights(seen.points)
-    points = seen.points[heights > min(3 * floor.roughness + 2 * pixel, 0.25 * body.sides[2])]
+    points = seen.points[(own | agreed) & (heights > min(3 * floor.roughness + 2 * pixel, 0.25 * body.sides[2]))]
     upper = body.holds(points) & (floor.heights(points) > 0.25 * body.sides[2])
     points = points[_looked_at(points, upper, size / 50, least=_SPECK)]
     feet = floor.under(points[floor.heights(points) <= np.quantile(floor.heights(points), 0.1)])
@@ -147,15 +162,6 @@ def _looked_at(points: np.ndarray, attention: np.ndarray, gap: float, least: flo
     pieces = _pieces(points, gap)
     votes = np.bincount(pieces, attention)
     return votes[pieces] >= least * votes.max()
-
-
-def _watchers(points: np.ndarray, cameras: Sequence[Camera]) -> np.ndarray:
-    """How many of the cameras have each point in their picture."""
-    counts = np.zeros(len(points))
-    for camera in cameras:
-        x, y, z = ((points - camera.position) @ camera.world_from_camera[:3, :3]).T
-        counts += (abs(x) * 2 * camera.fx < z * camera.width) & (abs(y) * 2 * camera.fy < z * camera.height)
-    return counts
 
 
 def _pieces(points: np.ndarray, gap: float) -> np.ndarray:

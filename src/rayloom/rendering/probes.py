@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from rayloom.rendering.sky import sky_in
 from rayloom.rendering.surfaces import SOLID, MedianDepth, offsets_of
 
 _ENOUGH_SIDE = 64  # Beyond it, a probe's pictures are no larger than the photos, from which the model learnt no more.
+_SAME_DEPTH = 0.012  # Two depths agree within this share.
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,18 @@ class DepthProbe(NamedTuple):
     depths: np.ndarray
     footprints: np.ndarray  # The width there of one of the camera's own pixels.
     off_centre: np.ndarray  # 0 in the middle of the picture, 1 at the middle of an edge.
+    depth_maps: Sequence[tuple[Camera, np.ndarray]]  # From which the points come.
+
+    def votes(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The shares of the views that have each point in their picture, and that agree on a surface there."""
+        watching, agreeing = np.zeros((2, len(points)))
+        for camera, depth in self.depth_maps:
+            x, y, z = ((points - camera.position) @ camera.world_from_camera[:3, :3]).T
+            columns, rows = camera.cx + camera.fx * x / z.clip(1e-9), camera.cy + camera.fy * y / z.clip(1e-9)
+            at = (z > 0) & (columns >= 0) & (columns < camera.width) & (rows >= 0) & (rows < camera.height)
+            watching += at
+            agreeing[at] += abs(depth[rows[at].astype(int), columns[at].astype(int)] / z[at] - 1) < _SAME_DEPTH
+        return watching / len(self.depth_maps), agreeing / len(self.depth_maps)
 
 
 def probe_depth(
@@ -84,8 +98,9 @@ def probe_depth(
         rows, columns = (solid & (box.holds(points) if box else True)).nonzero()
         depths = frame.depth[rows, columns]
         off_centre = np.hypot((2 * columns + 1) / small.width - 1, (2 * rows + 1) / small.height - 1)
-        return DepthProbe(points[rows, columns], depths, depths / camera.fx, off_centre)
+        return DepthProbe(points[rows, columns], depths, depths / camera.fx, off_centre, [(small, frame.depth)])
 
-    nothing = DepthProbe(np.zeros((0, 3)), *np.zeros((3, 0)))
-    looks = infer_in_parallel(look, pairs)
-    return DepthProbe(*map(np.concatenate, zip(nothing, *looks, strict=True)))
+    nothing = np.zeros((0, 3)), *np.zeros((3, 0)), ()
+    *columns, maps = zip(nothing, *infer_in_parallel(look, pairs), strict=True)
+    points, depths, footprints, off_centre = map(np.concatenate, columns)
+    return DepthProbe(points, depths, footprints, off_centre, list(chain(*maps)))
