@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rayloom.base.progress import progress_bar
-from rayloom.geometry.cameras import Camera, look_at
+from rayloom.geometry.cameras import Camera, look_at, pixels_showing
 from rayloom.rendering.frames import Frame
 
 LENS = Camera.centred(np.eye(4), 1280, 960, np.radians(60))
@@ -32,12 +32,8 @@ class Probe(NamedTuple):
     def seen(self, camera: Camera) -> tuple[np.ndarray, float, float]:
         """Which points show, the share of the pixels that have one, and the share that is covered."""
         small = camera.downscaled((4 * camera.width * camera.height / len(self.points)) ** 0.5)
-        local = (self.points - small.position) @ small.world_from_camera[:3, :3]
-        depths = local[:, 2].clip(1e-9)
-        places = np.floor(local[:, :2] / depths[:, None] * (small.fx, small.fy) + (small.cx, small.cy))
-        shown = (local[:, 2] > 0) & ((places >= 0) & (places < (small.width, small.height))).all(1)
-        pixels, frame = places[shown].astype(int) @ [1, small.width], self.render(small)
-        in_front = depths[shown] * frame.disparity.ravel()[pixels] <= _BEHIND * frame.alpha.ravel()[pixels]
+        (shown, pixels, depths), frame = pixels_showing(small, self.points), self.render(small)
+        in_front = depths * frame.disparity.ravel()[pixels] <= _BEHIND * frame.alpha.ravel()[pixels]
         shown[shown] = in_front
         return shown, len(np.unique(pixels[in_front])) / frame.alpha.size, float(frame.alpha.mean())
 

@@ -112,6 +112,16 @@ def same_place(a: Camera, b: Camera) -> bool:
     return np.allclose(a.world_from_camera, b.world_from_camera, rtol=1e-9, atol=1e-6)
 
 
+def pixels_showing(camera: Camera, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Which points are in view, were the camera a pinhole; and of those, their pixels' flat indices and depths."""
+    pose = camera.world_from_camera.astype(points.dtype)
+    x, y, z = pose[:3, :3].T @ (points - pose[:3, 3]).T
+    ahead = z.clip(1e-9)
+    columns, rows = x / ahead * camera.fx + camera.cx, y / ahead * camera.fy + camera.cy
+    shown = (z > 0) & (columns >= 0) & (columns < camera.width) & (rows >= 0) & (rows < camera.height)
+    return shown, rows[shown].astype(int) * camera.width + columns[shown].astype(int), z[shown]
+
+
 def swap_opengl_axes(world_from_camera: ArrayLike) -> np.ndarray:
     """Convert a pose between OpenGL's camera axes (y up, looking along -z) and ours. It is its own inverse."""
     return _checked_pose(world_from_camera) @ _FLIP_Y_AND_Z

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rayloom.base.progress import Report, counting
-from rayloom.geometry.cameras import Camera
+from rayloom.geometry.cameras import Camera, pixels_showing
 from rayloom.rendering.boxes import Box
 from rayloom.rendering.frames import render_frame
 from rayloom.rendering.model import Renderer
@@ -68,11 +68,9 @@ class DepthProbe(NamedTuple):
         """The shares of the views that have each point in their picture, and that agree on a surface there."""
         watching, agreeing = np.zeros((2, len(points)))
         for camera, depth in self.depth_maps:
-            x, y, z = ((points - camera.position) @ camera.world_from_camera[:3, :3]).T
-            columns, rows = camera.cx + camera.fx * x / z.clip(1e-9), camera.cy + camera.fy * y / z.clip(1e-9)
-            at = (z > 0) & (columns >= 0) & (columns < camera.width) & (rows >= 0) & (rows < camera.height)
-            watching += at
-            agreeing[at] += abs(depth[rows[at].astype(int), columns[at].astype(int)] / z[at] - 1) < _SAME_DEPTH
+            shown, pixels, depths = pixels_showing(camera, points)
+            watching += shown
+            agreeing[shown] += abs(depth.ravel()[pixels] / depths - 1) < _SAME_DEPTH
         return watching / len(self.depth_maps), agreeing / len(self.depth_maps)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from rayloom.geometry.cameras import Camera, unit
+from rayloom.geometry.cameras import Camera, pixels_showing, unit
 from rayloom.geometry.space import Space
 from rayloom.methods.splats.gaussians import MEANS, SCALES, rotations_of
 from rayloom.rendering.sky import above_horizon, is_sky_coloured, open_patches
@@ -49,13 +49,9 @@ class Sky:
         """Which of the points are near, although the photos show the sky in their place."""
         facing, votes = np.zeros((2, len(points)), np.int16)
         for camera, mask in zip(self.cameras, self.masks, strict=True):
-            pose = camera.world_from_camera.astype(np.float32)
-            x, y, z = pose[:3, :3].T @ (points - pose[:3, 3]).T
-            z = np.maximum(z, 1e-12)  # What lies behind then falls outside the picture.
-            columns, rows = x / z * camera.fx + camera.cx, y / z * camera.fy + camera.cy
-            inside = np.flatnonzero((columns >= 0) & (columns < camera.width) & (rows >= 0) & (rows < camera.height))
-            facing[inside] += 1
-            votes[inside] += mask[rows[inside].astype(int), columns[inside].astype(int)]
+            shown, pixels, _ = pixels_showing(camera, points)
+            facing += shown
+            votes[shown] += mask.ravel()[pixels]
         is_sky = votes >= np.maximum(_LEAST_VOTES, _LEAST_SHARE * facing)
         return is_sky & (self._reaches(points) < self.near_limit(points))
 
