@@ -138,12 +138,14 @@ def _standing(
     size, up = max(body.sides), renderer.space.up
     with progress_bar("Finding its foot") as report:
         seen = probe_depth(renderer, cameras, body.grown(0.3 * size), views=24, side=160, report=report)
-    own, agreed = body.grown(0.05 * size).holds(seen.points), seen.votes(seen.points)[1] >= _AGREED_AT_FOOT
-    floor = floor.fitted(seen.points[agreed & ~own], tolerance)
+    own = body.grown(0.05 * size).holds(seen.points)
+    beside = ~own
+    beside[~own] = seen.votes(seen.points[~own])[1] >= _AGREED_AT_FOOT
+    floor = floor.fitted(seen.points[beside], tolerance)
     floor = floor._replace(normal=up) if floor.normal @ up > _SNAP else floor
     floor = floor._replace(origin=floor.origin + floor.roughness * floor.normal)  # A model's errors mostly sink it.
     pixel, heights = float(np.median(seen.footprints)), floor.heights(seen.points)
-    points = seen.points[(own | agreed) & (heights > min(3 * floor.roughness + 2 * pixel, 0.25 * body.sides[2]))]
+    points = seen.points[(own | beside) & (heights > min(3 * floor.roughness + 2 * pixel, 0.25 * body.sides[2]))]
     upper = body.holds(points) & (floor.heights(points) > 0.25 * body.sides[2])
     points = points[_looked_at(points, upper, size / 50, least=_SPECK)]
     feet = floor.under(points[floor.heights(points) <= np.quantile(floor.heights(points), 0.1)])
