@@ -5,7 +5,7 @@ travel: for each frame, the distance that the picture has moved since the first,
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import TypeVar
@@ -91,15 +91,21 @@ def _survey(video: Path) -> tuple[np.ndarray, np.ndarray, bool]:
     width, height = fitted((first.width, first.height), SHARPNESS_SIZE)  # A stream may change its size.
     moves, sharpnesses, wraps, circles, anchors = [], [], 0, 0, deque[np.ndarray](maxlen=_ANCHORS)
     for thumbnail, sharp, does_wrap, has_circles in _over_frames(glance, enumerate(chain([first], frames))):
-        is_new = all(_distance(anchor, thumbnail) >= _SMALLEST_MOVE for anchor in anchors)
-        moves.append(_distance(anchors[0], thumbnail) if is_new and anchors else 0.0)
-        if is_new:
+        moves.append(_move(anchors, thumbnail))
+        if moves[-1] or not anchors:
             anchors.appendleft(thumbnail)
         sharpnesses.append(sharp)
         wraps, circles = wraps + does_wrap, circles + has_circles
     if 2 * circles > len(moves):
         raise RayloomError(f"{video} {UNSTITCHED}")
     return np.cumsum(_spread_out(np.array(moves))), np.array(sharpnesses), 2 * wraps > len(moves)
+
+
+def _move(anchors: Sequence[np.ndarray], thumbnail: np.ndarray) -> float:
+    """The distance from the first and latest of the anchors, or 0 if the picture is like any of them."""
+    distances = (_distance(anchor, thumbnail) for anchor in anchors)
+    move = next(distances, 0.0)
+    return move if all(distance >= _SMALLEST_MOVE for distance in chain([move], distances)) else 0.0
 
 
 def _spread_out(moves: np.ndarray) -> np.ndarray:
